@@ -1,0 +1,1 @@
+"""The numerics, on bare arrays: mergeable states, kernels and eigenproblems."""

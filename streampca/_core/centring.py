@@ -1,0 +1,160 @@
+"""Find what a slab lacks, and remove its own means and trend before any product is taken."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._core.arrays import (
+    Block,
+    Floats,
+    Ints,
+    Mask,
+    as_float,
+    column_sums,
+    like,
+    minus_row,
+    namespace,
+    take,
+    to_host,
+)
+from streampca._core.faults import InfinityFound
+from streampca._core.slabs import RowLabels, Slab
+
+# Deviations outside this range overflow or underflow when float32 squares and sums them.
+_FLOAT32_RANGE = (1e-15, 1e12)
+_FLOAT64_LARGEST = 1e140
+
+
+class Centred(NamedTuple):
+    """The least-squares fit of group means and one slope to a complete slab."""
+
+    residuals: Block  # (rows, n). A new array, which the caller may modify.
+    groups: Ints  # (g,) the groups that occur
+    count: Ints  # (g,)
+    mean: Floats  # (g, n)
+    deviation: Floats  # (g, n) mean less first row: a free gauge of the data's scale
+    time_mean: Floats | None = None  # (g,)
+    time_squares: float = 0.0  # Scatter of time about its group means.
+    slope: Floats | None = None  # (n,)
+
+
+class Coverage(NamedTuple):
+    """Which values of a slab are there."""
+
+    present: Ints  # (n,) samples with a value
+    n_rows: int  # samples with any value
+    per_row: Ints  # (rows,) values in each sample, or (1,) if all have as many
+
+    @property
+    def seen(self) -> Mask:
+        return self.present > 0
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool((self.present[self.seen] < self.n_rows).any())
+
+
+def centre_complete(slab: Slab) -> tuple[Coverage, Centred | None]:
+    """Centre the samples of a slab that have every feature the slab has seen.
+
+    NaN and infinity show in the means, so a clean slab is never scanned for them.
+    """
+    values = slab.values()
+    xp = namespace(values)
+    n_rows, n_columns = values.shape
+    if not bool(xp.any(xp.isnan(values[0, :]))):
+        centred = centre(values, slab.labels)
+        if _is_in_range(centred):
+            return Coverage(np.full(n_columns, n_rows), n_rows, np.array([n_columns])), centred
+
+    coverage = _cover(values)
+    if coverage.has_gaps:
+        refuse_infinity(values, slab.columns.start)
+    complete = np.broadcast_to(coverage.per_row == coverage.seen.sum(), n_rows)
+    if coverage.n_rows == 0 or not complete.any():
+        return coverage, None
+    part = take(take(values, complete, axis=0), coverage.seen, axis=1)
+    centred = centre(part, slab.labels.take(complete))
+    if not _is_in_range(centred):
+        refuse_infinity(values, slab.columns.start)
+        centred = centre(as_float(part, "float64"), slab.labels.take(complete))
+    return coverage, centred
+
+
+def centre(values: Block, labels: RowLabels) -> Centred:
+    """Fit and remove the baseline of a slab that has no gaps.
+
+    A row of the data is subtracted first. That is exact for nearby numbers, so a large
+    offset costs no digits, and a constant feature becomes exactly zero.
+    """
+    if labels.group is not None or labels.time is not None:
+        return _centre_by_regression(values, labels)
+    n_rows = values.shape[0]
+    first = values[:1, :]
+    residuals = minus_row(values, first)
+    offset = column_sums(residuals) / n_rows
+    xp = namespace(values)
+    residuals = minus_row(residuals, xp.astype(offset, values.dtype), in_place=True)
+    deviation = to_host(offset)
+    mean = to_host(first) + deviation
+    return Centred(residuals, np.array([0]), np.array([n_rows]), mean, deviation)
+
+
+def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
+    n_rows = values.shape[0]
+    group = np.zeros(n_rows, np.int64) if labels.group is None else labels.group
+    groups, firsts, member, count = np.unique_all(group)
+    # Indicators, then time about its group means. The columns are orthogonal, so each
+    # coefficient is one dot product.
+    n_groups = len(groups)
+    design = np.zeros((n_groups + (labels.time is not None), n_rows))
+    design[member, np.arange(n_rows)] = 1
+    norms = count.astype(float)
+    time_mean, time_squares = None, 0.0
+    if labels.time is not None:
+        time = labels.time - labels.time[firsts][member]
+        time_offset = np.bincount(member, time) / count
+        time -= time_offset[member]
+        time_mean, time_squares = labels.time[firsts] + time_offset, float(time @ time)
+        design[-1] = time / (np.sqrt(time_squares) or 1)
+        norms = np.append(norms, 1)
+
+    first = take(values, firsts, axis=0)
+    residuals = values - take(first, member, axis=0)
+    regressors = like(design, values)
+    coefficients = (regressors @ residuals) / like(norms[:, None], values)
+    residuals -= regressors.T @ coefficients
+
+    fitted = to_host(coefficients).astype(np.float64)
+    slope = None if labels.time is None else fitted[-1] / (np.sqrt(time_squares) or 1)
+    deviation = fitted[:n_groups]
+    mean = to_host(first) + deviation
+    return Centred(residuals, groups, count, mean, deviation, time_mean, time_squares, slope)
+
+
+def refuse_infinity(values: Block, first_feature: int) -> None:
+    xp = namespace(values)
+    too_large = to_host(xp.any(xp.abs(as_float(values, "float64")) > _FLOAT64_LARGEST, axis=0))
+    if too_large.any():
+        raise InfinityFound(first_feature + int(too_large.argmax()))
+
+
+def _is_in_range(centred: Centred) -> bool:
+    """Whether the residuals are finite, and their precision can square them."""
+    size = np.abs(centred.deviation)
+    if centred.residuals.dtype == namespace(centred.residuals).float64:
+        return bool(size.max() < _FLOAT64_LARGEST and np.abs(centred.mean).max() < _FLOAT64_LARGEST)
+    smallest, largest = _FLOAT32_RANGE
+    return bool(size.max() < largest and size.min(where=size > 0, initial=1) > smallest)
+
+
+def _cover(values: Block) -> Coverage:
+    xp = namespace(values)
+    absent = xp.isnan(values)
+    n_rows = values.shape[0]
+    if bool(xp.all(absent == absent[:1, :])):  # A fixed mask, such as land, needs no counting.
+        seen = ~to_host(absent[0, :])
+        return Coverage(seen * n_rows, n_rows * bool(seen.any()), np.array([seen.sum()]))
+    present = n_rows - to_host(xp.count_nonzero(absent, axis=0))
+    per_row = values.shape[1] - to_host(xp.count_nonzero(absent, axis=1))
+    return Coverage(present, int(np.count_nonzero(per_row)), per_row)

@@ -1,0 +1,142 @@
+"""What one task computes from its slabs, for each kind of pass.
+
+C is the matrix of anomalies, samples × features, and Z is C with each column scaled.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._core.arrays import Block, Floats, like, namespace
+from streampca._core.baseline import Baseline, Scaling, zero_gaps
+from streampca._core.census import Census, take_census
+from streampca._core.faults import GapsFound
+from streampca._core.moments import Accumulator
+from streampca._core.slabs import RowLabels, Slab
+from streampca._core.state import State, Sums, part_name, put
+
+
+class Anomalies(NamedTuple):
+    """The recipe for C, once a census has found the baseline."""
+
+    baseline: Baseline
+    has_holes: bool  # Whether any value is NaN.
+
+    def of(self, slab: Slab) -> Block:
+        anomalies = self.baseline.take(slab.columns).remove(slab.values(), slab.labels)
+        return zero_gaps(anomalies) if self.has_holes else anomalies
+
+
+def moments(
+    slabs: Iterable[Slab], *, n_features: int, n_groups: int, has_trend: bool, is_root: bool
+) -> State:
+    """Means and scatter, from slabs of whole rows."""
+    accumulator = Accumulator(n_features, n_groups, has_trend, is_root)
+    for slab in slabs:
+        accumulator.add(slab)
+    return {"moments": accumulator.result()}
+
+
+def filled_moments(slabs: Iterable[Slab], *, anomalies: Anomalies, is_root: bool) -> State:
+    """The scatter of C over the features that have values, with gaps at zero."""
+    live = anomalies.baseline.live
+
+    def filled() -> Iterator[Slab]:
+        for slab in slabs:
+            values = anomalies.of(slab)
+            xp = namespace(values)
+            values = xp.take(values, xp.asarray(np.flatnonzero(live)), axis=1)
+            yield slab._replace(stored=values, labels=RowLabels())
+
+    return moments(filled(), n_features=int(live.sum()), n_groups=1, has_trend=False, is_root=is_root)
+
+
+def census(slabs: Iterable[Slab], *, n_groups: int, refuse_gaps: bool) -> State:
+    """Per-feature statistics, and the number of values in each sample, from any slabs."""
+    state: State = {}
+    for slab in slabs:
+        _record_census(state, slab, n_groups, refuse_gaps)
+    return state
+
+
+def census_and_gram(
+    slabs: Iterable[Slab],
+    *,
+    n_groups: int,
+    refuse_gaps: bool,
+    scaling: Scaling,
+    basis: Floats | None,
+) -> State:
+    """A census together with ZZᵀ, or ZZᵀ·basis, from slabs of whole columns.
+
+    A whole column holds all that its centring and scaling depend on.
+    """
+    state: State = {}
+    sums = Sums()
+    for slab in slabs:
+        found, z = _record_census(state, slab, n_groups, refuse_gaps)
+        summary = found.summary()
+        factor = scaling.factor(summary, slab.columns)
+        if z is None:
+            values = slab.values()
+            sizes = summary.squares[factor > 0]
+            if sizes.min(initial=1) < 1e-24 or sizes.max(initial=1) > 1e24:
+                values = slab._replace(precision="float64").values()
+            z = zero_gaps(summary.baseline.remove(values, slab.labels))
+        if (factor != 1).any():
+            z *= like(factor, z)
+        sums.add(slab.rows, z @ z.T if basis is None else z @ (z.T @ like(basis, z)))  # syrk
+    return state | sums.result()
+
+
+def _record_census(
+    state: State, slab: Slab, n_groups: int, refuse_gaps: bool
+) -> tuple[Census, Block | None]:
+    found, coverage, residuals = take_census(slab, n_groups)
+    if refuse_gaps and coverage.has_gaps:
+        present = np.concatenate([np.zeros(slab.columns.start, np.int64), coverage.present])
+        raise GapsFound(present, coverage.n_rows, 0, False)
+    put(state, part_name("census", slab.columns), found)
+    put(state, part_name("values", slab.rows), coverage.per_row)
+    return found, residuals
+
+
+def times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floats) -> State:
+    """C·matrix, from any slabs."""
+    sums = Sums()
+    for slab in slabs:
+        c = anomalies.of(slab)
+        sums.add(slab.rows, c @ like(matrix[slab.columns], c))
+    return sums.result()
+
+
+def transpose_times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floats) -> State:
+    """Cᵀ·matrix, from any slabs."""
+    sums = Sums()
+    for slab in slabs:
+        c = anomalies.of(slab)
+        sums.add(slab.columns, c.T @ like(matrix[slab.rows], c))
+    return sums.result()
+
+
+def scatter_times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floats) -> State:
+    """CᵀC·matrix, from slabs of whole rows."""
+    sums = Sums()
+    for slab in slabs:
+        c = anomalies.of(slab)
+        matrix = like(matrix, c)
+        sums.add(slab.columns, c.T @ (c @ matrix))
+    return sums.result()
+
+
+def gram_times(
+    slabs: Iterable[Slab], *, anomalies: Anomalies, factor: Floats, matrix: Floats
+) -> State:
+    """ZZᵀ·matrix, from slabs of whole columns."""
+    sums = Sums()
+    for slab in slabs:
+        c = anomalies.of(slab)
+        matrix, scale = like(matrix, c), like(factor[slab.columns, None], c)
+        sums.add(slab.rows, c @ (c.T @ matrix * scale * scale))
+    return sums.result()

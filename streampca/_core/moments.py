@@ -1,0 +1,186 @@
+"""The mergeable state of the one-read solvers: counts, means, and a scatter or its root."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._core.arrays import Block, Floats, Ints, Mask, like, namespace, to_host
+from streampca._core.arrays import triangular_factor as qr
+from streampca._core.baseline import Summary, summarise
+from streampca._core.centring import Centred, centre_complete
+from streampca._core.slabs import Slab
+from streampca._core.sparse import sparse_scatter
+
+_PENDING_ROWS = 256  # Correction rows gathered before one product absorbs them.
+
+
+class Moments(NamedTuple):
+    """The moments of the samples that have every feature seen so far.
+
+    The w columns of `mean` and `spread` are time, if there is a trend, then the features
+    that have been seen. `spread` is the scatter S about the group means, or, if `is_root`,
+    an R with RᵀR = S.
+    """
+
+    present: Ints  # (n,) samples with a value, complete or not
+    n_rows: int  # samples with any value
+    count: Ints  # (groups,) complete samples
+    mean: Floats  # (groups, w)
+    spread: Floats  # (w, w); a root may have fewer rows
+    is_root: bool
+
+    @property
+    def seen(self) -> Mask:
+        return self.present > 0
+
+    @property
+    def has_trend(self) -> bool:
+        return self.mean.shape[1] > np.count_nonzero(self.present)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Return the moments of two disjoint sets of samples. Neither is modified."""
+        present, n_rows = self.present + other.present, self.n_rows + other.n_rows
+        # A side that never saw a feature holds no complete sample: listwise deletion.
+        whole = [side for side in (self, other) if np.array_equal(side.seen, present > 0)]
+        if not whole:
+            return _empty(present, n_rows, len(self.count), self.has_trend, self.is_root)
+        if len(whole) == 1:
+            return whole[0]._replace(present=present, n_rows=n_rows)
+        mean, between = pool_means(self.count, self.mean, other.count, other.mean)
+        if self.is_root:
+            spread = qr(np.concatenate([self.spread, other.spread, between]))
+        else:
+            spread = np.dot(between.T.copy(), between)  # The copy picks gemm, quicker if thin.
+            spread += self.spread
+            spread += other.spread
+        return Moments(present, n_rows, self.count + other.count, mean, spread, self.is_root)
+
+    def reorder(self, features: Ints) -> "Moments":
+        """Return the moments with feature i taken from position `features[i]`."""
+        column = np.cumsum(self.seen) - 1 + self.has_trend
+        order = np.concatenate([[0] * self.has_trend, column[features[self.seen[features]]]])
+        order = order.astype(np.int64)
+        spread = self.spread[:, order] if self.is_root else self.spread[np.ix_(order, order)]
+        return self._replace(present=self.present[features], mean=self.mean[:, order], spread=spread)
+
+    def regroup(self, positions: Ints, n_groups: int) -> "Moments":
+        """Return the moments with their groups placed among a larger set."""
+        count, mean = np.zeros(n_groups, np.int64), np.zeros((n_groups, self.mean.shape[1]))
+        count[positions], mean[positions] = self.count, self.mean
+        return self._replace(count=count, mean=mean)
+
+    def finish(self) -> tuple[Summary, Floats]:
+        """Return the baseline, and the spread of the seen features about it."""
+
+        def widen(values: Floats) -> Floats:
+            wide = np.zeros((*values.shape[:-1], len(self.present)))
+            wide[..., self.seen] = values
+            return wide
+
+        spread, t = self.spread, int(self.has_trend)
+        squares = np.einsum("ij,ij->j", spread, spread) if self.is_root else spread.diagonal()
+        count = self.count[:, None] * self.seen
+        mean = widen(self.mean[:, t:])
+        if not self.has_trend:
+            return summarise(count, mean, widen(squares)), spread
+        cross = spread[0, 0] * spread[0, 1:] if self.is_root else spread[0, 1:]
+        trend = (self.mean[:, :1], squares[:1], widen(cross))
+        summary = summarise(count, mean, widen(squares[1:]), trend)
+        if self.is_root:  # Time comes first, so the QR has already regressed it out.
+            rest = spread[int(squares[0] > 0) :, 1:]
+            exact = widen(np.einsum("ij,ij->j", rest, rest))
+            return summary._replace(squares=np.where(summary.squares > 0, exact, 0)), rest
+        return summary, spread[1:, 1:] - np.outer(cross / (squares[0] or 1), cross)
+
+
+def pool_means(
+    count_a: Ints, mean_a: Floats, count_b: Ints, mean_b: Floats
+) -> tuple[Floats, Floats]:
+    """Return pooled group means, and rows B with BᵀB the scatter between the sides.
+
+    This is Chan et al. (1979). Only differences of means are squared, never an offset.
+    """
+    share = count_b / np.maximum(count_a + count_b, 1)
+    shift = mean_b - mean_a
+    weight = np.sqrt(count_a * share)
+    return mean_a + share[:, None] * shift, (weight[:, None] * shift)[weight > 0]
+
+
+def _empty(present: Ints, n_rows: int, n_groups: int, has_trend: bool, is_root: bool) -> Moments:
+    width = int(np.count_nonzero(present)) + has_trend
+    spread = np.zeros((0 if is_root else width, width))
+    count, mean = np.zeros(n_groups, np.int64), np.zeros((n_groups, width))
+    return Moments(present, n_rows, count, mean, spread, is_root)
+
+
+class Accumulator:
+    """Build the `Moments` of a task's slabs, keeping the spread on their device."""
+
+    def __init__(self, n_features: int, n_groups: int, has_trend: bool, is_root: bool) -> None:
+        self._has_trend = has_trend
+        self._state = _empty(np.zeros(n_features, np.int64), 0, n_groups, has_trend, is_root)
+        self._spread: Block = None
+        self._pending: list[Floats] = []
+
+    def add(self, slab: Slab) -> None:
+        shortcut = None if self._state.is_root else sparse_scatter(slab)
+        coverage, centred, scatter = shortcut or (*centre_complete(slab), None)
+        state = self._state
+        present, n_rows = state.present + coverage.present, state.n_rows + coverage.n_rows
+        if (coverage.seen & ~state.seen).any():  # Every sample so far lacked a feature.
+            state = _empty(present, n_rows, len(state.count), self._has_trend, state.is_root)
+            self._spread, self._pending = None, []
+        self._state = state._replace(present=present, n_rows=n_rows)
+        if centred is None or not np.array_equal(coverage.seen, present > 0):
+            return
+        self._add_baseline(centred)
+        if state.is_root:
+            self._add_to_root(centred.residuals)
+        else:
+            residuals = centred.residuals
+            self._add_scatter(residuals.T @ residuals if scatter is None else scatter)  # syrk
+        if sum(map(len, self._pending)) >= _PENDING_ROWS:
+            self._flush()
+
+    def result(self) -> Moments:
+        if self._spread is None:
+            return self._state
+        self._flush()
+        return self._state._replace(spread=to_host(self._spread))
+
+    def _add_baseline(self, centred: Centred) -> None:
+        """Pool the slab's means, and queue the rows that put back what centring took out."""
+        count, mean, groups = self._state.count, self._state.mean, centred.groups
+        slab_mean = centred.mean
+        if centred.time_mean is not None and centred.slope is not None:
+            slab_mean = np.column_stack([centred.time_mean, slab_mean])
+            self._pending.append(np.sqrt(centred.time_squares) * np.append(1, centred.slope)[None])
+        mean[groups], between = pool_means(count[groups], mean[groups], centred.count, slab_mean)
+        count[groups] += centred.count
+        self._pending.append(between)
+
+    def _add_scatter(self, scatter: Block) -> None:
+        xp, t = namespace(scatter), int(self._has_trend)
+        if self._spread is None:
+            self._spread = xp.zeros((t + scatter.shape[0],) * 2, dtype=xp.float64)
+        self._spread[t:, t:] += scatter
+
+    def _add_to_root(self, residuals: Block) -> None:
+        xp = namespace(residuals)
+        if self._has_trend:
+            no_time = xp.zeros((residuals.shape[0], 1), dtype=residuals.dtype)
+            residuals = xp.concat([no_time, residuals], axis=1)
+        above = [] if self._spread is None else [self._spread]
+        below = [like(rows, residuals) for rows in self._pending]
+        self._spread, self._pending = qr(xp.concat([*above, residuals, *below], axis=0)), []
+
+    def _flush(self) -> None:
+        if sum(map(len, self._pending)):
+            rows = like(np.concatenate(self._pending), self._spread)
+            self._spread += rows.T @ rows
+        self._pending = []
+
+
+def merge_all(parts: list[Moments]) -> Moments:
+    return reduce(Moments.merge, parts)

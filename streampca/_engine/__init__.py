@@ -1,0 +1,1 @@
+"""Run plans and projections as Dask graphs."""

@@ -1,0 +1,21 @@
+"""Progress bars, on standard error."""
+
+import sys
+
+from tqdm.auto import tqdm
+
+
+def progress_bar(label: str, n_bytes: float, done: float, shown: bool | None) -> tqdm:
+    """Return a bar that counts bytes. With `shown` None, it appears for long jobs at a terminal."""
+    return tqdm(
+        desc=label,
+        total=round(n_bytes),
+        initial=round(done),
+        unit="B",
+        unit_scale=True,
+        unit_divisor=1024,
+        disable=None if shown is None else not shown,
+        delay=2 if shown is None else 0,
+        mininterval=0.1 if sys.stderr.isatty() else 10,  # A log needs few lines.
+        smoothing=0.05,
+    )

@@ -1,0 +1,185 @@
+"""The options of a fit: one record behind the keywords, the flags and the config keys.
+
+Each field carries a reader that takes a Python value or the text a user typed.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from streampca._errors import PlanError, listing
+
+Reader = Callable[[Any], Any]
+
+
+def integer(least: int) -> Reader:
+    def read(value: Any) -> int:
+        if isinstance(value, str) and value.strip().replace("_", "").isdecimal():
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+            raise ValueError(f"a whole number, at least {least}")
+        return int(value)
+
+    return read
+
+
+def number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ValueError("a number") from None
+
+
+def fraction(value: Any) -> float:
+    if isinstance(value, bool) or not 0 < number(value) <= 1:
+        raise ValueError("a number above 0 and at most 1")
+    return float(value)
+
+
+def switch(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def choice(*allowed: str) -> Reader:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or value not in allowed:
+            raise ValueError(f"one of {listing(allowed)}")
+        return value
+
+    return read
+
+
+def names(value: Any) -> tuple[Any, ...]:
+    """Read one name, or a list of them."""
+    many = isinstance(value, Iterable) and not isinstance(value, str)
+    items = tuple(value) if many else (value,)
+    if isinstance(value, Mapping) or not all(isinstance(x, str | numbers.Integral) for x in items):
+        raise ValueError("a name or a list of names")
+    return items
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("one name")
+    return value
+
+
+def byte_size(value: Any) -> int:
+    from dask.utils import parse_bytes  # Late, so that --help does not wait for Dask.
+
+    try:
+        size = parse_bytes(value) if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        size = 0
+    if not 1 <= size < math.inf or (isinstance(value, str) and not any(map(str.isdigit, value))):
+        raise ValueError("a size in bytes, or one such as 8GB or 512 MiB")
+    return int(size)
+
+
+def name_or_array(value: Any) -> Any:
+    """Leave arrays for the layer that knows the grid; refuse what cannot be one."""
+    if isinstance(value, bool | numbers.Number | dict):
+        raise ValueError("a name or an array")
+    return value
+
+
+def option(default: Any, read: Reader, description: str, metavar: str = "") -> Any:
+    """Declare a field of a `Record`."""
+    metadata = {"read": read, "help": description, "metavar": metavar}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A record whose fields are read and checked when it is made."""
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is None and spec.default is None:
+                continue
+            try:
+                object.__setattr__(self, spec.name, spec.metadata["read"](value))
+            except ValueError as wanted:
+                # A mapping may hold credentials.
+                got = "" if spec.name == "storage_options" else f", not {value!r:.80}"
+                raise PlanError(f"{spec.name} must be {wanted}{got}.") from None
+
+
+@dataclass(frozen=True)
+class FitOptions(Record):
+    """What to fit, and how."""
+
+    sample_dims: Any = option(
+        None, names, "dims that index samples: names or axis numbers, such as time", "DIM"
+    )
+    feature_dims: Any = option(None, names, "dims that index features, instead", "DIM")
+    n_components: int | None = option(
+        None, integer(1), "modes to keep (default: all, if they fit in memory)", "K"
+    )
+    variance_fraction: float | None = option(
+        None, fraction, "keep the fewest modes that explain this share of the variance", "F"
+    )
+    standardize: bool = option(False, switch, "scale each feature to unit variance")
+    feature_weights: Any = option(
+        None,
+        name_or_array,
+        "weights on variance: coslat, a variable of the input, or FILE:VARIABLE",
+        "WEIGHTS",
+    )
+    groupby: Any = option(
+        None, name_or_array, "remove the mean of each group, such as time.month", "LABEL"
+    )
+    detrend: str | None = option(
+        None, text, "remove a linear trend along this coordinate", "COORDINATE"
+    )
+    missing: str = option(
+        "raise",
+        choice("raise", "drop_samples", "fill_mean"),
+        "what to do about scattered gaps",
+        "raise|drop_samples|fill_mean",
+    )
+    ddof: int = option(1, integer(0), "variances divide by the sample count less this", "N")
+    solver: str = option(
+        "auto",
+        choice("auto", "covariance", "gram", "svd", "randomized"),
+        "the method; auto picks by shape, chunks and memory",
+        "auto|covariance|gram|svd|randomized",
+    )
+    precision: str = option(
+        "auto",
+        choice("auto", "double"),
+        "double multiplies float32 input in float64",
+        "auto|double",
+    )
+    tol: float | None = option(
+        None, fraction, "randomized: largest residual, relative to the eigenvalue", "TOL"
+    )
+    max_passes: int | None = option(
+        None, integer(2), "randomized: most reads of the data (default: 20)", "N"
+    )
+    seed: int = option(0, integer(0), "randomized: seed of the starting vectors", "N")
+    memory_limit: int | None = option(
+        None, byte_size, "memory for this process, or for each worker, such as 8GB", "SIZE"
+    )
+    device: str = option("cpu", choice("cpu", "gpu"), "where blocks are multiplied", "cpu|gpu")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sample_dims is not None and self.feature_dims is not None:
+            raise PlanError("Give sample_dims or feature_dims, not both: each implies the other.")
+
+    def summary(self) -> dict[str, Any]:
+        """Return the options as JSON values, with arrays reduced to a word."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, tuple) and all(isinstance(item, str | int) for item in value):
+                return list(value)
+            return value if isinstance(value, str | int | float | None) else "an array"
+
+        return {spec.name: plain(getattr(self, spec.name)) for spec in fields(self)}

@@ -1,0 +1,1 @@
+"""Shape, chunks and memory in; a plan out. Nothing here touches data."""
