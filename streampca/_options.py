@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from streampca._errors import PlanError, listing
 
@@ -30,6 +30,12 @@ def number(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError):
         raise ValueError("a number") from None
+
+
+def positive(value: Any) -> float:
+    if not 0 < number(value) < math.inf:
+        raise ValueError("a number above 0")
+    return float(value)
 
 
 def fraction(value: Any) -> float:
@@ -58,9 +64,23 @@ def names(value: Any) -> tuple[Any, ...]:
     """Read one name, or a list of them."""
     many = isinstance(value, Iterable) and not isinstance(value, str)
     items = tuple(value) if many else (value,)
-    if isinstance(value, Mapping) or not all(isinstance(x, str | numbers.Integral) for x in items):
+    if (
+        isinstance(value, Mapping)
+        or not items
+        or not all(isinstance(x, str | numbers.Integral) for x in items)
+    ):
         raise ValueError("a name or a list of names")
-    return items
+    return tuple(str(item) if isinstance(item, str) else int(item) for item in items)
+
+
+def numbers_list(value: Any) -> tuple[float, ...]:
+    return tuple(map(number, value if isinstance(value, list | tuple) else [value]))
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("names with values")
+    return dict(value)
 
 
 def text(value: Any) -> str:
@@ -88,6 +108,14 @@ def name_or_array(value: Any) -> Any:
     return value
 
 
+def checked(name: str, read: Reader, value: Any) -> Any:
+    try:
+        return read(value)
+    except ValueError as wanted:
+        got = "" if name == "storage_options" else f", not {value!r:.80}"  # It holds credentials.
+        raise PlanError(f"{name} must be {wanted}{got}.") from None
+
+
 def option(default: Any, read: Reader, description: str, metavar: str = "") -> Any:
     """Declare a field of a `Record`."""
     metadata = {"read": read, "help": description, "metavar": metavar}
@@ -103,12 +131,29 @@ class Record:
             value = getattr(self, spec.name)
             if value is None and spec.default is None:
                 continue
-            try:
-                object.__setattr__(self, spec.name, spec.metadata["read"](value))
-            except ValueError as wanted:
-                # A mapping may hold credentials.
-                got = "" if spec.name == "storage_options" else f", not {value!r:.80}"
-                raise PlanError(f"{spec.name} must be {wanted}{got}.") from None
+            object.__setattr__(self, spec.name, checked(spec.name, spec.metadata["read"], value))
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Make the record from those of the values that are its fields."""
+        return cls(**{spec.name: values[spec.name] for spec in fields(cls) if spec.name in values})
+
+
+@dataclass(frozen=True)
+class InputOptions(Record):
+    """How to open the input."""
+
+    variables: Any = option(None, names, "variables to use, if the input holds several", "NAME")
+    nodata: Any = option(None, numbers_list, "a value that means missing, such as -9999", "VALUE")
+    absent_chunks: str = option(
+        "warn",
+        choice("warn", "raise", "ignore"),
+        "what to do about chunks that a zarr store lacks",
+        "warn|raise|ignore",
+    )
+    storage_options: Any = option(
+        None, mapping, "a setting for URLs, such as anon=true; may be repeated", "KEY=VALUE"
+    )
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ def column_sums(block: Block) -> Block:
     n_rows, n_columns = block.shape
     whole = n_rows - n_rows % _RUN
     ones = xp.ones((1, _RUN), dtype=block.dtype)
-    total = as_float(ones[:, : n_rows - whole] @ block[whole:, :], "float64") if whole < n_rows else 0
+    total = (
+        as_float(ones[:, : n_rows - whole] @ block[whole:, :], "float64") if whole < n_rows else 0
+    )
     if whole:
         runs = ones @ xp.reshape(block[:whole, :], (whole // _RUN, _RUN, n_columns))
         total = total + xp.sum(as_float(runs, "float64"), axis=0)

@@ -14,9 +14,11 @@ class Eigenpairs(NamedTuple):
     values: Floats  # (k,)
     vectors: Floats  # (k, size)
     noise: Floats  # (k,) how much of each value rounding could account for
+    following: tuple[float, ...] = ()  # The next value, if known.
 
     def leading(self, k: int) -> "Eigenpairs":
-        return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k])
+        following = tuple(self.values[k : k + 1].tolist()) or self.following
+        return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k], following)
 
 
 def of_symmetric(matrix: Floats, k: int, rounding: float) -> Eigenpairs:

@@ -49,7 +49,9 @@ def filled_moments(slabs: Iterable[Slab], *, anomalies: Anomalies, is_root: bool
             values = xp.take(values, xp.asarray(np.flatnonzero(live)), axis=1)
             yield slab._replace(stored=values, labels=RowLabels())
 
-    return moments(filled(), n_features=int(live.sum()), n_groups=1, has_trend=False, is_root=is_root)
+    return moments(
+        filled(), n_features=int(live.sum()), n_groups=1, has_trend=False, is_root=is_root
+    )
 
 
 def census(slabs: Iterable[Slab], *, n_groups: int, refuse_gaps: bool) -> State:

@@ -38,6 +38,7 @@ class Modes(NamedTuple):
     total_variance: float
     n_samples: int
     residual: Floats | None = None  # (k,) from the randomized solver
+    following: tuple[float, ...] = ()  # The variance of mode k + 1, if known.
 
     def select(self, modes: slice | Ints) -> "Modes":
         return self._replace(
@@ -84,20 +85,24 @@ class Features:
         live = self.summary.baseline.live
         active, faint, factor = self.active[live], self.faint[live], self.factor[self.active]
         if is_root:
-            pairs = eigen.of_root(spread[:, active] * factor, self.n_modes)
+            pairs = eigen.of_root(spread[:, active] * factor, self.n_modes + 1)
         else:
             matrix = spread.copy() if active.all() else spread[np.ix_(active, active)]
             if (factor != 1).any():
                 matrix *= factor
                 matrix *= factor[:, None]
-            pairs = eigen.of_symmetric(matrix, self.n_modes, self.request.product_rounding)
+            pairs = eigen.of_symmetric(matrix, self.n_modes + 1, self.request.product_rounding)
             del matrix
         pairs = pairs.leading(self.kept(pairs.values))
         cross = np.zeros((len(factor), 0))
         if faint.any():
-            cross = spread[:, active].T @ spread[:, faint] if is_root else spread[np.ix_(active, faint)]
+            cross = (
+                spread[:, active].T @ spread[:, faint] if is_root else spread[np.ix_(active, faint)]
+            )
         on_scores = pairs.vectors @ (factor[:, None] * cross)
-        return self.modes(pairs._replace(vectors=eigen.widen(pairs.vectors, self.active)), on_scores)
+        return self.modes(
+            pairs._replace(vectors=eigen.widen(pairs.vectors, self.active)), on_scores
+        )
 
     def solve_from_samples(self, pairs: Eigenpairs, loadings: Floats) -> tuple[Modes, int]:
         """Finish from eigenpairs U of ZZᵀ and the loadings UᵀC, of shape (k, n)."""
@@ -146,6 +151,7 @@ class Features:
             feature_variance,
             total,
             self.n_samples,
+            following=tuple(max(value, 0) * gain / divisor for value in pairs.following),
         ), blurred
 
     def _without_noise(self, pairs: Eigenpairs) -> tuple[Floats, int]:

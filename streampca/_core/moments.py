@@ -62,7 +62,9 @@ class Moments(NamedTuple):
         order = np.concatenate([[0] * self.has_trend, column[features[self.seen[features]]]])
         order = order.astype(np.int64)
         spread = self.spread[:, order] if self.is_root else self.spread[np.ix_(order, order)]
-        return self._replace(present=self.present[features], mean=self.mean[:, order], spread=spread)
+        return self._replace(
+            present=self.present[features], mean=self.mean[:, order], spread=spread
+        )
 
     def regroup(self, positions: Ints, n_groups: int) -> "Moments":
         """Return the moments with their groups placed among a larger set."""

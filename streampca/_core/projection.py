@@ -60,6 +60,7 @@ class Expander(NamedTuple):
 
     baseline: Baseline
     patterns: Floats  # (k, n) in the precision of the result
+    shape: tuple[int, ...]  # of the chunk's n features
 
     def __call__(self, scores: Block, labels: RowLabels) -> Block:
         xp = namespace(scores)

@@ -42,4 +42,8 @@ def sparse_scatter(slab: Slab) -> tuple[Coverage, Centred, Floats] | None:
         scatter[:, full], scatter[full] = cross, cross.T
 
     coverage = Coverage(np.full(n_columns, n_rows), n_rows, np.array([n_columns]))
-    return coverage, Centred(None, np.array([0]), np.array([n_rows]), mean[None], mean[None]), scatter
+    return (
+        coverage,
+        Centred(None, np.array([0]), np.array([n_rows]), mean[None], mean[None]),
+        scatter,
+    )

@@ -62,7 +62,9 @@ def project(
         )
         summed = tuple(range(len(part.sample_axes), mode))
         is_one = all(share.numblocks[axis] == 1 for axis in summed)
-        shares.append(share[(..., *[0] * len(summed), slice(None))] if is_one else share.sum(summed))
+        shares.append(
+            share[(..., *[0] * len(summed), slice(None))] if is_one else share.sum(summed)
+        )
     scores = sum(shares[1:], shares[0])
     return da.where(scores[..., k:] > 0, scores[..., :k], np.nan) if fills_gaps else scores
 

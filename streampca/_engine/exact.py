@@ -29,7 +29,9 @@ def by_moments(passes: Passes, request: Request, missing: str, is_root: bool) ->
         return from_moments(moments, request, missing)
     # Gaps take the mean of all samples, which is known only after a first read.
     survey = take_survey(passes, missing)
-    features = Features(survey.summary, survey.tally.n_samples(missing, request.scaling.ddof), request)
+    features = Features(
+        survey.summary, survey.tally.n_samples(missing, request.scaling.ddof), request
+    )
     kernel = partial(kernels.filled_moments, anomalies=survey.anomalies, is_root=is_root)
     spread = passes.strips("covariance", kernel)["moments"].spread
     return Solution(*features.solve(spread, is_root), survey.tally)
@@ -70,7 +72,7 @@ def _check_moments(scaling: Scaling, refuse_gaps: bool, state: State) -> None:
 def by_gram(passes: Passes, request: Request, missing: str) -> Solution:
     """Solve the m × m problem between samples, then read again for the components."""
     survey, features, gram = survey_with_gram(passes, request, missing, basis=None)
-    pairs = eigen.of_symmetric(gram, features.n_modes, request.product_rounding)
+    pairs = eigen.of_symmetric(gram, features.n_modes + 1, request.product_rounding)
     del gram
     pairs = pairs.leading(features.kept(pairs.values))
     return Solution(*modes_from_samples(passes, survey, features, pairs), survey.tally)

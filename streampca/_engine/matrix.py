@@ -59,10 +59,13 @@ def as_tile(block: Block, sample_axes: tuple[int, ...], feature_axes: tuple[int,
     return block.transpose(*sample_axes, *feature_axes).reshape(shape)
 
 
-def cut_alike(parts: Sequence[Part], n_bytes: float = CHUNK_BYTES) -> list[Part]:
+def cut_alike(
+    parts: Sequence[Part], n_bytes: float = CHUNK_BYTES, *, by_rows: bool | None = None
+) -> list[Part]:
     """Give every part the same chunks along samples.
 
-    Sources that can be read in any shape are cut so that the short side stays whole.
+    Sources that can be read in any shape are cut into whole rows or whole columns: by
+    default, so that the short side stays whole.
     """
     for part in parts:
         meta = part.meta
@@ -73,8 +76,11 @@ def cut_alike(parts: Sequence[Part], n_bytes: float = CHUNK_BYTES) -> list[Part]
             )
     n = sum(part.n_features for part in parts)
     m = math.prod(parts[0].array.shape[axis] for axis in parts[0].sample_axes)
-    by_rows = n <= max(m, _MOST_FEATURES_BY_ROWS)
-    parts = [_recut(part, by_rows, n_bytes * (part.n_features / n if by_rows else 1)) for part in parts]
+    if by_rows is None:
+        by_rows = n <= max(m, _MOST_FEATURES_BY_ROWS)
+    parts = [
+        _recut(part, by_rows, n_bytes * (part.n_features / n if by_rows else 1)) for part in parts
+    ]
     if len(parts) == 1:
         return parts
     lead = max(parts, key=lambda part: (_free_source(part) is None, part.n_features))
@@ -91,7 +97,9 @@ def _recut(part: Part, by_rows: bool, n_bytes: float) -> Part:
     if source is None:
         return part
     samples, features = (sorted(axes, reverse=True) for axes in part[1:])
-    return _from_source(part, source.chunks(features + samples if by_rows else samples + features, n_bytes))
+    return _from_source(
+        part, source.chunks(features + samples if by_rows else samples + features, n_bytes)
+    )
 
 
 def _with_sample_chunks(part: Part, sample_chunks: Chunks) -> Part:
@@ -153,7 +161,9 @@ class Tiles:
         part = int(np.searchsorted(self._first_columns, j, side="right")) - 1
         return part, j - int(self._first_columns[part])
 
-    def _in_array_order(self, part: int, samples: tuple[Any, ...], features: tuple[Any, ...]) -> Any:
+    def _in_array_order(
+        self, part: int, samples: tuple[Any, ...], features: tuple[Any, ...]
+    ) -> Any:
         sample_axes, feature_axes = self._axes[part]
         by_axis = dict(zip(sample_axes + feature_axes, samples + features))
         return tuple(by_axis[axis] for axis in range(len(by_axis)))
@@ -176,7 +186,9 @@ class Matrix:
     def column_positions(self) -> Ints:
         """Return each column's place among the features, with each part ravelled whole."""
         starts = np.cumsum([0, *(part.n_features for part in self.parts)])
-        return np.concatenate([x.positions() + start for x, start in zip(self.tiles.columns, starts)])
+        return np.concatenate(
+            [x.positions() + start for x, start in zip(self.tiles.columns, starts)]
+        )
 
     def problem(self, on_gpu: bool) -> Problem:
         densities = [getattr(source, "density", None) for source in self.tiles.sources or [None]]

@@ -97,13 +97,18 @@ class Passes:
     ) -> tuple[dict[Any, Any], Any, list[Any]]:
         token = uuid.uuid4().hex
         shared, checker = f"pass-{token}", f"check-{token}"
-        graph: dict[Any, Any] = {shared: DataNode(shared, one_pass), checker: DataNode(checker, check)}
+        graph: dict[Any, Any] = {
+            shared: DataNode(shared, one_pass),
+            checker: DataNode(checker, check),
+        }
         leaves = [(f"read-{token}", task) for task in batch]
         chunks: list[Any] = []
         for key, task in zip(leaves, batch):
             keys = list(self._chunk_keys(one_pass, task))
             chunks += keys
-            graph[key] = Task(key, tasks.read, TaskRef(shared), task, TaskRef(checker), *map(TaskRef, keys))
+            graph[key] = Task(
+                key, tasks.read, TaskRef(shared), task, TaskRef(checker), *map(TaskRef, keys)
+            )
         if chunks:
             graph |= cull(self._chunk_graph, chunks)[0]
 

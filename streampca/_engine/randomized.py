@@ -51,7 +51,8 @@ def by_krylov(passes: Passes, request: Request, missing: str, iteration: Iterati
     ritz, unconverged = _iterate(passes, features, multiply, start, images, iteration.tol, budget)
 
     k, rounding = len(unconverged), request.product_rounding
-    pairs = Eigenpairs(ritz.values[:k], ritz.vectors[:k], np.full(k, 2 * rounding * ritz.values[0]))
+    noise = np.full(len(ritz.values), 2 * rounding * ritz.values[0])
+    pairs = Eigenpairs(ritz.values, ritz.vectors, noise).leading(k)
     if on_samples:
         modes, blurred = modes_from_samples(passes, survey, features, pairs)
     else:
@@ -135,5 +136,7 @@ class _Products:
 
     def _pass(self, kernel: Callable[..., dict[str, Floats]], operand: Floats, size: int) -> Floats:
         label = f"read {self._passes.reads + 1}"
-        state = self._passes.strips(label, partial(kernel, anomalies=self._anomalies, matrix=operand))
+        state = self._passes.strips(
+            label, partial(kernel, anomalies=self._anomalies, matrix=operand)
+        )
         return assemble(state, (size, operand.shape[1]))

@@ -67,14 +67,18 @@ class Pass:
             for down, along, stored in panel.cut(self.sweep.slab_axis, self.sweep.slab_length):
                 rows = slice(top + down.start, top + down.stop)
                 columns = slice(left + along.start, left + along.stop)
-                yield Slab(self._drop(stored, rows), self.precision, labels.take(down), rows, columns)
+                yield Slab(
+                    self._drop(stored, rows), self.precision, labels.take(down), rows, columns
+                )
             panel = stored = None  # Free this region before the next is read.
 
     def _tile(self, i: int, j: int, region: Region, handed: Handed) -> Block:
         tile = self.tiles.tile(i, j, handed.get((i, j)))
         if self.sweep.slices > 1:
             left = int(self.tiles.column_edges[j])
-            tile = tile[:, max(region.kept.start - left, 0) : max(region.kept.stop - left, 0)].copy()
+            tile = tile[
+                :, max(region.kept.start - left, 0) : max(region.kept.stop - left, 0)
+            ].copy()
         return gpu.upload(tile) if self.to_gpu else tile
 
     def _drop(self, stored: Block, rows: slice) -> Block:

@@ -18,20 +18,8 @@ _FRACTION_MODES = 100  # Sought by the randomized solver for a variance_fraction
 
 def make_plan(problem: Problem, resources: Resources, options: FitOptions) -> Plan:
     m, n = problem.shape
-    most = min(m, n) if problem.is_counted else n
-    job = Job(
-        problem,
-        resources,
-        options.n_components or most,
-        options.missing,
-        options.max_passes or DEFAULT_MAX_PASSES,
-    )
-    if job.k > most:
-        samples = f"{m:,} samples and " if problem.is_counted else ""
-        raise PlanError(
-            f"n_components={job.k} is more modes than exist: {samples}{n:,} features give at "
-            f"most {most:,}. Ask for fewer."
-        )
+    k = _modes_wanted(m if problem.is_counted else None, n, options)
+    job = Job(problem, resources, k, options.missing, options.max_passes or DEFAULT_MAX_PASSES)
     if not problem.is_counted:
         return _plan_uncounted(job, options)
 
@@ -56,6 +44,28 @@ def make_plan(problem: Problem, resources: Resources, options: FitOptions) -> Pl
     return _as_plan(candidate, reason, job)
 
 
+def plan_for_statistics(
+    solver: str, shape: tuple[int, int], resources: Resources, options: FitOptions
+) -> Plan:
+    """The pass is done, so only the eigenproblem is left."""
+    m, n = shape
+    k = _modes_wanted(m, n, options)
+    peak = 8 * n * n * (6 if solver == "svd" else 1) + 32 * n * k
+    reason = "the statistics hold all that it needs"
+    return Plan(solver, reason, m, n, k, 0, 0, 0, 0, peak, peak, resources.driver_memory)
+
+
+def _modes_wanted(m: int | None, n: int, options: FitOptions) -> int:
+    most = n if m is None else min(m, n)
+    if (options.n_components or 0) > most:
+        samples = "" if m is None else f"{m:,} samples and "
+        raise PlanError(
+            f"n_components={options.n_components} is more modes than exist: {samples}{n:,} "
+            f"features give at most {most:,}. Ask for fewer."
+        )
+    return options.n_components or most
+
+
 def _plan_uncounted(job: Job, options: FitOptions) -> Plan:
     """Only the one-read solvers can run without knowing where each chunk's rows lie."""
     m, n = job.problem.shape
@@ -68,7 +78,9 @@ def _plan_uncounted(job: Job, options: FitOptions) -> Plan:
             return _as_plan(best, reason, job)
     reason = "the chunks' lengths are unknown, so one more pass counts them before planning"
     size, limit = int(m * n * job.problem.value_bytes), job.resources.memory
-    return Plan(options.solver, reason, None, n, job.k, 1, size, len(job.problem.heights), 0, 0, 0, limit)
+    return Plan(
+        options.solver, reason, None, n, job.k, 1, size, len(job.problem.heights), 0, 0, 0, limit
+    )
 
 
 def _efforts(resources: Resources) -> Iterator[Effort]:
@@ -93,7 +105,9 @@ def _best(solver: str, job: Job, *, streaming: bool = False) -> Candidate | None
         if fitting and solver in ("covariance", "svd"):
             return fitting[0]
         # Small slabs cost time that the forecast does not count.
-        slowdown = 1 + (effort.shrink > 4) + 0.05 * effort.holds_segments + 0.1 * (effort.shrink > 1)
+        slowdown = (
+            1 + (effort.shrink > 4) + 0.05 * effort.holds_segments + 0.1 * (effort.shrink > 1)
+        )
         found += [each._replace(seconds=each.seconds * slowdown) for each in fitting]
     if solver == "gram":
         return min(found, key=lambda each: (each.passes, each.seconds), default=None)
@@ -187,7 +201,9 @@ def _refusal(job: Job, options: FitOptions) -> str:
     for height, width in _chunk_shapes(job, options.solver):
         chunked = problem._replace(heights=_even(m, height), widths=_even(n, width))
         if not ways[:1] or options.solver != "auto":
-            works = next((j for j in (job, few) if _choose(j._replace(problem=chunked), options)), None)
+            works = next(
+                (j for j in (job, few) if _choose(j._replace(problem=chunked), options)), None
+            )
             if works:
                 count = "" if works is job else f", with n_components={few.k}"
                 ways.append(f"store it in chunks of {height:,} samples × {width:,} features{count}")

@@ -39,7 +39,9 @@ class Candidate(NamedTuple):
 
     def peak(self, resources: Resources) -> float:
         """The forecast for a process that runs tasks."""
-        return self.process_bytes if resources.workers else max(self.process_bytes, self.driver_bytes)
+        return (
+            self.process_bytes if resources.workers else max(self.process_bytes, self.driver_bytes)
+        )
 
     def fits(self, resources: Resources) -> bool:
         return (

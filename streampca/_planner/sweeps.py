@@ -58,9 +58,13 @@ def forecast(problem: Problem, resources: Resources, effort: Effort, work: Work)
 
     data_bytes = m * n * problem.value_bytes
     seconds = data_bytes * work.slices * SECONDS_PER_BYTE_READ
-    seconds += m * n * work.flops / FLOAT32_FLOPS * problem.product_bytes / 4 / (1 + 99 * problem.on_gpu)
+    seconds += (
+        m * n * work.flops / FLOAT32_FLOPS * problem.product_bytes / 4 / (1 + 99 * problem.on_gpu)
+    )
     threads = effort.threads * max(resources.workers, 1)
-    tasks = _count_tasks(data_bytes, seconds / max(work.state * SECONDS_PER_BYTE_MERGED, 1e-9), threads)
+    tasks = _count_tasks(
+        data_bytes, seconds / max(work.state * SECONDS_PER_BYTE_MERGED, 1e-9), threads
+    )
     if not problem.is_direct:
         handed = max(_HANDED_BYTES / effort.shrink, min(work.state, _TASK_BYTES / effort.shrink))
         tasks = max(tasks, math.ceil(regions / max(handed // region_bytes, 1)))
@@ -120,7 +124,9 @@ def _count_tasks(data_bytes: float, merges_worth: float, threads: int) -> int:
 
     `merges_worth` is the time of the whole pass over the time of one merge.
     """
-    wanted = min(max(data_bytes / _TASK_BYTES, 32), max(_MOST_TASKS, 64 * threads), merges_worth / 30)
+    wanted = min(
+        max(data_bytes / _TASK_BYTES, 32), max(_MOST_TASKS, 64 * threads), merges_worth / 30
+    )
     tasks = 1 << max(int(wanted), 1).bit_length() - 1
     if tasks < 8 * threads and merges_worth > 2 * threads:
         tasks = math.ceil(tasks / threads) * threads

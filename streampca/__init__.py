@@ -1,0 +1,63 @@
+"""Exact PCA for data too large for memory, with labelled results."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from streampca._errors import (
+    ConvergenceWarning,
+    FormatError,
+    LayoutError,
+    MissingDataError,
+    PlanError,
+    StreamPCAError,
+)
+from streampca._version import VERSION as _VERSION
+
+if _TYPE_CHECKING:
+    from streampca._api import accumulate, fit, load, plan, write
+    from streampca._model import PCAModel
+    from streampca._planner.plan import Plan
+    from streampca._sources.opening import open_data
+    from streampca._statistics import Statistics, merge
+
+__version__ = _VERSION
+__all__ = [
+    "ConvergenceWarning",
+    "FormatError",
+    "LayoutError",
+    "MissingDataError",
+    "PCAModel",
+    "Plan",
+    "PlanError",
+    "Statistics",
+    "StreamPCAError",
+    "accumulate",
+    "fit",
+    "load",
+    "merge",
+    "open_data",
+    "plan",
+    "write",
+]
+
+# Imported on first use, so that `streampca --help` does not wait for Dask and xarray.
+_HOMES = {
+    **dict.fromkeys(["accumulate", "fit", "load", "plan", "write"], "_api"),
+    **dict.fromkeys(["Statistics", "merge"], "_statistics"),
+    "PCAModel": "_model",
+    "Plan": "_planner.plan",
+    "open_data": "_sources.opening",
+    "sklearn": "sklearn",
+}
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streampca' has no attribute {name!r}")
+    module = _import_module(f"streampca.{_HOMES[name]}")
+    return module if name == "sklearn" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

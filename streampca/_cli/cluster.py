@@ -1,0 +1,129 @@
+"""Start or join the cluster that a command asks for, and close only what it started."""
+
+import json
+import logging
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, KilledWorker, LocalCluster
+from distributed.client import FutureCancelledError
+from distributed.comm import CommClosedError
+
+from streampca._cli.settings import Cluster
+from streampca._errors import PathNotFoundError, PlanError, StorageError, require
+from streampca._store.secrets import without_secrets
+
+_CONNECT_SECONDS = 5
+
+
+@contextmanager
+def running(cluster: Cluster) -> Iterator[None]:
+    with ExitStack() as stack:
+        if cluster.scheduler or cluster.scheduler_file:
+            client = stack.enter_context(_join(cluster))
+        elif cluster.jobqueue or cluster.workers:
+            started = stack.enter_context(_queue(cluster) if cluster.jobqueue else _local(cluster))
+            client = stack.enter_context(Client(started))
+            if cluster.jobqueue:
+                _submit(started, cluster)
+        else:
+            with dask.config.set(num_workers=cluster.threads):
+                yield
+            return
+        print(f"Dashboard: {client.dashboard_link}", file=sys.stderr)
+        if not client.scheduler_info()["workers"]:
+            print("Waiting for a worker to start.", file=sys.stderr)
+            client.wait_for_workers(1)
+        try:
+            yield
+        except (KilledWorker, FutureCancelledError, CommClosedError) as error:
+            raise StorageError(
+                f"The cluster could not finish the job: {str(error).rstrip('.')}. If workers ran "
+                "out of memory, lower memory_limit. With a checkpoint, the same command resumes."
+            ) from None
+
+
+def _join(cluster: Cluster) -> Client:
+    address = cluster.scheduler
+    if cluster.scheduler_file:
+        try:  # Dask itself would wait for the file for ever.
+            address = json.loads(Path(cluster.scheduler_file).expanduser().read_bytes())["address"]
+        except (OSError, ValueError, KeyError) as error:
+            raise PathNotFoundError(
+                f"Cannot read the scheduler file {cluster.scheduler_file}: {error}. Start "
+                "`dask scheduler --scheduler-file` first."
+            ) from None
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS)
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            without_secrets(
+                f"Cannot reach a Dask scheduler at {address}: {error}. Check the address, and that it is running."
+            )
+        ) from None
+
+
+def _local(cluster: Cluster) -> Any:
+    assert cluster.workers is not None
+    settings: dict[str, Any] = {
+        "n_workers": cluster.workers,
+        "threads_per_worker": cluster.threads or max(CPU_COUNT // cluster.workers, 1),
+        "dashboard_address": "127.0.0.1:0",
+        "silence_logs": logging.CRITICAL,  # A task's error reaches us, and is printed once.
+    }
+    return LocalCluster(**settings)
+
+
+def job_settings(cluster: Cluster) -> dict[str, Any]:
+    """Return dask-jobqueue's arguments. It quotes nothing, so each is checked or quoted here."""
+    settings = {
+        "name": "streampca",
+        "cores": cluster.threads or 1,
+        "processes": 1,
+        "memory": f"{cluster.job_memory}B",
+        "queue": cluster.queue,
+        "project" if cluster.jobqueue == "lsf" else "account": cluster.account,
+        "walltime": cluster.walltime,
+        "interface": cluster.interface,
+        "job_extra_directives": list(cluster.job_directives or ()) or None,
+        "python": shlex.quote(sys.executable),
+    }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+@contextmanager
+def _queue(cluster: Cluster) -> Iterator[Any]:
+    jobqueue = require("dask_jobqueue", "jobqueue", "Submitting batch jobs")
+    kind = getattr(jobqueue, f"{str(cluster.jobqueue).upper()}Cluster")
+    command = kind.job_cls.submit_command
+    if shutil.which(command) is None:
+        raise PlanError(
+            f"jobqueue={cluster.jobqueue} needs {command}, which is not on the PATH. Run on a login node."
+        )
+    try:
+        started = kind(**job_settings(cluster), scheduler_options={"dashboard_address": ":0"})
+    except (ValueError, RuntimeError) as error:
+        raise PlanError(f"Cannot set up the {cluster.jobqueue} cluster: {error}") from None
+    with started:
+        yield started
+
+
+def _submit(started: Any, cluster: Cluster) -> None:
+    async def submitted() -> None:
+        await started
+
+    try:
+        started.scale(jobs=cluster.workers or 1)
+        started.sync(submitted)  # `scale` alone would only log a refusal, and leave us waiting.
+    except RuntimeError as error:
+        reason = str(error).rpartition("stderr:")[2].strip()
+        raise PlanError(
+            f"{cluster.jobqueue} refused the job: {reason}. Check queue, account and job_memory."
+        ) from None

@@ -1,0 +1,215 @@
+"""What each command does. Every output is checked before any long work starts."""
+
+import json
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import Any
+
+from streampca import _api
+from streampca._cli import data as inputs
+from streampca._cli.cluster import running
+from streampca._cli.demo import demo
+from streampca._cli.report import check_page, write_page
+from streampca._cli.settings import COMMANDS, Settings
+from streampca._errors import FormatError, PlanError
+from streampca._model import PCAModel
+from streampca._sources.opening import open_data
+from streampca._statistics import Statistics
+from streampca._store.checkpoint import MANIFEST, discard_checkpoint
+from streampca._store.draft import check_target, exists_error, refuse_inputs, root_metadata
+from streampca._store.location import Location
+from streampca._store.output import check_output
+from streampca._store.places import is_url, locate
+
+__all__ = [
+    "accumulate",
+    "demo",
+    "fit",
+    "info",
+    "merge",
+    "plan",
+    "reconstruct",
+    "report",
+    "transform",
+]
+
+
+def fit(settings: Settings) -> None:
+    arguments, remote = settings.arguments, _remote(settings)
+    data, options = inputs.open_for_fit(settings)
+    if arguments.scores and isinstance(data, Statistics):
+        raise PlanError(
+            "Statistics hold no samples to score. Run `streampca transform` on the data."
+        )
+    places = _outputs(settings, "model", "scores", "report", "checkpoint")
+    # A run that died after saving its model left its checkpoint, and owns what it wrote.
+    is_resumed = "checkpoint" in places and places["checkpoint"].get(MANIFEST) is not None
+    overwrite = arguments.overwrite or (is_resumed and root_metadata(places["model"]) is not None)
+    check_target(places["model"], "model", overwrite)
+    if arguments.scores:
+        check_output(places["scores"], overwrite)
+    if arguments.report:
+        check_page(places["report"], overwrite)
+
+    with running(settings.cluster):
+        model = _api.fit(
+            data, **options, checkpoint=arguments.checkpoint, progress=arguments.progress, **remote
+        )
+        if overwrite and not arguments.overwrite:
+            earlier = _api.load(arguments.model, **remote)
+            if not earlier.explained_variance.equals(model.explained_variance):
+                raise exists_error(places["model"])
+        else:
+            model.save(arguments.model, overwrite=overwrite, **remote)
+        if arguments.scores:
+            scores = model.transform(data, device=settings.fit.device)
+            _api.write(
+                scores, arguments.scores, overwrite=overwrite, progress=arguments.progress, **remote
+            )
+    if arguments.report:
+        write_page(places["report"], model, _scores(settings), settings.arguments)
+    if arguments.checkpoint and not isinstance(data, Statistics):
+        discard_checkpoint(places["checkpoint"])
+    print(model._summary()._replace(warnings=[]).as_text(most_rows=20))
+
+
+def transform(settings: Settings) -> None:
+    whiten, device = settings.arguments.whiten, settings.fit.device
+    _apply(settings, lambda model, data: model.transform(data, whiten=whiten, device=device))
+
+
+def reconstruct(settings: Settings) -> None:
+    _apply(settings, lambda model, data: model.reconstruct(data, device=settings.fit.device))
+
+
+def plan(settings: Settings) -> None:
+    data, options = inputs.open_for_fit(settings)
+    with running(settings.cluster):
+        planned = _api.plan(data, **options)
+    print(json.dumps(planned.to_dict(), indent=2) if settings.arguments.json else planned)
+
+
+def info(settings: Settings) -> None:
+    loaded = _api.load(settings.arguments.model, **_remote(settings))
+    about, is_model = loaded._about, isinstance(loaded, PCAModel)
+    effective = settings.arguments.effective_samples
+    if not settings.arguments.json:
+        print((loaded._summary(effective) if is_model else loaded._summary()).as_text(most_rows=50))
+        return
+    found = {
+        "version": 1,
+        "kind": "model" if is_model else "statistics",
+        "source": about.source,
+        "n_samples": loaded.n_samples if is_model else loaded.count,
+        "n_features": about.grid.size,
+        "options": about.options,
+    }
+    if is_model:
+        errors = loaded.north_errors(effective)
+        per_mode = (
+            loaded.explained_variance,
+            loaded.explained_variance_ratio,
+            errors,
+            errors["separated"],
+        )
+        found |= {array.name: array.values.tolist() for array in per_mode}
+        found |= {
+            "total_variance": loaded.total_variance,
+            "solver": about.facts["solver"],
+            "warnings": about.facts["warnings"],
+        }
+    print(json.dumps(found, indent=2))
+
+
+def report(settings: Settings) -> None:
+    arguments, model = settings.arguments, _load_model(settings)
+    stored = PurePosixPath(locate(arguments.model, settings.input.storage_options).name)
+    beside = f"{stored.stem}.html" if is_url(arguments.model) else f"{stored.with_suffix('')}.html"
+    page = locate(arguments.report or beside, settings.input.storage_options)
+    check_page(page, arguments.overwrite)
+    write_page(page, model, _scores(settings), arguments)
+    print(page.name)
+
+
+def accumulate(settings: Settings) -> None:
+    arguments, remote = settings.arguments, _remote(settings)
+    data = inputs.open_input(settings, (settings.fit.groupby, settings.fit.detrend))
+    data = inputs.select_part(data, settings) if arguments.part else data
+    places = _outputs(settings, "statistics", "checkpoint")
+    check_target(places["statistics"], "statistics", arguments.overwrite)
+    keys = [key for key in COMMANDS["accumulate"].optional if hasattr(settings.fit, key)]
+    options = {key: getattr(settings.fit, key) for key in keys}
+    with running(settings.cluster):
+        statistics = _api.accumulate(
+            data, **options, checkpoint=arguments.checkpoint, progress=arguments.progress, **remote
+        )
+    statistics.save(arguments.statistics, overwrite=arguments.overwrite, **remote)
+    if arguments.checkpoint:
+        discard_checkpoint(places["checkpoint"])
+    print(statistics)
+
+
+def merge(settings: Settings) -> None:
+    arguments = settings.arguments
+    check_target(_outputs(settings, "statistics")["statistics"], "statistics", arguments.overwrite)
+    total = inputs.load_statistics(settings)
+    total.save(arguments.statistics, overwrite=arguments.overwrite, **_remote(settings))
+    print(total)
+
+
+def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
+    arguments = settings.arguments
+    model: Any = _load_model(settings)
+    design, fitted = model._about.design, list(model._about.grid.templates)
+    model = model.truncate(arguments.modes) if arguments.modes else model
+    model = model.varimax(arguments.varimax) if arguments.varimax else model
+    data = inputs.open_input(settings, (design.groupby, design.detrend), fitted)
+    target = _outputs(settings, "output")["output"]
+    refuse_inputs(target, [locate(arguments.model, settings.input.storage_options).name])
+    with running(settings.cluster):
+        result = method(model, data)
+        _api.write(
+            result,
+            arguments.output,
+            overwrite=arguments.overwrite,
+            progress=arguments.progress,
+            **_remote(settings),
+        )
+    print(
+        f"Wrote {target.name} ({', '.join(f'{dim}: {size:,}' for dim, size in result.sizes.items())})"
+    )
+
+
+def _load_model(settings: Settings) -> PCAModel:
+    model = _api.load(settings.arguments.model, **_remote(settings))
+    if not isinstance(model, PCAModel):
+        raise FormatError("These are statistics, not a model. Run `streampca fit` on them first.")
+    return model
+
+
+def _scores(settings: Settings) -> Any:
+    path = settings.arguments.scores
+    return path and open_data(path, variables="scores", **_remote(settings))
+
+
+def _remote(settings: Settings) -> dict[str, Any]:
+    return {"storage_options": settings.input.storage_options}
+
+
+def _outputs(settings: Settings, *keys: str) -> dict[str, Location]:
+    """Locate the outputs that were given, none of which may touch an input or another."""
+    options = settings.input.storage_options
+    taken = [locate(path, options).name for path in inputs.input_paths(settings)]
+    places: dict[str, Location] = {}
+    for key in (key for key in keys if getattr(settings.arguments, key)):
+        place = locate(getattr(settings.arguments, key), options)
+        refuse_inputs(place, taken)
+        for other, earlier in places.items():
+            if f"{place.name}/".startswith(f"{earlier.name}/") or earlier.name.startswith(
+                f"{place.name}/"
+            ):
+                raise PlanError(
+                    f"{key} and {other} overlap at {place.name}. Give each its own path."
+                )
+        places[key] = place
+    return places

@@ -1,0 +1,106 @@
+"""Open a command's input, with the weights and labels that its options name."""
+
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from streampca._api import load
+from streampca._cli.settings import Settings
+from streampca._errors import FormatError, LayoutError, PlanError
+from streampca._labels.table import as_table
+from streampca._sources.files import expand
+from streampca._sources.opening import open_data
+from streampca._statistics import Statistics, merge
+from streampca._store.draft import root_metadata
+from streampca._store.places import locate
+
+
+def input_paths(settings: Settings) -> list[str]:
+    arguments = settings.arguments
+    return expand(list(arguments.input or arguments.parts), settings.input.storage_options)
+
+
+def load_statistics(settings: Settings) -> Statistics:
+    parts = []
+    for path in input_paths(settings):
+        parts.append(load(path, storage_options=settings.input.storage_options))
+        if not isinstance(parts[-1], Statistics):
+            raise FormatError(
+                f"{locate(path).name} is a model. Give statistics from `streampca accumulate`."
+            )
+    return merge(parts)
+
+
+def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
+    """Return the data or statistics, and the keywords of `fit`."""
+    options = {spec.name: getattr(settings.fit, spec.name) for spec in fields(settings.fit)}
+    first = locate(input_paths(settings)[0], settings.input.storage_options)
+    is_ours = (root_metadata(first) or {}).get("attributes", {}).get("streampca") in (
+        "statistics",
+        "model",
+    )
+    data = (
+        load_statistics(settings)
+        if is_ours
+        else open_input(settings, (options["groupby"], options["detrend"]))
+    )
+    weights = options["feature_weights"]
+    if weights not in (None, "coslat"):
+        options["feature_weights"] = _weights(weights, data, settings)
+    return data, options
+
+
+def open_input(
+    settings: Settings, labels: tuple[str | None, ...], fitted: list[Any] | None = None
+) -> Any:
+    """Open the input, adding as coordinates those `labels` that it holds as variables."""
+    options = asdict(settings.input)
+    source = settings.arguments.input
+    source = source[0] if len(source) == 1 else source
+    if options["variables"] and len(options["variables"]) == 1:
+        [options["variables"]] = options["variables"]
+    try:
+        data = open_data(source, **options)
+    except LayoutError:
+        if options["variables"] or not fitted or None in fitted:
+            raise
+        data = open_data(source, **options | {"variables": fitted})  # The model knows which.
+    for name in {label.partition(".")[0] for label in labels if label} - set(data.coords):
+        try:
+            label = open_data(source, **options | {"variables": name, "nodata": None})
+        except LayoutError:
+            continue  # The fit says what is lacking.
+        data = data.assign_coords({name: label.variable.compute()})
+    return data
+
+
+def _weights(text: str, data: Any, settings: Settings) -> Any:
+    if text in getattr(data, "coords", ()) or text in getattr(data, "data_vars", ()):
+        return text
+    file, _, variable = text.rpartition(":")
+    if not file or variable.startswith("//") or Path(text).expanduser().exists():
+        file, variable = (text, "") if "." in text else (input_paths(settings)[0], text)
+    weights = open_data(
+        file, variables=variable or None, storage_options=settings.input.storage_options
+    )
+    return weights.values if weights.dims[:1] == ("dim_0",) else weights.compute()
+
+
+def select_part(data: Any, settings: Settings) -> Any:
+    """Return one of N runs of whole chunks, labelled so that `merge` can tell them apart."""
+    number, count = settings.arguments.part
+    table = as_table(data, settings.fit)
+    dim = table.sample_dims[0]
+    edges = np.cumsum([0, *next(iter(table.fields.values())).chunksizes[dim]])
+    edges = edges if len(edges) > count else np.arange(edges[-1] + 1)
+    if len(edges) <= count:
+        raise PlanError(f"{dim!r} has only {edges[-1]} entries, too few for {count} parts.")
+    start, stop = (int(edges[(len(edges) - 1) * i // count]) for i in (number - 1, number))
+    selected = data.isel({dim: slice(start, stop)})
+    if dim in data.coords:
+        return selected
+    name = f"position in {data.encoding['source']}"
+    return selected.assign_coords({name: xr.Variable(dim, np.arange(start, stop))})

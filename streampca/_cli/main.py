@@ -1,0 +1,132 @@
+"""Parse the command line, run a command, and turn a user's mistake into one message."""
+
+import argparse
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from streampca._cli.settings import COMMANDS, SECTIONS, SPECS, Command, Settings, lines, paths
+from streampca._errors import PlanError, StreamPCAError
+from streampca._options import mapping, names, numbers_list, switch
+from streampca._version import VERSION
+
+_ALIASES = {
+    "variables": ["--variable"],
+    "storage_options": ["--storage-option"],
+    "report": ["--output", "-o"],
+}
+_COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    values = vars(parser().parse_args(_with_negative_numbers(arguments or sys.argv[1:])))
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(values.pop("command"), _as_typed(values))
+    except StreamPCAError as error:
+        print(f"streampca: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nstreampca: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _run(name: str, values: dict[str, Any]) -> None:
+    if name == "run":
+        from streampca._cli.config import read_config
+
+        name, configured = read_config(values.pop("config"))
+        values = configured | values
+    settings = Settings.of(values)
+
+    from streampca._cli import commands  # Late, so that help and typing errors come at once.
+
+    getattr(commands, name)(settings)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="streampca", description="Exact PCA for data too large for memory."
+    )
+    top.add_argument("--version", action="version", version=f"streampca {VERSION}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, command: Command) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name,
+            help=command.summary,
+            description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+            epilog=f"example: streampca {command.example}",
+            usage=" ".join(["%(prog)s", *map(str.upper, command.positional), "[options]"]),
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,  # A new flag must not break a script that shortened an old one.
+        )
+        for key in (key for key in command.positional if key in SPECS):
+            about = SPECS[key].metadata
+            count = "+" if about["read"] is paths else None
+            sub.add_argument(key, nargs=count, help=about["help"], metavar=about["metavar"])
+        for title, keys in SECTIONS.items():
+            group = sub if title == "options" else sub.add_argument_group(title)
+            for key in (key for key in command.optional if key in keys):
+                _add_flag(group, key)
+        return sub
+
+    for name, command in COMMANDS.items():
+        add(name, command)
+    run = Command(
+        "run the job in a YAML config",
+        "run configs/laptop.yaml",
+        ("config",),
+        ("overwrite", "progress"),
+    )
+    add("run", run).add_argument(
+        "config", metavar="CONFIG", help="its keys are the flags' names, with _ for -"
+    )
+    return top
+
+
+def _add_flag(group: Any, key: str) -> None:
+    spec = SPECS[key]
+    read, description = spec.metadata["read"], spec.metadata["help"]
+    flags = [f"--{key.replace('_', '-')}", *_ALIASES.get(key, [])]
+    if read is switch:
+        action = argparse.BooleanOptionalAction if spec.default else "store_true"
+        group.add_argument(*flags, dest=key, action=action, help=description)
+        return
+    if spec.default is not None and "default" not in description:
+        description += f" (default: {spec.default})"
+    is_list = read in (names, numbers_list, mapping, lines)
+    many = {"nargs": "+", "action": "extend"} if is_list else {}
+    group.add_argument(*flags, dest=key, metavar=spec.metadata["metavar"], help=description, **many)
+
+
+def _with_negative_numbers(arguments: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--nodata -3.4e38` for a flag."""
+    return [
+        f" {word}" if re.fullmatch(r"-(inf|[0-9.]+e[-+]?[0-9]+)", word, re.IGNORECASE) else word
+        for word in arguments
+    ]
+
+
+def _as_typed(values: dict[str, Any]) -> dict[str, Any]:
+    for key in values.keys() & _COMMA_LISTS:
+        values[key] = [
+            item.strip() for word in values[key] for item in word.split(",") if item.strip()
+        ]
+    if "storage_options" in values:
+        if not all("=" in pair for pair in values["storage_options"]):
+            raise PlanError("Write each storage option as KEY=VALUE.")
+        values["storage_options"] = dict(pair.split("=", 1) for pair in values["storage_options"])
+    return values
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"streampca: warning: {message}", file=sys.stderr)

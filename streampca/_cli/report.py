@@ -1,0 +1,71 @@
+"""A model as one HTML page that needs nothing else to open."""
+
+import base64
+import io
+import warnings
+from importlib.resources import files
+from typing import Any
+
+import xarray as xr
+
+from streampca._cli.settings import Arguments
+from streampca._errors import LayoutError, PlanError, require
+from streampca._model import PCAModel
+from streampca._store.draft import exists_error, foreign_error
+from streampca._store.location import Folder, Location
+from streampca._version import VERSION
+
+_SIGNATURE = b'<meta name="generator" content="streampca'
+
+
+def check_page(page: Location, overwrite: bool) -> None:
+    require("jinja2", "plot", "A report")
+    require("matplotlib", "plot", "A report")
+    if not isinstance(page, Folder):
+        raise PlanError(f"A report is a local file, and cannot be written to {page.name}.")
+    if page.path.exists():
+        if page.path.is_dir() or _SIGNATURE not in (
+            Folder(page.path.parent).get(page.path.name) or b""
+        ):
+            raise foreign_error(page, "report")
+        if not overwrite:
+            raise exists_error(page)
+    page.check_writable()
+
+
+def write_page(
+    page: Location, model: PCAModel, scores: xr.DataArray | None, arguments: Arguments
+) -> None:
+    assert isinstance(page, Folder)
+    require("matplotlib", "plot", "A report").use("agg")
+    k = arguments.modes or arguments.varimax or 4
+    rotated = model.varimax(arguments.varimax) if arguments.varimax else None
+    if scores is not None and (
+        "mode" not in scores.dims or scores.sizes["mode"] > len(model.explained_variance)
+    ):
+        raise LayoutError(
+            "These scores are not of this model. Write them with `streampca transform`."
+        )
+    summary = model._summary(arguments.effective_samples)
+    template = require("jinja2", "plot", "A report").Template(
+        files("streampca._cli").joinpath("report.html").read_text("utf-8"), autoescape=True
+    )
+    text = template.render(
+        version=VERSION,
+        summary=summary,
+        rotated=rotated and rotated._summary(),
+        options={key: value for key, value in model._about.options.items() if value is not None},
+        scree=_png(model.plot_scree(arguments.effective_samples)),
+        modes=_png((rotated or model).plot_modes(k)),
+        scores=None if scores is None else _png(model.plot_scores(scores, k)),
+    )
+    Folder(page.path.parent).put(page.path.name, text.encode(errors="replace"))
+
+
+def _png(figure: Any) -> str:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The table has the name in full.
+        figure.savefig(buffer, format="png", dpi=110)
+    require("matplotlib.pyplot", "plot", "A report").close(figure)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,222 @@
+"""The settings of each command. Flags and config keys are both made from these records."""
+
+import re
+from dataclasses import Field, dataclass, fields
+from typing import Any, NamedTuple
+
+from streampca._errors import PlanError
+from streampca._options import (
+    FitOptions,
+    InputOptions,
+    Record,
+    byte_size,
+    choice,
+    integer,
+    names,
+    option,
+    switch,
+    text,
+)
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("one path or URL")
+    return value
+
+
+def paths(value: Any) -> tuple[str, ...]:
+    return tuple(map(path, value if isinstance(value, list | tuple) and value else [value]))
+
+
+def word(value: Any) -> str:
+    """dask-jobqueue pastes these into a shell script unquoted, so they may hold no shell syntax."""
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.,:@/+-]*", value, re.ASCII):
+        raise ValueError("one word of letters, digits and . , : @ / + - _")
+    return value
+
+
+def lines(value: Any) -> tuple[str, ...]:
+    items = names(value)
+    if not all(isinstance(item, str) and item.isprintable() for item in items):
+        raise ValueError("a list of single lines")
+    return items
+
+
+def part(value: Any) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", str(value))
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise ValueError("I/N, with I from 1 to N")
+    return int(found[1]), int(found[2])
+
+
+@dataclass(frozen=True)
+class Cluster(Record):
+    """Where the job runs. With none of these, on this machine's threads."""
+
+    workers: int | None = option(
+        None, integer(1), "start this many worker processes, or queue jobs", "N"
+    )
+    threads: int | None = option(None, integer(1), "threads here, or in each worker started", "N")
+    scheduler: str | None = option(None, text, "join a running Dask scheduler", "ADDRESS")
+    scheduler_file: str | None = option(
+        None, path, "join the scheduler that wrote this file", "FILE"
+    )
+    jobqueue: str | None = option(
+        None, choice("slurm", "pbs", "lsf"), "submit the workers as batch jobs", "slurm|pbs|lsf"
+    )
+    job_memory: int | None = option(None, byte_size, "memory to request for each job", "SIZE")
+    queue: str | None = option(None, word, "queue or partition of the jobs", "NAME")
+    account: str | None = option(None, word, "account that the jobs are charged to", "NAME")
+    walltime: str | None = option(None, word, "time limit of each job, such as 02:00:00", "TIME")
+    interface: str | None = option(
+        None, word, "network interface of the cluster, such as ib0", "NAME"
+    )
+    job_directives: Any = option(None, lines, "more directives for the job script", "LINE")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        joined = [name for name in ("scheduler", "scheduler_file") if getattr(self, name)]
+        started = [name for name in ("jobqueue", "workers", "threads") if getattr(self, name)]
+        if len(joined) + bool(started) > 1:
+            raise PlanError(
+                f"Give {joined[0]} or {(joined + started)[1]}, not both: one cluster is used."
+            )
+        of_jobs = ("job_memory", "queue", "account", "walltime", "interface", "job_directives")
+        for name in of_jobs:
+            if getattr(self, name) and not self.jobqueue:
+                raise PlanError(
+                    f"{name} describes batch jobs. Give jobqueue too: slurm, pbs or lsf."
+                )
+        if self.jobqueue and not self.job_memory:
+            raise PlanError("jobqueue needs job_memory, the memory of each job, such as 16GB.")
+
+
+@dataclass(frozen=True)
+class Arguments(Record):
+    """Every setting that belongs to no other record. A command uses some of them."""
+
+    input: Any = option(None, paths, "a store, file or URL; or a pattern or several files", "INPUT")
+    model: str = option(None, path, "the model: a zarr store", "MODEL")
+    output: str = option(
+        None, path, "where to write: a zarr store, or a file ending in .nc", "OUTPUT"
+    )
+    statistics: str = option(None, path, "the statistics to write: a zarr store", "STATISTICS")
+    parts: Any = option(None, paths, "statistics from accumulate, or a pattern", "PART")
+    scores: str | None = option(
+        None, path, "a store of scores: fit writes it, report plots it", "STORE"
+    )
+    report: str | None = option(None, path, "the HTML page to write", "FILE")
+    checkpoint: str | None = option(
+        None, path, "keep the running state here; the same command then resumes", "FOLDER"
+    )
+    part: Any = option(
+        None, part, "read only the I-th of N runs of samples, for a job array", "I/N"
+    )
+    modes: int | None = option(None, integer(1), "use only the first K modes (a report: 4)", "K")
+    varimax: int | None = option(None, integer(1), "rotate the first K modes", "K")
+    effective_samples: int | None = option(
+        None, integer(1), "independent samples, for North's errors (default: all)", "N"
+    )
+    whiten: bool = option(False, switch, "scale the scores to unit variance")
+    json: bool = option(False, switch, "print JSON, for programs")
+    overwrite: bool = option(False, switch, "replace an earlier output of streampca")
+    progress: bool = option(True, switch, "show progress on standard error")
+    size: int = option(64 << 20, byte_size, "size of the synthetic data (default: 64MiB)", "SIZE")
+    folder: str | None = option(None, path, "keep the data and results here", "FOLDER")
+
+
+class Settings(NamedTuple):
+    arguments: Arguments
+    input: InputOptions
+    fit: FitOptions
+    cluster: Cluster
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Settings":
+        return cls(*(record.pick(values) for record in _RECORDS))  # type: ignore[arg-type]
+
+
+class Command(NamedTuple):
+    summary: str
+    example: str
+    positional: tuple[str, ...]
+    optional: tuple[str, ...]
+
+
+def _names(record: type[Record]) -> tuple[str, ...]:
+    return tuple(spec.name for spec in fields(record))
+
+
+_RECORDS = (Arguments, InputOptions, FitOptions, Cluster)
+SPECS: dict[str, Field[Any]] = {spec.name: spec for each in _RECORDS for spec in fields(each)}
+SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RECORDS)))
+_INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
+_OF_PASS = ("sample_dims", "feature_dims", "groupby", "detrend", "missing", "solver", "precision")
+_WRITING = ("overwrite", "progress")
+_APPLYING = ("modes", "varimax", *_WRITING, *_INPUT, "device", *_CLUSTER)
+
+COMMANDS = {
+    "fit": Command(
+        "find the modes of a dataset, or of merged statistics, and save the model",
+        "fit 'sst_*.nc' model.zarr --sample-dims time --n-components 10 --feature-weights coslat",
+        ("input", "model"),
+        ("scores", "report", "checkpoint", *_WRITING, *_INPUT, *_FIT, *_CLUSTER),
+    ),
+    "transform": Command(
+        "project data onto a model, and write the variable `scores`",
+        "transform model.zarr new.zarr scores.zarr",
+        ("model", "input", "output"),
+        ("whiten", *_APPLYING),
+    ),
+    "reconstruct": Command(
+        "write the part of the data that a model explains",
+        "reconstruct model.zarr data.zarr smooth.nc --modes 3",
+        ("model", "input", "output"),
+        _APPLYING,
+    ),
+    "plan": Command(
+        "show the solver, reads and memory that a fit would take; no data is read",
+        "plan data.zarr --sample-dims time --n-components 10 --memory-limit 8GB",
+        ("input",),
+        ("json", *_INPUT, *_FIT, *_CLUSTER),
+    ),
+    "info": Command(
+        "describe a model or statistics",
+        "info model.zarr",
+        ("model",),
+        ("json", "effective_samples", "storage_options"),
+    ),
+    "report": Command(
+        "write a model's plots and tables as one HTML page (default: beside the model)",
+        "report model.zarr --scores scores.zarr --report modes.html",
+        ("model",),
+        (
+            "scores",
+            "report",
+            "modes",
+            "varimax",
+            "effective_samples",
+            "overwrite",
+            "storage_options",
+        ),
+    ),
+    "accumulate": Command(
+        "read data once, and save statistics to merge and fit later",
+        "accumulate data.zarr part3.zarr --sample-dims time --part 3/10",
+        ("input", "statistics"),
+        ("part", "checkpoint", *_WRITING, *_INPUT, *_OF_PASS, "memory_limit", "device", *_CLUSTER),
+    ),
+    "merge": Command(
+        "merge the statistics of disjoint samples; `fit` takes the result as its input",
+        "merge part*.zarr total.zarr",
+        ("parts", "statistics"),
+        ("overwrite", "storage_options"),
+    ),
+    "demo": Command(
+        "write a field with planted modes, fit it, project it, and check the result",
+        "demo --size 20GB --memory-limit 1GB",
+        (),
+        ("size", "folder", *_WRITING, "memory_limit", "workers", "threads"),
+    ),
+}

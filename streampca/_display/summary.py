@@ -1,0 +1,116 @@
+"""What a model or statistics amount to, as text for a terminal and as HTML for a notebook."""
+
+from html import escape
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from streampca._core.modes import Modes
+from streampca._core.moments import Moments
+from streampca._errors import listing
+from streampca._provenance import Provenance
+
+
+class Summary(NamedTuple):
+    title: str
+    facts: dict[str, str]
+    table: list[list[str]]  # The first row is the header.
+    warnings: list[str]
+
+    def as_text(self, most_rows: int = 10) -> str:
+        width = max(map(len, self.facts)) + 2
+        lines = [self.title, *(f"  {name:{width}}{value}" for name, value in self.facts.items())]
+        rows = self.table[: most_rows + 1]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines += [""] * bool(rows)
+        lines += ["  " + "  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+        lines += [f"  and {len(self.table) - len(rows):,} more modes"] * (
+            len(rows) < len(self.table)
+        )
+        text = "\n".join([*lines, *(f"  warning: {warning}" for warning in self.warnings)])
+        return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)  # No escape codes.
+
+    def as_html(self, most_rows: int = 10) -> str:
+        def row(cells: list[str], tag: str = "td") -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        facts = "".join(row([name, value]) for name, value in self.facts.items())
+        modes = "".join(
+            row(cells, "td" if i else "th") for i, cells in enumerate(self.table[: most_rows + 1])
+        )
+        warnings = "".join(f"<p>Warning: {escape(warning)}</p>" for warning in self.warnings)
+        return f"<div><b>{escape(self.title)}</b><table>{facts}</table><table>{modes}</table>{warnings}</div>"
+
+
+def of_modes(kind: str, modes: Modes, about: Provenance, errors: xr.DataArray | None) -> Summary:
+    found, options, live = about.facts, about.options, modes.baseline.live
+    title = f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × {_count(len(live), 'feature')}"
+    scaling = ["standardised"] * options["standardize"]
+    scaling += [f"weighted by {options['feature_weights']}"] * bool(options["feature_weights"])
+    left_out = {
+        "feature{} with no values": int((~live).sum()),
+        "sample{} with no values": found["empty_samples"],
+        "sample{} with gaps": found["dropped_samples"],
+    }
+    constant = np.count_nonzero(modes.feature_variance == 0)
+    facts = _layout_facts(about) | {
+        "scaling": ", ".join(scaling),
+        "solver": f"{found['solver']}, {_count(found['reads'], 'read')}"
+        if found["reads"]
+        else f"{found['solver']}, from statistics",
+        "left out": ", ".join(
+            f"{n:,} {what.format('s' * (n > 1))}" for what, n in left_out.items() if n
+        ),
+        "filled": _count(found["filled_values"], "gap") if found["filled_values"] else "",
+        "constant": _count(constant, "feature") if constant else "",
+        "total variance": f"{modes.total_variance:.6g}",
+    }
+    share = modes.variance / (modes.total_variance or 1)
+    columns = {
+        "mode": [str(mode + 1) for mode in range(len(share))],
+        "variance": [f"{value:.6g}" for value in modes.variance],
+        "share": [f"{value:.2%}" for value in share],
+        "cumulative": [f"{value:.2%}" for value in share.cumsum()],
+    }
+    if errors is not None:
+        columns["North error"] = [f"{value:.3g}" for value in errors.values]
+        columns["separated"] = ["yes" if value else "no" for value in errors["separated"].values]
+    if modes.residual is not None:
+        columns["residual"] = [f"{value:.1e}" for value in modes.residual]
+    table = [list(columns), *map(list, zip(*columns.values()))]
+    return Summary(title, {k: v for k, v in facts.items() if v}, table, found["warnings"])
+
+
+def of_statistics(moments: Moments, about: Provenance, extents: list[str]) -> Summary:
+    count = int(moments.count.sum())
+    title = f"Statistics: {_count(count, 'sample')} × {_count(len(moments.present), 'feature')}"
+    facts = _layout_facts(about) | {
+        "parts": listing(extents, 4),
+        "left out": f"{moments.n_rows - count:,} samples with gaps" * (moments.n_rows > count),
+    }
+    return Summary(title, {k: v for k, v in facts.items() if v}, [], [])
+
+
+def _layout_facts(about: Provenance) -> dict[str, str]:
+    design = about.design
+    variables = [
+        ("" if name is None else f"{name} ")
+        + f"({', '.join(f'{d}: {n}' for d, n in each.sizes.items())})"
+        for name, each in about.grid.templates.items()
+    ]
+    removed = (
+        f"the mean of {design.n_groups:,} groups by {design.groupby}"
+        if design.groupby
+        else "the mean"
+    )
+    return {
+        "source": about.source or "",
+        "features": "; ".join(variables),
+        "samples": ", ".join(map(str, about.grid.sample_dims)),
+        "removed": removed + (f", and a trend along {design.detrend}" if design.detrend else ""),
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,127 @@
+"""One job on labelled data: lay it out, plan it, and set up its passes."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from dask.base import tokenize
+
+from streampca._engine import scheduler
+from streampca._engine.matrix import Matrix, Part, cut_alike
+from streampca._engine.passes import Passes
+from streampca._engine.source import CHUNK_BYTES
+from streampca._engine.survey import require_samples
+from streampca._errors import listing
+from streampca._labels.design import Design
+from streampca._labels.grid import Grid
+from streampca._labels.inputs import content_token
+from streampca._labels.packing import jsonable
+from streampca._labels.table import as_table
+from streampca._labels.weights import feature_weights
+from streampca._options import FitOptions
+from streampca._planner.choose import make_plan
+from streampca._planner.plan import Plan, plan_from_json, plan_to_json
+from streampca._provenance import Provenance
+from streampca._store.checkpoint import Checkpoint
+from streampca._store.draft import refuse_inputs
+from streampca._store.inputs import Inputs, guarded
+from streampca._store.location import Location
+from streampca._store.secrets import without_secrets
+
+
+class Job:
+    """Making one reads no data, and finds every mistake that metadata can show."""
+
+    def __init__(self, data: Any, options: FitOptions, least_samples: int = 2) -> None:
+        self.options, self._least_samples = options, least_samples
+        self.table = table = as_table(data, options)
+        grid = Grid.of(table)
+        design, self._labels = Design.of(table, options.groupby, options.detrend)
+        source = table.source and without_secrets(table.source)
+        summary = options.summary() | {"groupby": design.groupby}
+        self.about = Provenance(grid, design, summary, source)
+        self.weights = feature_weights(options.feature_weights, grid, table.holder)
+        self._resources = scheduler.resources(options.memory_limit)
+        self._lay_out([part._replace(array=guarded(part.array)) for part in table.parts()])
+
+    def passes(self, checkpoint: Location | None, progress: bool | None) -> Passes:
+        """Make sure that the job can run, and return its passes. None has started."""
+        inputs = Inputs((part.array for part in self.matrix.parts), self.table.source)
+        scheduler.check_workers(inputs.local_paths, needs_gpu=self.options.device == "gpu")
+        if self.plan._strategy is None:
+            parts = self.matrix.parts
+            self._lay_out(
+                [part._replace(array=part.array.copy().compute_chunk_sizes()) for part in parts]
+            )
+        journal = None
+        if checkpoint is not None:
+            refuse_inputs(checkpoint, inputs.names)
+            journal = Checkpoint(checkpoint, self._identity(inputs))
+            # The stored plan fixes the order of every sum, whatever cluster resumes it.
+            self.plan = plan_from_json(journal.plan) if journal.plan else self.plan
+            journal.begin(plan_to_json(self.plan))
+        assert self.plan._strategy is not None
+        to_gpu = self.options.device == "gpu"
+        return Passes(
+            self.matrix, self.plan._strategy, to_gpu=to_gpu, journal=journal, progress=progress
+        )
+
+    def with_facts(self) -> Provenance:
+        """Return the provenance, with what the layout says of rounding and size."""
+        facts = {
+            "product_rounding": float(np.finfo(self.matrix.precision).eps),
+            "stored_rounding": self.matrix.stored_rounding,
+            "n_offered": self.plan.n_samples or 0,
+        }
+        return replace(self.about, facts=facts)
+
+    def _lay_out(self, parts: list[Part]) -> None:
+        options = self.options
+        # A power of two, so that a slightly different limit cuts the data the same way.
+        chunk_bytes = min(CHUNK_BYTES, 1 << int(math.log2(max(self._resources.memory / 16, 1))))
+        is_double = options.precision == "double" or options.solver == "svd"
+        by_rows = {"covariance": True, "svd": True, "gram": False}.get(options.solver)
+        parts = cut_alike(parts, chunk_bytes, by_rows=by_rows)
+        self.matrix = Matrix(parts, self._labels, self.about.design.n_groups, is_double)
+        problem = self.matrix.problem(options.device == "gpu")
+        if problem.is_counted and problem.shape[0] < max(self._least_samples, 1):
+            require_samples(problem.shape[0], options.ddof)
+        self.plan: Plan = make_plan(problem, self._resources, options)
+
+    def _identity(self, inputs: Inputs) -> dict[str, Any]:
+        """Return all that the state of a pass depends on."""
+        arrays = [part.array for part in self.matrix.parts]
+        is_named = [field.chunks is not None for field in self.table.fields.values()]
+        names = [
+            field.data.name if named and self.table.is_lazy else content_token(array)
+            for field, array, named in zip(self.table.fields.values(), arrays, is_named)
+        ]
+        free = ("memory_limit", "max_passes", "tol")
+        options = {key: value for key, value in self.about.options.items() if key not in free}
+        return jsonable(
+            {
+                "data": tokenize(names, inputs.version()),
+                "shape": [array.shape for array in arrays],
+                "chunks": tokenize(repr([array.chunks for array in arrays])),
+                "weights and labels": tokenize(self.weights, *self._labels),
+                **options,
+            }
+        )
+
+
+def mixed_units_warning(about: Provenance, standardize: bool) -> list[str]:
+    units = {
+        name: str(x.attrs["units"])
+        for name, x in about.grid.templates.items()
+        if "units" in x.attrs
+    }
+    if standardize or len(set(units.values())) < 2:
+        return []
+    text = (
+        f"The variables have different units ({listing(f'{k}: {v}' for k, v in units.items())}), so "
+        "the one with the largest numbers will dominate. Pass standardize=True, or feature_weights."
+    )
+    warnings.warn(text, stacklevel=4)
+    return [text]

@@ -1,0 +1,1 @@
+"""From xarray objects to bare blocks, and back."""

@@ -1,0 +1,59 @@
+"""Reword what the kernels find wrong, in the user's own labels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from streampca._core.arrays import Ints
+from streampca._core.faults import GapsFound, InfinityFound, WeightMissing
+from streampca._errors import LayoutError, MissingDataError
+from streampca._labels.grid import Grid
+
+
+@contextmanager
+def in_labels(grid: Grid, features: Ints | None = None) -> Iterator[None]:
+    """`features` holds the grid's number for each column that the kernels see."""
+    numbers = np.arange(grid.size) if features is None else features
+    try:
+        yield
+    except GapsFound as gaps:
+        raise MissingDataError(_gaps_text(gaps, grid, numbers)) from None
+    except InfinityFound as fault:
+        raise MissingDataError(
+            f"The data holds infinity, or a value too large to square, for "
+            f"{grid.describe(numbers[fault.feature])}. Replace it with NaN, or open the data "
+            "with nodata=inf."
+        ) from None
+    except WeightMissing as fault:
+        raise LayoutError(
+            f"feature_weights is NaN for {grid.describe(numbers[fault.feature])}, which has "
+            "data. Give it a weight; zero leaves it out."
+        ) from None
+
+
+def _gaps_text(gaps: GapsFound, grid: Grid, numbers: Ints) -> str:
+    gappy = np.flatnonzero((gaps.present > 0) & (gaps.present < gaps.n_rows))
+    first = gappy[numbers[gappy].argmin()]
+    seen = f"{grid.describe(numbers[first])}, present in {gaps.present[first]:,} of {gaps.n_rows:,} samples"
+    fill = 'missing="fill_mean" to fill them with the mean'
+    if not gaps.is_final:
+        return (
+            f"The data has gaps; one is {seen} in the part that showed it. Fill the gaps, or pass "
+            f'missing="drop_samples" to fit the complete samples, or {fill}.'
+        )
+    n_gaps = int((gaps.n_rows - gaps.present[gappy]).sum())
+    drop = f'missing="drop_samples" to fit the {gaps.n_complete:,} complete samples, or '
+    if gaps.n_complete < 2:
+        drop, fill = "", f"{fill}: too few samples are complete to drop the rest"
+    return (
+        f"The data has {n_gaps:,} gaps, in {len(gappy):,} of {np.count_nonzero(gaps.present):,} "
+        f"features; the first is {seen}. Fill the gaps, or pass {drop}{fill}."
+    )
+
+
+def worst_features(grid: Grid, present: Ints, n_rows: int) -> str:
+    """Name the features with the most gaps."""
+    lacking = np.where(present > 0, n_rows - present, 0)
+    worst = [i for i in np.argsort(-lacking, kind="stable")[:3] if lacking[i]]
+    return "; ".join(f"{grid.describe(int(i))} lacks {lacking[i]:,}" for i in worst)

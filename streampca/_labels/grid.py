@@ -1,0 +1,113 @@
+"""The features of a fit, with their labels: a flat vector on one side, xarray on the other."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from streampca._core.arrays import Ints
+from streampca._labels.inputs import Labelled
+from streampca._labels.table import Dims, Table, coords_on
+
+# These describe how values were stored, or their range, and are false of any result.
+_STALE = {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "coordinates"}
+_STALE |= {"valid_min", "valid_max", "valid_range", "actual_range"}
+
+
+def template(
+    shape: tuple[int, ...], dims: Dims, coords: Any, attrs: Mapping[Any, Any]
+) -> xr.DataArray:
+    """Return an array that has labels and takes no memory."""
+    return xr.DataArray(np.broadcast_to(0.0, shape), coords, dims, attrs=lasting(attrs))
+
+
+def lasting(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in attrs.items() if key not in _STALE}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Features are numbered variable after variable, each ravelled in C order."""
+
+    templates: dict[Hashable, xr.DataArray]
+    dim_orders: dict[Hashable, Dims]  # All the dims of each variable, as fitted.
+    sample_dims: Dims
+    is_dataset: bool
+    is_bare: bool
+
+    @classmethod
+    def of(cls, table: Table) -> "Grid":
+        templates = {}
+        for name, field in table.fields.items():
+            dims = table.feature_dims(name)
+            coords = coords_on(field, dims).compute().copy(deep=True).drop_encoding().coords
+            shape = tuple(field.sizes[dim] for dim in dims)
+            templates[name] = template(shape, dims, coords, field.attrs)
+        orders = {name: field.dims for name, field in table.fields.items()}
+        return cls(templates, orders, table.sample_dims, table.is_dataset, table.is_bare)
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.templates.values())
+
+    def spans(self) -> Iterator[tuple[Hashable, xr.DataArray, slice]]:
+        start = 0
+        for name, each in self.templates.items():
+            yield name, each, slice(start, start + each.size)
+            start += each.size
+
+    def numbers(self) -> dict[Hashable, xr.Variable]:
+        """Return the number of each feature, on its variable's dims."""
+        return {
+            name: xr.Variable(each.dims, np.arange(span.start, span.stop).reshape(each.shape))
+            for name, each, span in self.spans()
+        }
+
+    def canonical_order(self) -> Ints:
+        """Return the features in an order that no transposing of the input changes."""
+        numbers = self.numbers()
+        ordered = (numbers[name] for name in sorted(numbers, key=str))
+        return np.concatenate(
+            [x.transpose(*sorted(x.dims, key=str)).values.ravel() for x in ordered]
+        )
+
+    def wrap(
+        self,
+        values: NDArray[Any],
+        name: str,
+        leading: Mapping[str, Any] | None = None,
+        *,
+        has_units: bool = False,
+    ) -> Labelled:
+        """Label (..., n) values. `leading` holds the coordinate of each other dim."""
+        leading, fields = leading or {}, {}
+        for variable, each, span in self.spans():
+            shaped = values[..., span].reshape((*values.shape[:-1], *each.shape))
+            kept = ("units", "grid_mapping") if has_units else ("grid_mapping",)
+            attrs = {key: each.attrs[key] for key in kept if key in each.attrs}
+            field = xr.DataArray(shaped, each.coords.copy(), (*leading, *each.dims), name, attrs)
+            fields[variable] = field.assign_coords(leading).copy(deep=True, data=shaped)
+        return self.gather(fields)
+
+    def gather(self, fields: Mapping[Hashable, xr.DataArray]) -> Labelled:
+        return xr.Dataset(fields) if self.is_dataset else next(iter(fields.values()))
+
+    def describe(self, feature: int) -> str:
+        """Name one feature in the user's own labels."""
+        name, each, span = next(found for found in self.spans() if feature < found[2].stop)
+        index = np.unravel_index(feature - span.start, each.shape)
+        where = ", ".join(
+            f"{dim}={_short(each[dim].values[i])}" for dim, i in zip(each.dims, index)
+        )
+        if name is None:
+            return where or "the only feature"
+        return f"{name!r} at {where}" if where else repr(name)
+
+
+def _short(label: Any) -> str:
+    if isinstance(label, float | np.floating):
+        return f"{label:.6g}"
+    return repr(str(label)) if isinstance(label, str) else str(label)

@@ -1,0 +1,136 @@
+"""Turn whatever a user passes into xarray objects, and their values into Dask arrays."""
+
+import sys
+import uuid
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import xarray as xr
+from array_api_compat import is_cupy_array
+from dask.base import tokenize
+
+from streampca._core.arrays import Block, to_host
+from streampca._engine.scheduler import current_client
+from streampca._engine.source import ArraySource, Box, Source, as_dask
+from streampca._errors import LayoutError, listing
+
+Labelled = xr.DataArray | xr.Dataset
+
+
+class VariableSource(Source):
+    """An xarray variable that is not chunked: in memory, or read from its file on demand."""
+
+    def __init__(self, variable: xr.Variable) -> None:
+        stored = variable.encoding.get("preferred_chunks", {})
+        super().__init__(variable.shape, variable.dtype, [stored.get(d, 1) for d in variable.dims])
+        self.variable = variable.to_base_variable()
+
+    def read(self, box: Box) -> Block:
+        return self.variable[box].data
+
+
+def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
+    """Return the data in xarray, whether it came with no labels, and whether it is lazy."""
+    if isinstance(data, xr.DataArray):
+        return data, False, data.chunks is not None
+    if isinstance(data, xr.Dataset):
+        return data, False, any(field.chunks is not None for field in data.data_vars.values())
+    if isinstance(data, pd.DataFrame):
+        return _from_pandas(data), False, False
+    if "dask.dataframe" in sys.modules and isinstance(
+        data, sys.modules["dask.dataframe"].DataFrame
+    ):
+        columns, dtype = numeric_columns(data.dtypes)
+        values = data[list(columns)].astype(dtype).to_dask_array()
+        return xr.DataArray(values, {"feature": columns}, ("sample", "feature")), False, True
+    if isinstance(data, str) or hasattr(data, "__fspath__"):
+        raise LayoutError("The data is a path. Open it first, with streampca.open_data(path).")
+    array, is_lazy = _as_array(data)
+    return xr.DataArray(array).rename(None), True, is_lazy
+
+
+def _as_array(data: Any) -> tuple[Any, bool]:
+    if isinstance(data, da.Array):
+        return data, True
+    if scipy.sparse.issparse(data):
+        return as_dask(ArraySource(scipy.sparse.csr_array(data)), uuid.uuid4().hex), False
+    if hasattr(data, "chunks") and hasattr(data, "dtype"):  # zarr or HDF5
+        require_numbers(np.dtype(data.dtype), "The data")
+        unit = getattr(data, "shards", None) or data.chunks
+        is_zarr = hasattr(data, "store_path")
+        token = tokenize(str(data.store_path), data.shape) if is_zarr else uuid.uuid4().hex
+        return as_dask(ArraySource(data, unit), token), True
+    if isinstance(data, np.ndarray) and not isinstance(data, np.matrix):
+        return data, False
+    if is_cupy_array(data):
+        return data, False
+    try:
+        return np.asarray(data), False
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise LayoutError(f"The data cannot be read as one array: {error}") from None
+
+
+def numeric_columns(dtypes: pd.Series) -> tuple[pd.Index, str]:
+    """Return the columns of a table that are features, and a type that holds them all."""
+    numeric = dtypes[[getattr(dtype, "kind", "O") in "fiu" for dtype in dtypes]]
+    if numeric.empty:
+        raise LayoutError(
+            f"The table has no numeric column among {listing(dtypes.index)}. "
+            "Convert the features, as with pandas.to_numeric."
+        )
+    is_short = all(dtype == np.float32 for dtype in numeric)
+    return numeric.index.to_flat_index().rename(None), "float32" if is_short else "float64"
+
+
+def _from_pandas(frame: pd.DataFrame) -> xr.DataArray:
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()]
+        raise LayoutError(f"The table repeats the column {listing(repeated)}. Rename one.")
+    frame = frame.set_axis(frame.columns.to_flat_index(), axis=1)
+    columns, dtype = numeric_columns(frame.dtypes)
+    name = frame.index.name
+    dim = name if isinstance(name, str) and name not in ("feature", "mode") else "sample"
+    coords: dict[Any, Any] = {
+        label: (dim, frame[label].to_numpy())
+        for label in frame.columns
+        if isinstance(label, str) and label not in (*columns, dim, "feature", "mode")
+    }
+    if not frame.index.equals(pd.RangeIndex(len(frame))):  # Row numbers label nothing.
+        coords[dim] = (dim, frame.index.to_flat_index().to_numpy())
+    values = frame[columns].to_numpy(dtype, na_value=np.nan)
+    return xr.DataArray(values, {**coords, "feature": columns.to_numpy()}, (dim, "feature"))
+
+
+def require_numbers(dtype: Any, subject: str) -> None:
+    if getattr(dtype, "kind", "O") == "c":
+        raise LayoutError(
+            f"{subject} is complex, and only real PCA is supported. Pass the real and "
+            "imaginary parts as two variables of a Dataset."
+        )
+    if getattr(dtype, "kind", "O") not in "fiub":
+        raise LayoutError(
+            f"{subject} holds {dtype} values, not numbers. Convert it with astype(float), or "
+            "choose a numeric variable."
+        )
+
+
+def as_chunked(field: xr.DataArray) -> da.Array:
+    """Return a field's values as a Dask array, without reading or copying them."""
+    if field.chunks is not None:
+        if not isinstance(field.data, da.Array):
+            raise LayoutError(f"The data is a {type(field.data).__name__}; chunk it with Dask.")
+        return field.data
+    source = VariableSource(field.variable)
+    if current_client() is not None and "source" not in field.encoding:
+        return da.from_array(field.data, source.chunks(), name=False)  # Each chunk travels once.
+    corner = source.read((slice(0, 0),) * field.ndim) if "source" not in field.encoding else None
+    return as_dask(source, uuid.uuid4().hex, meta=corner if is_cupy_array(corner) else None)
+
+
+def content_token(array: da.Array) -> str:
+    """Hash an array's values, for data whose name says nothing of them."""
+    blocks = (block.compute(scheduler="sync") for block in array.blocks.ravel())
+    return tokenize([tokenize(to_host(block)) for block in blocks])

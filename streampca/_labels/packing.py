@@ -1,0 +1,175 @@
+"""Lay a grid and its arrays out as one plain Dataset, and read them back.
+
+Users' names are changed where they would collide with ours or upset a store. The layout,
+which is JSON, records the real ones.
+"""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from streampca._labels.design import Design
+from streampca._labels.grid import Grid, template
+from streampca._labels.times import calendar_of
+
+PerFeature = Mapping[str, tuple[tuple[str, ...], NDArray[Any]]]  # Leading dims, (..., n) values.
+Layout = dict[str, Any]
+
+
+def jsonable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "Mm":
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float) and not np.isfinite(value):
+        return str(value)  # JSON has no word for it.
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def storable(variable: xr.Variable) -> xr.Variable:
+    """Return a variable with fresh encoding, JSON attributes, and text for odd objects."""
+    variable = variable.to_base_variable()
+    attrs = jsonable({key: value for key, value in variable.attrs.items() if key != "_FillValue"})
+    if getattr(variable.dtype, "kind", "O") in "fiubc" and isinstance(variable.dtype, np.dtype):
+        return xr.Variable(variable.dims, variable.data, attrs)
+    values = np.asarray(variable.values)
+    if calendar_of(values):
+        attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar")}
+    elif pd.api.types.infer_dtype(values.ravel()) in ("integer", "floating", "boolean"):
+        values = np.array(values.tolist())
+    else:
+        texts = [str(jsonable(value)) for value in values.ravel()]
+        values = np.array(texts, object).reshape(values.shape)
+    return xr.Variable(variable.dims, values, attrs)
+
+
+class _Names:
+    def __init__(self, reserved: Iterable[Hashable]) -> None:
+        self._taken = {str(name).lower() for name in reserved}
+        self._given: dict[Hashable, str] = {}
+
+    def fresh(self, wanted: str) -> str:
+        name = re.sub(r"[^\w -]|^__", "_", wanted)[:80] or "_"
+        while name.lower() in self._taken:  # Some file systems ignore case.
+            name += "_"
+        self._taken.add(name.lower())
+        return name
+
+    def of(self, name: Hashable) -> str:
+        if name not in self._given:
+            self._given[name] = self.fresh(str(name))
+        return self._given[name]
+
+
+def pack(
+    grid: Grid, design: Design, per_feature: PerFeature, others: xr.Dataset
+) -> tuple[xr.Dataset, Layout]:
+    names = _Names([*per_feature, *others.variables, *others.dims, "group"])
+    variables: dict[str, xr.Variable] = {}
+    coords: dict[str, xr.Variable] = {}
+    described: dict[str, Any] = {}
+
+    def add_coord(name: Hashable, stored: str, variable: xr.Variable, dims: list[str]) -> None:
+        plain = storable(variable)
+        coords[stored] = xr.Variable(dims, plain.data, plain.attrs)
+        kind = (
+            {"O": "cftime", "M": "date", "m": "span"}[plain.dtype.kind]
+            if calendar_of(plain.values)
+            else None
+        )
+        described[stored] = {
+            "name": jsonable(name),
+            "attrs": jsonable(variable.attrs),
+            "time": kind,
+        }
+
+    if design.groups is not None:
+        add_coord("group", "group", xr.Variable("group", design.groups), ["group"])
+    fields = []
+    for name, each, span in grid.spans():
+        stacked = {
+            d: list(i.names) for d, i in each.indexes.items() if d in each.dims and i.nlevels > 1
+        }
+        flat, dims = each.reset_index(list(stacked)), [names.of(dim) for dim in each.dims]
+        for key, coord in flat.coords.items():
+            add_coord(key, names.of(key), coord.variable, [names.of(dim) for dim in coord.dims])
+        arrays = {}
+        for key, (leading, values) in per_feature.items():
+            arrays[key] = names.fresh(f"{key}_{name}") if grid.is_dataset else key
+            shaped = values[..., span].reshape((*values.shape[:-1], *each.shape))
+            variables[arrays[key]] = xr.Variable((*leading, *dims), shaped)
+        fields.append(
+            {
+                "name": name,
+                "dims": each.dims,
+                "stored_dims": dims,
+                "shape": each.shape,
+                "order": grid.dim_orders[name],
+                "attrs": each.attrs,
+                "coords": [names.of(key) for key in flat.coords],
+                "stacked": stacked,
+                "arrays": arrays,
+            }
+        )
+    layout = {
+        "fields": fields,
+        "coords": described,
+        "sample_dims": grid.sample_dims,
+        "is_dataset": grid.is_dataset,
+        "is_bare": grid.is_bare,
+        "groupby": design.groupby,
+        "detrend": design.detrend,
+        "calendar": design.calendar,
+    }
+    return others.assign(variables).assign_coords(coords), jsonable(layout)
+
+
+def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str, NDArray[Any]]]:
+    """Undo `pack`, on a Dataset that was opened with no decoding."""
+
+    def coord_values(stored: str) -> NDArray[Any]:
+        variable, kind = (
+            dataset.variables[stored].to_base_variable(),
+            layout["coords"][stored]["time"],
+        )
+        if kind == "span":
+            variable = xr.coders.CFTimedeltaCoder().decode(variable)
+        elif kind:
+            variable = xr.coders.CFDatetimeCoder(use_cftime=kind == "cftime" or None).decode(
+                variable
+            )
+        values = variable.values
+        return values.astype(object) if values.dtype.kind == "T" else values
+
+    templates, orders, pieces = {}, {}, dict[str, list[NDArray[Any]]]()
+    for field in layout["fields"]:
+        dims = dict(zip(field["stored_dims"], field["dims"]))
+        coords = {
+            layout["coords"][stored]["name"]: xr.Variable(
+                [dims[dim] for dim in dataset.variables[stored].dims],
+                coord_values(stored),
+                layout["coords"][stored]["attrs"],
+            )
+            for stored in field["coords"]
+        }
+        each = template(tuple(field["shape"]), tuple(field["dims"]), coords, field["attrs"])
+        templates[field["name"]] = each.set_index(field["stacked"])
+        orders[field["name"]] = tuple(field["order"])
+        for key, stored in field["arrays"].items():
+            values = dataset[stored].values
+            leading = values.shape[: values.ndim - each.ndim]
+            pieces.setdefault(key, []).append(values.reshape((*leading, each.size)))
+    sample_dims = tuple(layout["sample_dims"])
+    grid = Grid(templates, orders, sample_dims, layout["is_dataset"], layout["is_bare"])
+    groups = coord_values("group") if layout["groupby"] else None
+    design = Design(layout["groupby"], groups, layout["detrend"], layout["calendar"])
+    return grid, design, {key: np.concatenate(parts, axis=-1) for key, parts in pieces.items()}

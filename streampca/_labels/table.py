@@ -1,0 +1,184 @@
+"""Decide which variables are data, and which of their dims index samples."""
+
+import math
+import warnings
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import xarray as xr
+
+from streampca._engine.matrix import Part
+from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
+from streampca._options import FitOptions
+
+Dims = tuple[Hashable, ...]
+# Attributes by which CF points from a variable to others that only describe it.
+_DESCRIBING = ("bounds", "climatology", "grid_mapping", "cell_measures", "ancillary_variables")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Variables that share their samples."""
+
+    fields: dict[Hashable, xr.DataArray]
+    sample_dims: Dims
+    holder: Labelled  # Where coordinates, labels and weights are looked up.
+    is_dataset: bool
+    is_bare: bool
+    is_lazy: bool
+
+    def feature_dims(self, name: Hashable) -> Dims:
+        return tuple(dim for dim in self.fields[name].dims if dim not in self.sample_dims)
+
+    def parts(self) -> list[Part]:
+        return [
+            Part(
+                as_chunked(field),
+                field.get_axis_num(self.sample_dims),
+                field.get_axis_num(self.feature_dims(name)),
+            )
+            for name, field in self.fields.items()
+        ]
+
+    @property
+    def source(self) -> str | None:
+        found = (item.encoding.get("source") for item in (self.holder, *self.fields.values()))
+        return next((str(source) for source in found if source), None)
+
+
+def coords_on(holder: Labelled, dims: Iterable[Hashable]) -> xr.Dataset:
+    """Return the coordinates that vary along these dims only."""
+    coords, kept = holder.coords.to_dataset(), set(dims)
+    return coords.drop_vars([name for name, c in coords.coords.items() if not set(c.dims) <= kept])
+
+
+def as_table(data: Any, options: FitOptions) -> Table:
+    holder, is_bare, is_lazy = as_labelled(data)
+    if isinstance(holder, xr.Dataset):
+        fields = _data_variables(holder, options)
+    else:
+        fields = {holder.name: holder}
+    dims = tuple(dict.fromkeys(dim for field in fields.values() for dim in field.dims))
+    sample_dims = _sample_dims(dims, options, is_bare)
+    if is_bare:
+        names = _numbered("sample", sample_dims)
+        names |= _numbered("feature", [dim for dim in dims if dim not in sample_dims])
+        holder = holder.rename(names)
+        assert isinstance(holder, xr.DataArray)
+        fields, sample_dims = {None: holder}, tuple(names[dim] for dim in sample_dims)
+    fields = _with_samples(fields, sample_dims)
+    table = Table(fields, sample_dims, holder, isinstance(holder, xr.Dataset), is_bare, is_lazy)
+    check_fields(table)
+    return table
+
+
+def check_fields(table: Table) -> None:
+    for name, field in table.fields.items():
+        subject = "The data" if name is None else repr(name)
+        require_numbers(field.dtype, subject)
+        if "mode" in field.dims or "mode" in field.coords:
+            raise LayoutError(
+                f"{subject} has a dim or coordinate named 'mode', which the results need. "
+                "Rename it, as with data.rename(mode='old_mode')."
+            )
+        for dim in table.feature_dims(name):
+            if math.isnan(field.sizes[dim]):
+                raise LayoutError(
+                    f"The length of the feature dim {dim!r} is unknown. "
+                    "Call compute_chunk_sizes() on the array first."
+                )
+            if field.sizes[dim] == 0:
+                raise LayoutError(
+                    f"{subject} has no features: {dim!r} is empty. Check the selection."
+                )
+
+
+def describing_names(attributes: Iterable[dict[Any, Any]]) -> set[str]:
+    """Return the names of bounds, grid mappings and the like, from variables' attributes."""
+    text = " ".join(str(attrs.get(key, "")) for attrs in attributes for key in _DESCRIBING)
+    return {word.rstrip(":") for word in text.split() if word not in ("area:", "volume:")}
+
+
+def is_bounds(name: Hashable, dims: Sequence[Hashable], shape: Sequence[int]) -> bool:
+    """Whether a variable looks like cell bounds, though no attribute points to it."""
+    words = set(str(name).lower().split("_"))
+    return len(dims) > 0 and shape[-1] in (2, 4) and bool(words & {"bnds", "bounds"})
+
+
+def _data_variables(dataset: xr.Dataset, options: FitOptions) -> dict[Hashable, xr.DataArray]:
+    skipped: set[Any] = describing_names(v.attrs | v.encoding for v in dataset.variables.values())
+    for given in (options.feature_weights, options.groupby, options.detrend):
+        if isinstance(given, str):
+            skipped |= {given, given.partition(".")[0]}
+    if isinstance(options.groupby, xr.DataArray):
+        skipped.add(options.groupby.name)
+    fields = {
+        name: field
+        for name, field in dataset.data_vars.items()
+        if name not in skipped and field.ndim and not is_bounds(name, field.dims, field.shape)
+    }
+    if not fields:
+        raise LayoutError(
+            f"The Dataset has no data variable; it holds {listing(dataset.variables)}. "
+            "Pass the variable to analyse, as in dataset['name']."
+        )
+    return fields
+
+
+def _sample_dims(dims: Dims, options: FitOptions, is_bare: bool) -> Dims:
+    given = options.feature_dims if options.sample_dims is None else options.sample_dims
+    if given is None:
+        if not 1 <= len(dims) <= 2:
+            example = "0" if is_bare or not dims else repr("time" if "time" in dims else dims[0])
+            raise LayoutError(
+                f"The data has {len(dims)} dims ({listing(dims)}), so say which index the "
+                f"samples, as in sample_dims={example}."
+            )
+        return dims[:1]
+    named = [_find_dim(dim, dims, is_bare) for dim in given]
+    if len(set(named)) < len(named):
+        raise LayoutError(f"A dim is named twice in {listing(given)}. Name each once.")
+    if options.sample_dims is None:
+        named = [dim for dim in dims if dim not in named]
+    if not named:
+        raise LayoutError(f"No dim is left to index samples. Choose some of {listing(dims)}.")
+    return tuple(named)
+
+
+def _find_dim(given: Any, dims: Dims, is_bare: bool) -> Hashable:
+    if given in dims:
+        return given
+    if str(given).removeprefix("-").isdecimal() and -len(dims) <= int(given) < len(dims):
+        return dims[int(given)]
+    if is_bare:
+        raise LayoutError(
+            f"The array has no axis {given!r}. Give numbers from 0 to {len(dims) - 1}."
+        )
+    raise LayoutError(
+        f"The data has no dim {given!r}. Its dims are {listing(dims)}.{suggestion(given, dims)}"
+    )
+
+
+def _numbered(role: str, dims: Sequence[Hashable]) -> dict[Hashable, Hashable]:
+    return {dim: role if len(dims) == 1 else f"{role}_{i}" for i, dim in enumerate(dims)}
+
+
+def _with_samples(
+    fields: dict[Hashable, xr.DataArray], sample_dims: Dims
+) -> dict[Hashable, xr.DataArray]:
+    static = [name for name, field in fields.items() if not set(sample_dims) & set(field.dims)]
+    for name, field in fields.items():
+        lacking = [dim for dim in sample_dims if dim not in field.dims]
+        if lacking and name not in static:
+            raise LayoutError(
+                f"{name!r} lacks the sample dim {listing(lacking)}. Leave the variable out, or "
+                "broadcast it."
+            )
+    if static:
+        warnings.warn(
+            f"Left out {listing(static)}, which do not vary along {listing(sample_dims)}.",
+            stacklevel=5,
+        )
+    return {name: field for name, field in fields.items() if name not in static}

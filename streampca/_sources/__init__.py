@@ -1,0 +1,1 @@
+"""Open the files that users have, as lazy xarray objects."""

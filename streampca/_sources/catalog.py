@@ -1,0 +1,91 @@
+"""What every reader returns: the arrays in a file, undecoded. Then the choice among them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import xarray as xr
+
+from streampca._engine.source import Source
+from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels.table import describing_names, is_bounds
+
+
+class Stored(NamedTuple):
+    """One array, which has not been read."""
+
+    dims: tuple[str, ...]
+    attrs: dict[str, Any]
+    source: Source
+    fills: tuple[Any, ...] = ()  # Values that the format, not an attribute, marks as missing.
+
+
+@dataclass
+class Catalog:
+    name: str  # Of the file, with no credentials.
+    arrays: dict[str, Stored]
+    coords: dict[str, xr.Variable] = field(default_factory=dict)  # Labels that need no decoding.
+    default: str | None = None  # What the format itself calls the data.
+
+    def choose(self, wanted: Sequence[str] | None) -> list[str]:
+        """Return the arrays that were asked for, or else the only one that looks like data."""
+        candidates = self._candidates()
+        if wanted is None:
+            if self.default or len(candidates) == 1:
+                return [self.default or candidates[0]]
+            found = (
+                f"several variables: {listing(candidates)}" if candidates else "no numeric variable"
+            )
+            raise LayoutError(
+                f"{self.name} holds {found}. Choose with variables= (--variable)."
+                if candidates
+                else f"{self.name} holds {found}, only {listing(self.arrays)}."
+            )
+        names = [name if name in self.arrays else name.strip("/") for name in wanted]
+        for name in names:
+            if name not in self.arrays:
+                raise LayoutError(
+                    f"{self.name} has no variable {name!r}. It has "
+                    f"{listing(candidates or self.arrays)}.{suggestion(name, self.arrays)}"
+                )
+        return list(dict.fromkeys(names))
+
+    def labels_of(self, name: str) -> dict[str, Stored]:
+        """Return the arrays beside one that CF makes its coordinates."""
+        stored, (group, slash, _) = self.arrays[name], name.rpartition("/")
+        sizes = dict(zip(stored.dims, stored.source.shape))
+        listed = f"{stored.attrs.get('coordinates', '')} {stored.attrs.get('grid_mapping', '')}"
+        found = {}
+        for label in (*stored.dims, *listed.replace(":", " ").split()):
+            other = self.arrays.get(f"{group}{slash}{label}") or self.arrays.get(label)
+            if other is None or other is stored or (label in sizes and other.dims[:1] != (label,)):
+                continue
+            shape = other.source.shape[: len(other.dims) - (other.source.dtype == "S1")]
+            if all(sizes.get(dim) == size for dim, size in zip(other.dims, shape)):
+                found[label] = other
+        return found
+
+    def _candidates(self) -> list[str]:
+        attributes = [stored.attrs for stored in self.arrays.values()]
+        labels = describing_names(attributes)
+        labels |= {
+            word for attrs in attributes for word in str(attrs.get("coordinates", "")).split()
+        }
+        numeric = {
+            name: stored
+            for name, stored in self.arrays.items()
+            if stored.source.dtype.kind in "fiubc"
+            and stored.dims
+            and (short := name.rpartition("/")[2]) not in (*labels, *stored.dims)
+            and not is_bounds(short, stored.dims, stored.source.shape)
+        }
+        # Beside a field, a mere list of numbers is a label of some kind.
+        wide = [
+            name for name, s in numeric.items() if math.prod(s.source.shape) > max(s.source.shape)
+        ]
+        return sorted(wide or numeric)
+
+
+def nameless_dims(ndim: int) -> tuple[str, ...]:
+    return tuple(f"dim_{axis}" for axis in range(ndim))

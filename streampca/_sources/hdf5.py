@@ -1,0 +1,139 @@
+"""HDF5 datasets by path, and the matrices of AnnData's .h5ad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import xarray as xr
+
+from streampca._engine.source import CHUNK_BYTES, Box, Chunks, grown_chunks
+from streampca._errors import FormatError, require
+from streampca._sources.catalog import Catalog, Stored, nameless_dims
+from streampca._sources.files import File, FileSource
+from streampca._sources.npy import Mapped
+
+_OWN_ATTRIBUTES = ("DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS", "CLASS", "NAME")
+
+
+def _open(file: File) -> Any:
+    return require("h5py", "hdf5", "Reading HDF5").File(file.handle(), "r")
+
+
+class _Dataset(FileSource):
+    def __init__(self, file: File, dataset: Any) -> None:
+        super().__init__(file, dataset.shape, dataset.dtype, dataset.chunks)
+        self._path = dataset.name
+
+    def read_file(self, box: Box) -> Any:
+        with _open(self.file) as opened:
+            return opened[self._path][box]
+
+
+class _Rows(FileSource):
+    """A CSR matrix, read by whole rows."""
+
+    def __init__(self, file: File, group: Any) -> None:
+        shape = group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
+        super().__init__(file, shape, group["data"].dtype, (1, shape[1]))
+        self._path = group.name
+        self.density = group["data"].size / max(self.shape[0] * self.shape[1], 1)
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        # Dask's own readers get these chunks dense, so they cannot grow with sparsity for long.
+        return grown_chunks(self.shape, self.unit, 2 * n_bytes / self.dtype.itemsize)
+
+    def read_file(self, box: Box) -> Any:
+        rows, columns = box
+        with _open(self.file) as opened:
+            group = opened[self._path]
+            starts = group["indptr"][rows.start : rows.stop + 1]
+            data, indices = (group[name][starts[0] : starts[-1]] for name in ("data", "indices"))
+        shape = (rows.stop - rows.start, self.shape[1])
+        block = scipy.sparse.csr_array(
+            (data, indices, (starts - starts[0]).astype(indices.dtype)), shape
+        )
+        block.check_format()  # SciPy trusts the indices, and would write out of bounds.
+        return block if columns == slice(0, self.shape[1]) else block[:, columns]
+
+
+def read_hdf5(file: File, wanted: Sequence[str] | None) -> Catalog:
+    arrays: dict[str, Stored] = {}
+
+    def visit(path: str, node: Any) -> None:
+        if getattr(node, "shape", None) is not None:
+            arrays[path] = _stored(file, node)
+
+    with _open(file) as opened:
+        opened.visititems(visit)
+    return Catalog(file.name, arrays)
+
+
+def _stored(file: File, dataset: Any) -> Stored:
+    offset = dataset.id.get_offset() if file.is_local and dataset.dtype.kind in "fiu" else None
+    is_plain = (
+        offset is not None and dataset.ndim and dataset.id.get_storage_size() == dataset.nbytes > 0
+    )
+    source = (
+        Mapped(file, dataset.shape, dataset.dtype, offset) if is_plain else _Dataset(file, dataset)
+    )
+    attrs = {
+        key: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for key, value in dataset.attrs.items()
+        if key not in _OWN_ATTRIBUTES and not key.startswith("_Netcdf4")
+    }
+    dims = tuple(
+        _dim_name(dim) or fallback
+        for dim, fallback in zip(dataset.dims, nameless_dims(dataset.ndim))
+    )
+    if dataset.is_scale and dataset.ndim == 1:
+        dims = (dataset.name.rpartition("/")[2],)
+    return Stored(
+        dims if len(set(dims)) == len(dims) else nameless_dims(dataset.ndim), attrs, source
+    )
+
+
+def _dim_name(dim: Any) -> str:
+    return dim[0].name.rpartition("/")[2] if len(dim) else dim.label
+
+
+def read_h5ad(file: File, wanted: Sequence[str] | None) -> Catalog:
+    arrays, coords = {}, {}
+    with _open(file) as opened:
+        paths = [
+            "X",
+            *(
+                f"{group}/{name}"
+                for group in ("layers", "obsm")
+                if hasattr(opened.get(group), "keys")
+                for name in opened[group]
+            ),
+        ]
+        for path in (path for path in paths if path in opened):
+            node = opened[path]
+            dims = ("obs", "feature" if path.startswith("obsm") else "var")
+            layout = str(node.attrs.get("encoding-type", node.attrs.get("h5sparse_format", "")))
+            if "csr" in layout:
+                arrays[path] = Stored(dims, {}, _Rows(file, node))
+            elif getattr(node, "ndim", 0) == 2:
+                arrays[path] = Stored(dims, {}, _stored(file, node).source)
+            elif "csc" in layout and path in (wanted or ["X"]):
+                raise FormatError(
+                    f"{path} of {file.name} is stored by columns (CSC), and cannot be streamed by "
+                    "rows. Save it again after adata.X = adata.X.tocsr()."
+                )
+        for dim in (dim for dim in ("obs", "var") if dim in opened):
+            coords[dim] = xr.Variable(dim, _names(opened[dim]))
+    return Catalog(file.name, arrays, coords, default="X" if "X" in arrays else None)
+
+
+def _names(table: Any) -> Any:
+    """AnnData once stored each table as one compound dataset, and now as a group."""
+    if hasattr(table, "dtype"):
+        names = table[table.dtype.names[0]]
+    else:
+        index = table[table.attrs["_index"]]
+        names = index[:] if hasattr(index, "dtype") else index["values"][:]
+    return np.array(
+        [name.decode() if isinstance(name, bytes) else str(name) for name in names], object
+    )

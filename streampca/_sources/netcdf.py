@@ -1,0 +1,68 @@
+"""netCDF 3 and 4. xarray keeps a bounded cache of open files, and the locks that HDF5 needs."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import netCDF4
+import scipy.io
+import xarray as xr
+
+from streampca._engine.source import Box
+from streampca._errors import FormatError, require
+from streampca._sources.catalog import Catalog, Stored
+from streampca._sources.files import File, FileSource
+
+
+class _Variable(FileSource):
+    def __init__(self, file: File, variable: xr.Variable) -> None:
+        super().__init__(file, variable.shape, variable.dtype, variable.encoding.get("chunksizes"))
+        self._variable = variable
+
+    def read_file(self, box: Box) -> Any:
+        return self._variable[box].values
+
+
+def read_netcdf(file: File, wanted: Sequence[str] | None) -> Catalog:
+    if (head := file.head(4)).startswith(b"CDF"):
+        _check_length(file, head)
+    engine = "netcdf4" if file.is_local else require("h5netcdf", "hdf5", "Remote netCDF").__name__
+    settings: dict[str, Any] = {"decode_cf": False, "cache": False, "create_default_indexes": False}
+    groups = {"/": xr.open_dataset(file.handle(), engine=engine, **settings)}
+    is_nested = any("/" in name.strip("/") for name in wanted or ())
+    if (is_nested or not groups["/"].data_vars) and not head.startswith(b"CDF"):
+        groups = xr.open_groups(file.handle(), engine=engine, **settings)
+    arrays = {
+        f"{group}/{name}".lstrip("/"): Stored(
+            tuple(map(str, v.dims)), v.attrs, _Variable(file, v), _default_fill(v)
+        )
+        for group, dataset in groups.items()
+        for name, v in dataset.variables.items()
+    }
+    return Catalog(file.name, arrays)
+
+
+def _default_fill(variable: xr.Variable) -> tuple[Any, ...]:
+    """What the library leaves where nothing was written. Bytes use their whole range."""
+    dtype = variable.dtype
+    applies = dtype.kind in "iu" and dtype.itemsize > 1 and "_FillValue" not in variable.attrs
+    return (netCDF4.default_fillvals[dtype.str[1:]],) if dtype.kind == "f" or applies else ()
+
+
+def _check_length(file: File, head: bytes) -> None:
+    """The netCDF library reads zeros past the end of a classic file. SciPy's reader objects."""
+    path = file.local_path("netCDF 3")
+    try:
+        if head == b"CDF\x05":  # SciPy cannot parse this variant, so only count the values.
+            with netCDF4.Dataset(path) as dataset:
+                needed = sum(v.size * v.dtype.itemsize for v in dataset.variables.values())
+            if needed > (file.stamp.size or 0):
+                raise ValueError("short")
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            scipy.io.netcdf_file(path, mmap=True).close()
+    except (ValueError, TypeError, IndexError):
+        raise FormatError(
+            f"{file.name} is truncated: it is shorter than its header says. Copy it again."
+        ) from None

@@ -1,0 +1,235 @@
+"""Join many files into one array along their samples, in time order."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import xarray as xr
+
+from streampca._core.arrays import Block, dense
+from streampca._engine.source import CHUNK_BYTES, Box, Chunks, Source
+from streampca._errors import LayoutError, listing
+from streampca._labels.matching import same_values
+from streampca._labels.times import calendar_of
+from streampca._sources.catalog import Stored
+
+_ROW_DIMS = ("sample", "obs", "dim_0")  # What readers call rows that have no other name.
+
+
+class Opened(NamedTuple):
+    """The chosen variables of one file, decoded, with their coordinates."""
+
+    name: str
+    fields: dict[str, Stored]
+    coords: dict[str, xr.Variable]
+    token: str
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {d: n for each in self.fields.values() for d, n in zip(each.dims, each.source.shape)}
+
+
+class _Joined(Source):
+    """Sources end to end along one axis. With `is_new`, each is one step of a new first axis."""
+
+    def __init__(self, parts: Sequence[Source], axis: int, is_new: bool) -> None:
+        self._parts, self._axis, self._is_new = parts, axis, is_new
+        self._edges = np.cumsum([0, *(1 if is_new else part.shape[axis] for part in parts)])
+        shape = [1] * is_new + list(parts[0].shape)
+        shape[axis] = int(self._edges[-1])
+        super().__init__(shape, np.result_type(*(part.dtype for part in parts)), is_fixed=True)
+        self.files = tuple(file for part in parts for file in part.files)
+        self.density = max((part.density or 0 for part in parts), default=0) or None
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        """Keep each file's own chunks, but let small files share one."""
+        order = [
+            axis
+            for axis in reversed(range(self.ndim - self._is_new))
+            if self._is_new or axis != self._axis
+        ]
+        order += [self._axis] * (not self._is_new)
+        each = [((1,),) * self._is_new + part.chunks(order) for part in self._parts]
+        chunks = list(each[0])
+        across = math.prod(max(along) for axis, along in enumerate(chunks) if axis != self._axis)
+        most, lengths = CHUNK_BYTES / 4 / self.dtype.itemsize / max(across, 1), [0]
+        for length in itertools.chain.from_iterable(own[self._axis] for own in each):
+            if lengths[-1] and lengths[-1] + length > most:
+                lengths.append(0)
+            lengths[-1] += length
+        chunks[self._axis] = tuple(lengths)
+        return tuple(chunks)
+
+    def read(self, box: Box) -> Block:
+        span, axis, blocks = box[self._axis], self._axis, []
+        first = int(np.searchsorted(self._edges, span.start, side="right")) - 1
+        for i in range(first, int(np.searchsorted(self._edges, span.stop))):
+            start, stop = int(self._edges[i]), int(self._edges[i + 1])
+            inside = slice(max(span.start - start, 0), min(span.stop, stop) - start)
+            if self._is_new:
+                blocks.append(dense(self._parts[i].read(box[1:]))[None])
+            else:
+                blocks.append(self._parts[i].read((*box[:axis], inside, *box[axis + 1 :])))
+        if not blocks:
+            return np.empty([each.stop - each.start for each in box], self.dtype)
+        if len(blocks) == 1:
+            return blocks[0].astype(self.dtype, copy=False)
+        if axis == 0 and all(map(scipy.sparse.issparse, blocks)):
+            return scipy.sparse.vstack(blocks, format="csr", dtype=self.dtype)
+        return np.concatenate([dense(block) for block in blocks], axis, dtype=self.dtype)
+
+
+def join(files: list[Opened]) -> Opened:
+    for name, count in pd.Series([file.name for file in files]).value_counts().items():
+        if count > 1:
+            raise LayoutError(f"{name} is given {count} times. List each file once.")
+    dim, key = _axis_and_key(files)
+    is_new = dim not in files[0].sizes
+    for other in files[1:]:
+        _check_alike(files[0], other, dim)
+    if key is not None:
+        files = _in_order(files, key)
+    fields = {}
+    for name, first in files[0].fields.items():
+        if is_new or dim in first.dims:
+            parts = [file.fields[name].source for file in files]
+            source = _Joined(parts, 0 if is_new else first.dims.index(dim), is_new)
+            first = Stored((dim,) * is_new + first.dims, first.attrs, source)
+        fields[name] = first
+    coords = {}
+    for name, first_coord in files[0].coords.items():
+        each = [file.coords.get(name) for file in files]
+        if any(coord is None for coord in each):
+            continue
+        if dim in first_coord.dims or name == key:
+            coords[name] = _concatenated(each, dim)
+        elif first_coord.ndim or all(first_coord.equals(coord) for coord in each):
+            coords[name] = first_coord
+    if key is not None and key != dim and dim in coords and not coords[dim].to_index().is_unique:
+        coords[dim] = coords[key]  # The files' own index says nothing.
+    name = f"{files[0].name} and {len(files) - 1:,} more"
+    return Opened(name, fields, coords, "".join(file.token for file in files))
+
+
+def _concatenated(coords: list[Any], dim: str) -> xr.Variable:
+    if len({coord.dtype.kind for coord in coords}) > 1 and calendar_of(coords[0].values):
+        # Dates beyond NumPy's range came as cftime; the rest must follow.
+        coords = [
+            coord if coord.dtype == object else coord.copy(data=_as_cftime(coord.values))
+            for coord in coords
+        ]
+    return xr.Variable.concat(coords, dim, combine_attrs="override")
+
+
+def _as_cftime(dates: Any) -> Any:
+    held = xr.Dataset(coords={"time": dates.ravel()})
+    return held.convert_calendar("standard", use_cftime=True)["time"].values.reshape(dates.shape)
+
+
+def _axis_and_key(files: list[Opened]) -> tuple[str, str | None]:
+    """Return the dim to join along, and the coordinate that orders the files, if any does."""
+    first = files[0]
+    lead = next(iter(first.fields.values())).dims
+    shared = [
+        name
+        for name, c in first.coords.items()
+        if c.ndim <= 1 and all(name in f.coords for f in files)
+    ]
+    dated = [
+        name for name in shared if calendar_of(first.coords[name].values) not in (None, "duration")
+    ]
+    dated.sort(key=lambda name: (-first.coords[name].ndim, first.coords[name].dims != (name,)))
+
+    def moves(name: str) -> bool:
+        return any(not file.coords[name].equals(first.coords[name]) for file in files[1:])
+
+    for name in sorted(dated, key=lambda name: not moves(name))[:1]:
+        dims = first.coords[name].dims
+        if moves(name) or (
+            dims and first.coords[name].to_index().is_unique and first.coords[name].size > 1
+        ):
+            return str(dims[0]) if dims else name, name
+        if dims:  # Every file holds the same placeholder.
+            return str(dims[0]), None
+    timelike = [dim for dim in lead if dim.lower().startswith("time") or dim in ("t", "step")]
+    if (
+        timelike
+        or (lead[:1]
+        and (
+            lead[0] in _ROW_DIMS
+            or lead[0] not in first.coords
+            or (len(lead) == 2
+            and "feature" in lead)
+        ))
+    ):
+        dim = (timelike or lead)[0]
+        is_key = dim in shared and first.coords[dim].dtype.kind in "fiu" and moves(dim)
+        return dim, dim if is_key and timelike else None
+    moving = [dim for dim in lead if dim in shared and moves(dim)]
+    if (
+        moving[:1] == [lead[0]]
+        and len(moving) == 1
+        and len(lead) > 1
+        and not _is_spatial(first.coords[lead[0]], lead[0])
+    ):
+        return lead[0], lead[0] if first.coords[lead[0]].dtype.kind in "fiu" else None
+    return "file", None
+
+
+def _is_spatial(coord: xr.Variable, name: str) -> bool:
+    return (
+        (name.lower().startswith(("lat", "lon", "x", "y"))
+        and name != "year")
+        or "degree" in str(coord.attrs.get("units"))
+    )
+
+
+def _in_order(files: list[Opened], key: str) -> list[Opened]:
+    joined = _concatenated(
+        [file.coords[key] for file in files], str((*files[0].coords[key].dims, key)[0])
+    )
+    values = np.split(joined.values, np.cumsum([file.coords[key].size for file in files])[:-1])
+    order = sorted((i for i, each in enumerate(values) if len(each)), key=lambda i: values[i].min())
+    times = pd.Index(np.concatenate([values[i] for i in order]))
+    if not times.is_unique:
+        repeated = times[times.duplicated()][0]
+        holders = [files[i].name for i in order if repeated in pd.Index(values[i])]
+        raise LayoutError(
+            f"{key} = {repeated} occurs more than once, in {listing(holders, 3)}. Leave out the "
+            "files or the steps that repeat."
+        )
+    return [files[i] for i in order]
+
+
+def _check_alike(first: Opened, other: Opened, dim: str) -> None:
+    def describe(file: Opened) -> dict[str, Any]:
+        found: dict[str, Any] = {"variables": list(file.fields)}
+        for name, field in file.fields.items():
+            found[f"the dims of {name!r}"] = field.dims
+            found[f"the units of {name!r}"] = field.attrs.get("units")
+        found |= {f"the length of {d!r}": size for d, size in file.sizes.items() if d != dim}
+        for name, coord in file.coords.items():
+            if dim in coord.dims and coord.size and name in first.coords and name in other.coords:
+                found[f"the calendar of {name!r}"] = calendar_of(coord.values)
+                found[f"the units of {name!r}"] = coord.attrs.get("units")
+        return found
+
+    ours, theirs = describe(first), describe(other)
+    problems = [
+        f"{key} ({ours[key]} and {theirs[key]})"
+        for key in ours
+        if key in theirs and ours[key] != theirs[key]
+    ]
+    for name, coord in first.coords.items() if not problems else ():
+        if coord.ndim and dim not in coord.dims:
+            if name not in other.coords or not same_values(coord.values, other.coords[name].values):
+                problems.append(f"the coordinate {name!r}")
+    if problems:
+        raise LayoutError(
+            f"{first.name} and {other.name} differ in {problems[0]}, so are not one series. "
+            "Narrow the pattern, or bring the files to one grid."
+        )

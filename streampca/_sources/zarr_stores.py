@@ -1,0 +1,170 @@
+"""Zarr from any writer. Consolidated metadata may be stale, so it only ever supplies names."""
+
+import base64
+import itertools
+import json
+import math
+import struct
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import zarr
+from dask.base import tokenize
+from zarr.abc.store import Store
+from zarr.storage import ZipStore
+
+from streampca._engine.source import CHUNK_BYTES, ArraySource, Chunks, grown_chunks
+from streampca._errors import (
+    FormatError,
+    MissingDataError,
+    PathNotFoundError,
+    StorageError,
+    listing,
+)
+from streampca._sources.catalog import Catalog, Stored, nameless_dims
+from streampca._store.checked import CheckedArray
+from streampca._store.draft import MARKER
+from streampca._store.location import Folder, Location
+from streampca._store.places import StorageOptions, locate
+
+_ARRAY_KEYS = ("zarr.json", ".zarray")
+_REMOTE_READ_BYTES = 8 << 20  # zarr fetches the chunks of one read together, which hides latency.
+
+
+class ZarrSource(ArraySource):
+    def __init__(self, array: zarr.Array, location: Location) -> None:
+        checked = CheckedArray(array)
+        super().__init__(checked, checked.unit, is_fixed=True)
+        self._is_local = isinstance(location, Folder)
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        unit = self.unit
+        if self.array.shards and math.prod(unit) * self.dtype.itemsize > 8 * CHUNK_BYTES:
+            return grown_chunks(self.shape, self.array.chunks, CHUNK_BYTES / self.dtype.itemsize)
+        least = 0 if self._is_local else _REMOTE_READ_BYTES / self.dtype.itemsize
+        return grown_chunks(self.shape, unit, least)
+
+
+class ZarrStore:
+    """An open store: its catalog, and a check of what is really in it."""
+
+    def __init__(self, path: Any, options: StorageOptions, wanted: Sequence[str] | None) -> None:
+        is_zip = isinstance(path, str) and path.lower().endswith(".zip")
+        self._location = locate(ZipStore(path, mode="r") if is_zip else path, options)
+        self._store: Store = self._location.zarr_store(read_only=True)
+        self.name = path if is_zip else self._location.name
+        if self._location.get(MARKER) is not None and self._location.get("zarr.json") is None:
+            raise FormatError(f"The writing of {self.name} was not finished. Run that job again.")
+        paths = list(self._array_paths(""))
+        if not paths:
+            raise self._nothing_here()
+        # A zip often wraps the store in one more folder.
+        wrapper = paths[0].partition("/")[0] + "/"
+        is_wrapped = (
+            is_zip and wrapper.endswith(".zarr/") and all(p.startswith(wrapper) for p in paths)
+        )
+        arrays, failures = {}, {}
+        for each in paths:
+            name = each.removeprefix(wrapper if is_wrapped else "") or "data"
+            try:
+                arrays[name] = self._stored(each)
+            except (ValueError, TypeError, KeyError) as error:
+                failures[name] = error
+        for name, failure in failures.items():
+            if name in (wanted or failures) or any(name in each.dims for each in arrays.values()):
+                raise FormatError(
+                    f"Cannot open {name!r} in {self.name}: {failure}. Its codec or data type may "
+                    "need a package that is not installed, or its metadata is damaged."
+                )
+        self.catalog = Catalog(self.name, arrays, default="data" if paths == [""] else None)
+
+    def check_chunks(self, name: str, stored: Stored, absent_chunks: str) -> str:
+        """Report absent and empty chunks, from one listing. Return a token of the contents."""
+        assert isinstance(stored.source, ZarrSource)
+        array = stored.source.array
+        identity = (self.name, json.dumps(array.metadata.to_dict(), default=str, sort_keys=True))
+        if absent_chunks == "ignore":
+            return tokenize(identity)
+        try:
+            keys = self._location.listing(array.path)
+        except StorageError:
+            if absent_chunks == "raise":
+                raise
+            warnings.warn(
+                f"{self.name} cannot be listed, so absent chunks cannot be found.", stacklevel=4
+            )
+            return tokenize(identity)
+        counts = [math.ceil(size / step) for size, step in zip(array.shape, array.unit)]
+        for key in (key for key, stamp in keys.items() if stamp.size == 0 and key[-1].isdigit()):
+            raise array.corrupt(key, "it is empty")
+        absent = [i for i in itertools.product(*map(range, counts)) if array.key(i) not in keys]
+        if absent:
+            places = (
+                ", ".join(
+                    f"{dim} {i * n}:{min((i + 1) * n, size)}"
+                    for dim, i, n, size in zip(stored.dims, index, array.unit, array.shape)
+                )
+                for index in absent[:3]
+            )
+            text = (
+                f"{len(absent):,} of {math.prod(counts):,} chunks of {name!r} in {self.name} are "
+                f"absent, first at [{'], ['.join(places)}]. They read as {array.fill_value or 0}. Writers "
+                "skip chunks that hold only that value, but a killed job or a partial copy loses "
+                'chunks too. If the store is whole, pass absent_chunks="ignore".'
+            )
+            if absent_chunks == "raise":
+                raise MissingDataError(text)
+            warnings.warn(text, stacklevel=4)
+        return tokenize(identity, repr(sorted(keys.items())))
+
+    def _array_paths(self, path: str, depth: int = 0) -> Iterator[str]:
+        """Walk folders, not groups: some writers leave a parent's metadata out."""
+        prefix = path + "/" * bool(path)
+        if self._location.get(f"{prefix}.zarray") is not None:
+            yield path
+            return
+        document = json.loads(self._location.get(f"{prefix}zarr.json") or "{}")
+        if document.get("node_type") == "array":
+            yield path
+        elif depth < 8:
+            for name in self._children(path, document):
+                if name not in _ARRAY_KEYS and not name.startswith("."):
+                    yield from self._array_paths(prefix + name, depth + 1)
+
+    def _children(self, path: str, document: dict[str, Any]) -> list[str]:
+        if not self.name.startswith(("http://", "https://")):
+            return self._location.entries(path)
+        names = (document.get("consolidated_metadata") or {}).get(
+            "metadata", {}
+        )  # HTTP cannot list.
+        old = json.loads(self._location.get(".zmetadata") or "{}").get("metadata", {})
+        return [] if path else [*names, *(key[:-8] for key in old if key.endswith("/.zarray"))]
+
+    def _stored(self, path: str) -> Stored:
+        is_v3 = self._location.get(f"{path}/zarr.json".lstrip("/")) is not None
+        array = zarr.open_array(self._store, path=path, mode="r", zarr_format=3 if is_v3 else 2)
+        attrs: dict[str, Any] = dict(array.attrs)
+        named = attrs.pop("_ARRAY_DIMENSIONS", None)
+        fills = ()
+        if not is_v3 and named is not None and array.fill_value and array.dtype.kind in "fiu":
+            fills = (array.fill_value,)  # How xarray and netCDF store _FillValue in format 2.
+        if is_v3 and isinstance(attrs.get("_FillValue"), str) and array.dtype.kind == "f":
+            attrs["_FillValue"] = _float_from_text(attrs["_FillValue"])
+        given = named or getattr(array.metadata, "dimension_names", None) or [None] * array.ndim
+        dims = tuple(dim or fallback for dim, fallback in zip(given, nameless_dims(array.ndim)))
+        return Stored(dims, attrs, ZarrSource(array, self._location), fills)
+
+    def _nothing_here(self) -> FormatError:
+        entries = self._location.entries()
+        if not entries:
+            return PathNotFoundError(f"Nothing is in {self.name}. Check the path.")
+        return FormatError(
+            f"{self.name} holds no zarr array, only {listing(entries, 4)}. For a folder of files, "
+            f"give a pattern such as '{self.name}/*.nc'."
+        )
+
+
+def _float_from_text(text: str) -> float:
+    """xarray writes a float's _FillValue as its eight bytes in base 64."""
+    return struct.unpack("<d", base64.b64decode(text))[0] if text.endswith("=") else float(text)

@@ -1,0 +1,1 @@
+"""Reading zarr with care, and writing so that nothing half done looks whole."""

@@ -1,0 +1,126 @@
+"""Models and statistics: small zarr groups that are read and written whole, with checksums."""
+
+import json
+import math
+import warnings
+import zlib
+from typing import Any
+
+import xarray as xr
+from zarr.buffer import default_buffer_prototype
+from zarr.storage import MemoryStore
+
+from streampca._engine.source import grown_chunks
+from streampca._errors import FormatError, PathNotFoundError
+from streampca._store.draft import MARKER, ROOT, SPARE, Draft, check_target, root_metadata
+from streampca._store.location import Folder, Location
+
+FORMAT_VERSION = 1
+KINDS = ("model", "statistics")
+_CHUNK_VALUES = 4 << 20
+
+
+def encoded(dataset: xr.Dataset, encoding: dict[Any, Any]) -> dict[str, bytes]:
+    """Return the keys of a Dataset as zarr. Of lazy variables there is only metadata."""
+    buffers: dict[str, Any] = {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Consolidated metadata")
+        dataset.to_zarr(
+            MemoryStore(buffers), zarr_format=3, consolidated=True, encoding=encoding, compute=False
+        )
+    return {key: buffers.pop(key).to_bytes() for key in list(buffers)}
+
+
+def save_bundle(dataset: xr.Dataset, target: Location, overwrite: bool) -> None:
+    check_target(target, dataset.attrs["streampca"], overwrite)
+    encoding = {
+        name: {
+            "chunks": [along[0] for along in grown_chunks(v.shape, (1,) * v.ndim, _CHUNK_VALUES)]
+        }
+        for name, v in dataset.data_vars.items()
+        if math.prod(v.shape) > 1
+    }
+    files = encoded(dataset, encoding)
+    root = json.loads(files.pop(ROOT))
+    checksums = {key: zlib.crc32(data) for key, data in files.items()}
+    checksums[ROOT] = _attributes_checksum(root["attributes"])
+    root["attributes"]["checksums"] = json.dumps(checksums)
+    files[ROOT] = json.dumps(root, indent=1).encode()
+
+    draft = Draft(target)
+    # A remote store has no rename, so a whole copy is kept aside while the old one goes.
+    spare = [] if isinstance(target, Folder) or target.get(ROOT) is None else list(files)
+    try:
+        for key in spare:
+            target.put(f"{SPARE}/{key}", files[key])
+        draft.start("")
+        draft.put_all(files)
+    except BaseException:
+        draft.discard()
+        raise
+    draft.publish()
+    target.remove(f"{SPARE}/{key}" for key in target.listing(SPARE))
+
+
+def load_bundle(location: Location) -> xr.Dataset:
+    """Return the Dataset in memory, undecoded, once every key has passed its checksum."""
+    attributes = _root_attributes(location)
+    try:
+        checksums = json.loads(attributes.pop("checksums"))
+        is_intact = checksums.pop(ROOT) == _attributes_checksum(attributes)
+    except (KeyError, ValueError, TypeError, AttributeError):
+        is_intact = False
+    if not is_intact:
+        raise damaged(location, "its attributes were changed")
+    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    files = {ROOT: json.dumps(group).encode()}
+    for key, checksum in checksums.items():
+        data = None if ".." in key.split("/") or key.startswith("/") else location.get(key)
+        if data is None or zlib.crc32(data) != checksum:
+            raise damaged(location, f"{key} is {'absent' if data is None else 'altered'}")
+        files[key] = data
+    buffer = default_buffer_prototype().buffer
+    store = MemoryStore({key: buffer.from_bytes(data) for key, data in files.items()})
+    return xr.open_zarr(store, chunks=None, consolidated=False, decode_cf=False).load()
+
+
+def damaged(location: Location, detail: str) -> FormatError:
+    return FormatError(
+        f"{location.name} is damaged: {detail}. Restore it from a copy, or fit again."
+    )
+
+
+def _root_attributes(location: Location) -> dict[str, Any]:
+    root = root_metadata(location)
+    if root is None and isinstance(location, Folder) and not location.path.exists():
+        raise PathNotFoundError(f"{location.name} does not exist. Check the path.")
+    if root is None and location.get(MARKER) is not None:
+        spare = (
+            f" A whole copy is in {location.name}/{SPARE}."
+            if location.get(f"{SPARE}/{ROOT}")
+            else ""
+        )
+        raise FormatError(
+            f"The writing of {location.name} was not finished. Run that job again.{spare}"
+        )
+    if root is None and not isinstance(location, Folder) and not location.entries():
+        raise PathNotFoundError(f"Nothing is at {location.name}. Check the address.")
+    if root == {}:
+        raise damaged(location, f"{ROOT} cannot be read")
+    attributes = (root or {}).get("attributes")
+    if not isinstance(attributes, dict) or attributes.get("streampca") not in KINDS:
+        raise FormatError(
+            f"{location.name} is not a streampca model or statistics, or has lost its {ROOT}. "
+            "Give the path that save or `streampca fit` wrote; data is opened with open_data."
+        )
+    version = attributes.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FormatError(
+            f"{location.name} has format version {version}, from a newer streampca; this one "
+            f"reads up to {FORMAT_VERSION}. Upgrade streampca."
+        )
+    return attributes
+
+
+def _attributes_checksum(attributes: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(attributes, sort_keys=True).encode())

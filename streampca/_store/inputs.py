@@ -1,0 +1,78 @@
+"""Find the stores behind a Dask array: to read them with care, and to know when they change."""
+
+import copy
+import gc
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import zarr
+from dask.base import tokenize
+
+from streampca._engine.origins import origins, with_origins
+from streampca._engine.source import Source
+from streampca._store.checked import CheckedArray
+from streampca._store.location import Folder, file_stamp
+from streampca._store.places import locate
+
+
+def _inside(origin: Any, kinds: type | tuple[type, ...]) -> list[Any]:
+    """Search through xarray's lazy wrappers, and ours, without relying on their attributes."""
+    found, queue, seen = [], [origin], set()
+    while queue:
+        item = queue.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, kinds):
+            found.append(item)
+        is_wrapper = type(item).__module__.startswith(("xarray.", "streampca."))
+        if (is_wrapper or type(item) in (dict, list, tuple)) and not isinstance(item, CheckedArray):
+            queue += gc.get_referents(item)
+    return found
+
+
+def guarded(array: da.Array) -> da.Array:
+    """Return the same array, reading every zarr array behind it through a `CheckedArray`."""
+
+    def guard(origin: Any) -> Any:
+        swaps = {id(each): CheckedArray(each) for each in _inside(origin, zarr.Array)}
+        return copy.deepcopy(origin, swaps) if swaps else origin
+
+    return with_origins(array, guard)
+
+
+class Inputs:
+    """The zarr arrays and files that some guarded Dask arrays read."""
+
+    def __init__(self, arrays: Iterable[da.Array], source: str | None = None) -> None:
+        behind = [origin for array in arrays for origin in origins(array).values()]
+        self._arrays = {each.where: each for each in _inside(behind, CheckedArray)}
+        files = {file for each in _inside(behind, Source) for file in each.files}
+        self._files = sorted(files | ({source} if source else set()))
+
+    @property
+    def names(self) -> list[str]:
+        stores = [
+            f"{locate(each.store).name}/{each.path}".rstrip("/") for each in self._arrays.values()
+        ]
+        return [*stores, *(name if "://" in name else Folder(name).name for name in self._files)]
+
+    @property
+    def local_paths(self) -> list[str]:
+        """What every worker must be able to see."""
+        folders = [str(each.folder) for each in self._arrays.values() if each.folder]
+        return [
+            *folders,
+            *(name for name in self._files if Path(name).is_absolute() and Path(name).is_file()),
+        ]
+
+    def version(self) -> str:
+        """Return a token that changes when a chunk or a file is rewritten."""
+        chunks = [
+            sorted(locate(each.store).listing(each.path).items())
+            for _, each in sorted(self._arrays.items())
+        ]
+        files = [file_stamp(Path(name).stat()) for name in self._files if Path(name).is_file()]
+        return tokenize(repr((chunks, files)))

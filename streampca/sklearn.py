@@ -1,0 +1,200 @@
+"""`PCA`, a scikit-learn estimator that is exact and stays lazy on Dask input."""
+
+import numbers
+import warnings
+from typing import Any, Self
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from streampca._api import accumulate, fit
+from streampca._errors import MissingDataError, PlanError, require
+from streampca._labels.inputs import as_labelled
+from streampca._model import PCAModel
+from streampca._options import checked, choice, fraction, integer
+from streampca._statistics import pooled
+
+require("sklearn", "sklearn", "streampca.sklearn")
+
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin  # noqa: E402
+from sklearn.utils import check_array, check_random_state  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["PCA"]
+
+_FLOATS = [np.float64, np.float32]
+# scikit-learn's and dask-ml's names for what they want, and the solver that gives it.
+_SOLVERS = {
+    **dict.fromkeys(["auto", "arpack"], "auto"),
+    **dict.fromkeys(["svd", "tsqr"], "svd"),
+    **dict.fromkeys(["covariance", "covariance_eigh"], "covariance"),
+    "full": "exact",
+    "gram": "gram",
+    "randomized": "randomized",
+}
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Principal component analysis, with the interface of scikit-learn and dask-ml.
+
+    Parameters
+    ----------
+    n_components
+        A count, a share of the variance between 0 and 1, or None for all modes.
+    whiten
+        Scale the scores to unit variance.
+    svd_solver
+        "auto", "full", or one of streampca's solvers.
+    tol, random_state
+        For the randomized solver, which iterates until it has converged.
+    copy, iterated_power
+        Accepted so that existing code runs. The input is never modified.
+
+    The fitted `model_` is the `PCAModel` behind the usual attributes.
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | None = None,
+        copy: bool = True,
+        whiten: bool = False,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = 0,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.copy = copy
+        self.whiten = whiten
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit on all of X, forgetting earlier batches."""
+        X = self._validated(X, reset=True, least=2)
+        solver = _SOLVERS[checked("svd_solver", choice(*_SOLVERS), self.svd_solver)]
+        if solver == "exact":
+            solver = "gram" if X.shape[0] < X.shape[1] else "covariance"
+        seed = (
+            0
+            if self.random_state is None
+            else check_random_state(self.random_state).randint(2**31 - 1)
+        )
+        self._statistics = None
+        return self._adopt(fit(X, **self._wanted(), solver=solver, tol=self.tol or None, seed=seed))
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Add a batch of any size. The result is that of one fit on all the batches."""
+        earlier = getattr(self, "_statistics", None)
+        if earlier is None and hasattr(self, "model_"):
+            warnings.warn("partial_fit starts afresh: fit keeps no running totals.", stacklevel=2)
+        batch = accumulate(self._validated(X, reset=earlier is None, least=1), precision="double")
+        statistics = batch if earlier is None else pooled(earlier, batch)
+        statistics._coverage = ()  # Batches have no labels to remember.
+        self._statistics, self.n_samples_seen_ = statistics, statistics.count
+        if statistics.count < 2:
+            return self
+        wanted = self._wanted()
+        if "n_components" in wanted and statistics.count < self.n_features_in_:
+            wanted["n_components"] = min(wanted["n_components"], statistics.count)
+        return self._adopt(fit(statistics, **wanted))
+
+    def transform(self, X: Any) -> Any:
+        """Return the scores of X: a Dask array for Dask input."""
+        check_is_fitted(self, "model_")
+        return self.model_.transform(self._validated(X, reset=False), whiten=self.whiten).data
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Return the data that scores stand for."""
+        check_is_fitted(self, "model_")
+        X = as_labelled(X)[0].data if _is_lazy(X) else check_array(X, dtype=_FLOATS)
+        if X.shape[1] != self.n_components_:
+            raise PlanError(
+                f"X has {X.shape[1]} columns, and the model {self.n_components_} modes."
+            )
+        scale = np.sqrt(self.explained_variance_).astype(X.dtype) if self.whiten else 1
+        return self.model_.inverse_transform(X * scale).data
+
+    def get_covariance(self) -> Any:
+        """Return the covariance of the probabilistic PCA model (Tipping and Bishop, 1999)."""
+        check_is_fitted(self, "model_")
+        excess = np.maximum(self.explained_variance_ - self.noise_variance_, 0)
+        identity = np.eye(self.n_features_in_)
+        return (self.components_.T * excess) @ self.components_ + self.noise_variance_ * identity
+
+    def get_precision(self) -> Any:
+        """Return the inverse of `get_covariance`."""
+        return np.linalg.inv(self.get_covariance())
+
+    def score_samples(self, X: Any) -> Any:
+        """Return the log-likelihood of each sample under the probabilistic PCA model."""
+        precision = self.get_precision()
+        X = self._validated(X, reset=False)
+        anomalies = (X.toarray() if scipy.sparse.issparse(X) else X) - self.mean_
+        distance = (anomalies * (anomalies @ precision)).sum(axis=1)
+        constant = self.n_features_in_ * np.log(2 * np.pi) - np.linalg.slogdet(precision)[1]
+        return -(distance + constant) / 2
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return the mean log-likelihood of the samples."""
+        return float(self.score_samples(X).mean())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    def _validated(self, X: Any, *, reset: bool, least: int = 1) -> Any:
+        if not _is_lazy(X):
+            return validate_data(
+                self, X, reset=reset, dtype=_FLOATS, accept_sparse="csr", ensure_min_samples=least
+            )
+        if X.ndim != 2:
+            raise PlanError(f"X must be samples × features, not {X.ndim}-dimensional.")
+        header = (
+            np.empty((0, X.shape[1]))
+            if isinstance(X, da.Array)
+            else pd.DataFrame(columns=X.columns)
+        )
+        validate_data(self, header, reset=reset, skip_check_array=True)
+        return as_labelled(X)[0].data
+
+    def _wanted(self) -> dict[str, Any]:
+        k = self.n_components
+        if k is None or isinstance(k, numbers.Integral):
+            return {} if k is None else {"n_components": checked("n_components", integer(1), k)}
+        return {"variance_fraction": checked("n_components", fraction, k)}
+
+    def _adopt(self, model: PCAModel) -> Self:
+        mean, variance = model.mean.values, model.explained_variance.values
+        if np.isnan(mean).any():
+            raise MissingDataError(f"Column {np.isnan(mean).argmax()} of X is all NaN. Drop it.")
+        self.model_, self.mean_, self.explained_variance_ = model, mean, variance
+        self.components_ = model.components.values
+        self.explained_variance_ratio_ = model.explained_variance_ratio.values
+        self.n_samples_, self.n_components_, self.n_features_ = (
+            model.n_samples,
+            len(variance),
+            len(mean),
+        )
+        self.singular_values_ = np.sqrt(variance * (model.n_samples - 1))
+        rest = min(model.n_samples, len(mean)) - len(variance)
+        self.noise_variance_ = max(model.total_variance - variance.sum(), 0) / rest if rest else 0.0
+        return self
+
+
+def _is_lazy(X: Any) -> bool:
+    return dask.is_dask_collection(X) and not hasattr(X, "coords")
