@@ -138,7 +138,8 @@ def accumulate(
     with in_labels(job.about.grid, features):
         moments = exact.accumulate(passes, Scaling(), missing, solver == "svd")
     moments = moments.reorder(np.argsort(features))
-    fingerprint = f"{moments.n_rows}-{zlib.crc32(moments.mean.tobytes())}-{zlib.crc32(moments.spread.tobytes())}"
+    checksum = zlib.crc32(moments.spread.tobytes(), zlib.crc32(moments.origin.tobytes()))
+    fingerprint = f"{moments.n_rows}-{checksum}"
     return Statistics(moments, job.with_facts(), (Coverage.of(job.table, fingerprint),))
 
 

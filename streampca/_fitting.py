@@ -1,6 +1,7 @@
 """Run a solver, and turn its answer into a model."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from streampca._core import eigen
 from streampca._core.arrays import Floats, Ints
 from streampca._core.baseline import Scaling
-from streampca._core.modes import Request
+from streampca._core.modes import Modes, Request
 from streampca._engine import exact, scheduler
 from streampca._engine.randomized import Iteration, by_krylov
-from streampca._engine.survey import Solution, require_samples
+from streampca._engine.survey import Solution, Tally, require_samples
 from streampca._errors import ConvergenceWarning, PlanError, listing
 from streampca._job import Job, mixed_units_warning
 from streampca._labels.faults import in_labels, worst_features
@@ -95,6 +96,7 @@ def _model(
     if (np.diff(features) < 0).any():
         order = np.argsort(features)
         modes, tally = modes.take(order), tally._replace(present=tally.present[order])
+    modes, about = _without_empty_groups(modes, about)
     signs = eigen.signs(modes.components, about.grid.canonical_order())[:, None]
     for maps in (modes.components, modes.patterns):
         maps *= signs
@@ -102,24 +104,44 @@ def _model(
     doubts = _doubts(solution, options, plan, about)
     for text in doubts:
         warnings.warn(text, ConvergenceWarning, stacklevel=4)
-    n_dropped = tally.n_rows - modes.n_samples
-    if n_dropped:
-        notes.append(
-            f"Dropped {n_dropped:,} of {tally.n_rows:,} samples for their gaps. The worst "
-            f"features: {worst_features(about.grid, tally.present, tally.n_rows)}."
-        )
-        warnings.warn(notes[-1], stacklevel=4)
+    remarks = list(_remarks(modes, tally, about, options))
+    for text in remarks:
+        warnings.warn(text, stacklevel=4)
     n_gaps = int((tally.n_rows - tally.present[tally.present > 0]).sum())
     facts = {
         "solver": plan.solver,
         "reads": reads,
         "variances": [*modes.variance.tolist(), *modes.following],
         "empty_samples": max(about.facts["n_offered"] - tally.n_rows, 0),
-        "dropped_samples": n_dropped,
+        "dropped_samples": tally.n_rows - modes.n_samples,
         "filled_values": n_gaps if about.options["missing"] == "fill_mean" else 0,
-        "warnings": notes + doubts,
+        "warnings": notes + remarks + doubts,
     }
     return PCAModel(modes, replace(about, facts=facts))
+
+
+def _without_empty_groups(modes: Modes, about: Provenance) -> tuple[Modes, Provenance]:
+    """A group whose samples were all left out has no mean, so the model has not seen it."""
+    groups, counts = about.design.groups, modes.group_counts
+    if groups is None or counts is None or counts.all():
+        return modes, about
+    baseline = modes.baseline._replace(mean=modes.baseline.mean[counts > 0])
+    design = replace(about.design, groups=groups[counts > 0])
+    return modes._replace(baseline=baseline), replace(about, design=design)
+
+
+def _remarks(modes: Modes, tally: Tally, about: Provenance, options: FitOptions) -> Iterator[str]:
+    if n_dropped := tally.n_rows - modes.n_samples:
+        yield (
+            f"Dropped {n_dropped:,} of {tally.n_rows:,} samples for their gaps. The worst "
+            f"features: {worst_features(about.grid, tally.present, tally.n_rows)}."
+        )
+    k = len(modes.variance)
+    if options.variance_fraction is None and k < (options.n_components or 0):
+        yield (
+            f"n_components={options.n_components} is more modes than exist once the samples and "
+            f"features with no values are left out. The model has all {k}."
+        )
 
 
 def _doubts(solution: Solution, options: FitOptions, plan: Plan, about: Provenance) -> list[str]:

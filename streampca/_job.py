@@ -39,16 +39,18 @@ class Job:
         self.table = table = as_table(data, options)
         grid = Grid.of(table)
         design, self._labels = Design.of(table, options.groupby, options.detrend)
-        source = table.source and without_secrets(table.source)
+        parts = [part._replace(array=guarded(part.array)) for part in table.parts()]
+        self._inputs = Inputs((part.array for part in parts), table.source)
+        source = without_secrets(table.source or ", ".join(self._inputs.names[:3])) or None
         summary = options.summary() | {"groupby": design.groupby}
         self.about = Provenance(grid, design, summary, source)
         self.weights = feature_weights(options.feature_weights, grid, table.holder)
         self._resources = scheduler.resources(options.memory_limit)
-        self._lay_out([part._replace(array=guarded(part.array)) for part in table.parts()])
+        self._lay_out(parts)
 
     def passes(self, checkpoint: Location | None, progress: bool | None) -> Passes:
         """Make sure that the job can run, and return its passes. None has started."""
-        inputs = Inputs((part.array for part in self.matrix.parts), self.table.source)
+        inputs = self._inputs
         scheduler.check_workers(inputs.local_paths, needs_gpu=self.options.device == "gpu")
         if self.plan._strategy is None:
             parts = self.matrix.parts

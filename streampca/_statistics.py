@@ -44,6 +44,7 @@ class Statistics:
     def mean(self) -> Labelled:
         """The mean of each feature; with `groupby`, of each group."""
         groups, mean = self._about.group_coord(), self._moments.finish()[0].baseline.mean
+        mean = np.where(self._moments.count[:, None] > 0, mean, np.nan)
         return self._about.grid.wrap(mean if groups else mean[0], "mean", groups, has_units=True)
 
     def covariance(self, ddof: int = 1) -> xr.DataArray:
@@ -78,7 +79,8 @@ class Statistics:
         others = xr.Dataset(
             {
                 "count": ("group", moments.count),
-                "group_mean": (("group", "column"), moments.mean),
+                "origin": (("group", "column"), moments.origin),
+                "offset": (("group", "column"), moments.offset),
                 "root" if moments.is_root else "scatter": (("row", "column"), moments.spread),
                 "n_rows": moments.n_rows,
                 "coverage": (("run", "end"), np.concatenate([np.zeros((0, 2), np.int64), *runs])),
@@ -109,7 +111,8 @@ def statistics_from_dataset(dataset: xr.Dataset) -> Statistics:
         arrays["present"],
         int(dataset["n_rows"]),
         dataset["count"].values,
-        dataset["group_mean"].values,
+        dataset["origin"].values,
+        dataset["offset"].values,
         dataset["root" if is_root else "scatter"].values,
         is_root,
     )

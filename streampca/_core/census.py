@@ -81,16 +81,18 @@ def _from_fit(centred: Centred, coverage: Coverage, n_groups: int) -> Census:
 
     squares = np.zeros(len(seen))
     squares[seen] = to_host(column_sums(centred.residuals * centred.residuals))[0]
-    census = Census(by_group(centred.count[:, None]), by_group(centred.mean), squares)  # type: ignore[arg-type]
-    if centred.time_mean is None or centred.slope is None:
+    census = Census(
+        by_group(centred.count[:, None]), by_group(centred.origin + centred.offset), squares
+    )  # type: ignore[arg-type]
+    if (trend := centred.trend) is None:
         return census
     slope = np.zeros(len(seen))
-    slope[seen] = centred.slope
+    slope[seen] = trend.slope
     return census._replace(
-        squares=squares + centred.time_squares * slope**2,
-        time_mean=by_group(centred.time_mean[:, None]),
-        time_squares=centred.time_squares * seen,
-        cross=centred.time_squares * slope,
+        squares=squares + trend.squares * slope**2,
+        time_mean=by_group((trend.origin + trend.offset)[:, None]),
+        time_squares=trend.squares * seen,
+        cross=trend.squares * slope,
     )
 
 

@@ -25,17 +25,24 @@ _FLOAT32_RANGE = (1e-15, 1e12)
 _FLOAT64_LARGEST = 1e140
 
 
+class Trend(NamedTuple):
+    """A slab's times, and the slope of each feature against them."""
+
+    origin: Floats  # (g,) the time of each group's first row
+    offset: Floats  # (g,) its mean time, less that
+    squares: float  # Scatter of time about its group means.
+    slope: Floats  # (n,)
+
+
 class Centred(NamedTuple):
     """The least-squares fit of group means and one slope to a complete slab."""
 
     residuals: Block  # (rows, n). A new array, which the caller may modify.
     groups: Ints  # (g,) the groups that occur
     count: Ints  # (g,)
-    mean: Floats  # (g, n)
-    deviation: Floats  # (g, n) mean less first row: a free gauge of the data's scale
-    time_mean: Floats | None = None  # (g,)
-    time_squares: float = 0.0  # Scatter of time about its group means.
-    slope: Floats | None = None  # (n,)
+    origin: Floats  # (g, n) each group's first row
+    offset: Floats  # (g, n) its mean, less that: a free gauge of the data's scale
+    trend: Trend | None = None
 
 
 class Coverage(NamedTuple):
@@ -95,9 +102,8 @@ def centre(values: Block, labels: RowLabels) -> Centred:
     offset = column_sums(residuals) / n_rows
     xp = namespace(values)
     residuals = minus_row(residuals, xp.astype(offset, values.dtype), in_place=True)
-    deviation = to_host(offset)
-    mean = to_host(first) + deviation
-    return Centred(residuals, np.array([0]), np.array([n_rows]), mean, deviation)
+    origin = to_host(first).astype(np.float64)
+    return Centred(residuals, np.array([0]), np.array([n_rows]), origin, to_host(offset))
 
 
 def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
@@ -110,12 +116,11 @@ def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
     design = np.zeros((n_groups + (labels.time is not None), n_rows))
     design[member, np.arange(n_rows)] = 1
     norms = count.astype(float)
-    time_mean, time_squares = None, 0.0
     if labels.time is not None:
         time = labels.time - labels.time[firsts][member]
         time_offset = np.bincount(member, time) / count
         time -= time_offset[member]
-        time_mean, time_squares = labels.time[firsts] + time_offset, float(time @ time)
+        time_squares = float(time @ time)
         design[-1] = time / (np.sqrt(time_squares) or 1)
         norms = np.append(norms, 1)
 
@@ -126,10 +131,12 @@ def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
     residuals -= regressors.T @ coefficients
 
     fitted = to_host(coefficients).astype(np.float64)
-    slope = None if labels.time is None else fitted[-1] / (np.sqrt(time_squares) or 1)
-    deviation = fitted[:n_groups]
-    mean = to_host(first) + deviation
-    return Centred(residuals, groups, count, mean, deviation, time_mean, time_squares, slope)
+    trend = None
+    if labels.time is not None:
+        slope = fitted[-1] / (np.sqrt(time_squares) or 1)
+        trend = Trend(labels.time[firsts], time_offset, time_squares, slope)
+    origin = to_host(first).astype(np.float64)
+    return Centred(residuals, groups, count, origin, fitted[:n_groups], trend)
 
 
 def refuse_infinity(values: Block, first_feature: int) -> None:
@@ -141,9 +148,11 @@ def refuse_infinity(values: Block, first_feature: int) -> None:
 
 def _is_in_range(centred: Centred) -> bool:
     """Whether the residuals are finite, and their precision can square them."""
-    size = np.abs(centred.deviation)
+    size = np.abs(centred.offset)
     if centred.residuals.dtype == namespace(centred.residuals).float64:
-        return bool(size.max() < _FLOAT64_LARGEST and np.abs(centred.mean).max() < _FLOAT64_LARGEST)
+        return bool(
+            size.max() < _FLOAT64_LARGEST and np.abs(centred.origin).max() < _FLOAT64_LARGEST
+        )
     smallest, largest = _FLOAT32_RANGE
     return bool(size.max() < largest and size.min(where=size > 0, initial=1) > smallest)
 

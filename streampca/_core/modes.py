@@ -39,6 +39,7 @@ class Modes(NamedTuple):
     n_samples: int
     residual: Floats | None = None  # (k,) from the randomized solver
     following: tuple[float, ...] = ()  # The variance of mode k + 1, if known.
+    group_counts: Ints | None = None  # Samples fitted in each group.
 
     def select(self, modes: slice | Ints) -> "Modes":
         return self._replace(
@@ -152,6 +153,7 @@ class Features:
             total,
             self.n_samples,
             following=tuple(max(value, 0) * gain / divisor for value in pairs.following),
+            group_counts=summary.count,
         ), blurred
 
     def _without_noise(self, pairs: Eigenpairs) -> tuple[Floats, int]:

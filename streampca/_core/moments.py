@@ -1,6 +1,5 @@
 """The mergeable state of the one-read solvers: counts, means, and a scatter or its root."""
 
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,20 +14,59 @@ from streampca._core.sparse import sparse_scatter
 _PENDING_ROWS = 256  # Correction rows gathered before one product absorbs them.
 
 
+class Means(NamedTuple):
+    """Group means, each held as a sample of the group plus an offset from it.
+
+    Their differences then keep every digit, however far the data lies from zero.
+    """
+
+    count: Ints  # (groups,)
+    origin: Floats  # (groups, w)
+    offset: Floats  # (groups, w)
+
+    @classmethod
+    def empty(cls, n_groups: int, width: int) -> "Means":
+        return cls(np.zeros(n_groups, np.int64), *np.zeros((2, n_groups, width)))
+
+    def pool(self, other: "Means") -> "tuple[Means, Floats]":
+        """Return the pooled means, and rows B with BᵀB the scatter between the sides.
+
+        This is Chan et al. (1979). Only differences of means are squared.
+        """
+        count = self.count + other.count
+        share = other.count / np.maximum(count, 1)
+        origin = np.where(self.count[:, None] > 0, self.origin, other.origin)
+        shift = (other.origin - origin) + (other.offset - self.offset)
+        weight = np.sqrt(self.count * share)
+        pooled = Means(count, origin, self.offset + share[:, None] * shift)
+        return pooled, (weight[:, None] * shift)[weight > 0]
+
+    def take(self, groups: Ints) -> "Means":
+        return Means(self.count[groups], self.origin[groups], self.offset[groups])
+
+    def put(self, groups: Ints, other: "Means") -> None:
+        self.count[groups], self.origin[groups], self.offset[groups] = other
+
+
 class Moments(NamedTuple):
     """The moments of the samples that have every feature seen so far.
 
-    The w columns of `mean` and `spread` are time, if there is a trend, then the features
+    The w columns of the means and of `spread` are time, if there is a trend, then the features
     that have been seen. `spread` is the scatter S about the group means, or, if `is_root`,
     an R with RᵀR = S.
     """
 
     present: Ints  # (n,) samples with a value, complete or not
     n_rows: int  # samples with any value
-    count: Ints  # (groups,) complete samples
-    mean: Floats  # (groups, w)
+    count: Ints  # These three are the `Means` of the complete samples.
+    origin: Floats
+    offset: Floats
     spread: Floats  # (w, w); a root may have fewer rows
     is_root: bool
+
+    @property
+    def means(self) -> Means:
+        return Means(self.count, self.origin, self.offset)
 
     @property
     def seen(self) -> Mask:
@@ -36,7 +74,7 @@ class Moments(NamedTuple):
 
     @property
     def has_trend(self) -> bool:
-        return self.mean.shape[1] > np.count_nonzero(self.present)
+        return self.origin.shape[1] > int(np.count_nonzero(self.present))
 
     def merge(self, other: "Moments") -> "Moments":
         """Return the moments of two disjoint sets of samples. Neither is modified."""
@@ -47,30 +85,31 @@ class Moments(NamedTuple):
             return _empty(present, n_rows, len(self.count), self.has_trend, self.is_root)
         if len(whole) == 1:
             return whole[0]._replace(present=present, n_rows=n_rows)
-        mean, between = pool_means(self.count, self.mean, other.count, other.mean)
+        means, between = self.means.pool(other.means)
         if self.is_root:
             spread = qr(np.concatenate([self.spread, other.spread, between]))
         else:
             spread = np.dot(between.T.copy(), between)  # The copy picks gemm, quicker if thin.
             spread += self.spread
             spread += other.spread
-        return Moments(present, n_rows, self.count + other.count, mean, spread, self.is_root)
+        return Moments(present, n_rows, *means, spread, self.is_root)
 
     def reorder(self, features: Ints) -> "Moments":
         """Return the moments with feature i taken from position `features[i]`."""
+        if (np.diff(features) > 0).all():
+            return self
         column = np.cumsum(self.seen) - 1 + self.has_trend
         order = np.concatenate([[0] * self.has_trend, column[features[self.seen[features]]]])
         order = order.astype(np.int64)
         spread = self.spread[:, order] if self.is_root else self.spread[np.ix_(order, order)]
-        return self._replace(
-            present=self.present[features], mean=self.mean[:, order], spread=spread
-        )
+        means = Means(self.count, self.origin[:, order], self.offset[:, order])
+        return Moments(self.present[features], self.n_rows, *means, spread, self.is_root)
 
     def regroup(self, positions: Ints, n_groups: int) -> "Moments":
         """Return the moments with their groups placed among a larger set."""
-        count, mean = np.zeros(n_groups, np.int64), np.zeros((n_groups, self.mean.shape[1]))
-        count[positions], mean[positions] = self.count, self.mean
-        return self._replace(count=count, mean=mean)
+        means = Means.empty(n_groups, self.origin.shape[1])
+        means.put(positions, self.means)
+        return Moments(self.present, self.n_rows, *means, self.spread, self.is_root)
 
     def finish(self) -> tuple[Summary, Floats]:
         """Return the baseline, and the spread of the seen features about it."""
@@ -83,11 +122,12 @@ class Moments(NamedTuple):
         spread, t = self.spread, int(self.has_trend)
         squares = np.einsum("ij,ij->j", spread, spread) if self.is_root else spread.diagonal()
         count = self.count[:, None] * self.seen
-        mean = widen(self.mean[:, t:])
+        means = self.origin + self.offset
+        mean = widen(means[:, t:])
         if not self.has_trend:
             return summarise(count, mean, widen(squares)), spread
         cross = spread[0, 0] * spread[0, 1:] if self.is_root else spread[0, 1:]
-        trend = (self.mean[:, :1], squares[:1], widen(cross))
+        trend = (means[:, :1], squares[:1], widen(cross))
         summary = summarise(count, mean, widen(squares[1:]), trend)
         if self.is_root:  # Time comes first, so the QR has already regressed it out.
             rest = spread[int(squares[0] > 0) :, 1:]
@@ -96,24 +136,10 @@ class Moments(NamedTuple):
         return summary, spread[1:, 1:] - np.outer(cross / (squares[0] or 1), cross)
 
 
-def pool_means(
-    count_a: Ints, mean_a: Floats, count_b: Ints, mean_b: Floats
-) -> tuple[Floats, Floats]:
-    """Return pooled group means, and rows B with BᵀB the scatter between the sides.
-
-    This is Chan et al. (1979). Only differences of means are squared, never an offset.
-    """
-    share = count_b / np.maximum(count_a + count_b, 1)
-    shift = mean_b - mean_a
-    weight = np.sqrt(count_a * share)
-    return mean_a + share[:, None] * shift, (weight[:, None] * shift)[weight > 0]
-
-
 def _empty(present: Ints, n_rows: int, n_groups: int, has_trend: bool, is_root: bool) -> Moments:
     width = int(np.count_nonzero(present)) + has_trend
     spread = np.zeros((0 if is_root else width, width))
-    count, mean = np.zeros(n_groups, np.int64), np.zeros((n_groups, width))
-    return Moments(present, n_rows, count, mean, spread, is_root)
+    return Moments(present, n_rows, *Means.empty(n_groups, width), spread, is_root)
 
 
 class Accumulator:
@@ -153,13 +179,14 @@ class Accumulator:
 
     def _add_baseline(self, centred: Centred) -> None:
         """Pool the slab's means, and queue the rows that put back what centring took out."""
-        count, mean, groups = self._state.count, self._state.mean, centred.groups
-        slab_mean = centred.mean
-        if centred.time_mean is not None and centred.slope is not None:
-            slab_mean = np.column_stack([centred.time_mean, slab_mean])
-            self._pending.append(np.sqrt(centred.time_squares) * np.append(1, centred.slope)[None])
-        mean[groups], between = pool_means(count[groups], mean[groups], centred.count, slab_mean)
-        count[groups] += centred.count
+        origin, offset = centred.origin, centred.offset
+        if (trend := centred.trend) is not None:
+            origin = np.column_stack([trend.origin, origin])
+            offset = np.column_stack([trend.offset, offset])
+            self._pending.append(np.sqrt(trend.squares) * np.append(1, trend.slope)[None])
+        means = self._state.means
+        pooled, between = means.take(centred.groups).pool(Means(centred.count, origin, offset))
+        means.put(centred.groups, pooled)
         self._pending.append(between)
 
     def _add_scatter(self, scatter: Block) -> None:
@@ -182,7 +209,3 @@ class Accumulator:
             rows = like(np.concatenate(self._pending), self._spread)
             self._spread += rows.T @ rows
         self._pending = []
-
-
-def merge_all(parts: list[Moments]) -> Moments:
-    return reduce(Moments.merge, parts)

@@ -30,13 +30,14 @@ def sparse_scatter(slab: Slab) -> tuple[Coverage, Centred, Floats] | None:
     scatter = (block.T.tocsr() @ block).toarray()
     scatter -= np.outer(n_rows * mean, mean)
 
+    origin = np.zeros(n_columns)
     full = np.flatnonzero(np.bincount(block.indices, minlength=n_columns) * 2 > n_rows)
     if len(full):
         values = block[:, full].toarray()
         residuals = values - values[0]
         offset = residuals.mean(axis=0)
         residuals -= offset
-        mean[full] = values[0] + offset
+        origin[full], mean[full] = values[0], offset
         cross = block.T @ residuals
         cross[full] = residuals.T @ residuals
         scatter[:, full], scatter[full] = cross, cross.T
@@ -44,6 +45,6 @@ def sparse_scatter(slab: Slab) -> tuple[Coverage, Centred, Floats] | None:
     coverage = Coverage(np.full(n_columns, n_rows), n_rows, np.array([n_columns]))
     return (
         coverage,
-        Centred(None, np.array([0]), np.array([n_rows]), mean[None], mean[None]),
+        Centred(None, np.array([0]), np.array([n_rows]), origin[None], mean[None]),
         scatter,
     )

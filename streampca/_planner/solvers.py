@@ -113,7 +113,7 @@ def _moments(solver: str, job: Job, effort: Effort) -> Candidate:
     problem = job.problem
     n = problem.shape[1]
     matrix = 8 * n * n
-    state = matrix + 8 * n * problem.n_groups
+    state = matrix + 16 * n * problem.n_groups
     if solver == "svd":
         work = Work("rows", min(4 * n, 8192), 8 * n, state, scratch=4 * matrix, slab_copies=5)
         driver = 7 * matrix + 16 * n * job.k

@@ -156,15 +156,13 @@ def _axis_and_key(files: list[Opened]) -> tuple[str, str | None]:
         if dims:  # Every file holds the same placeholder.
             return str(dims[0]), None
     timelike = [dim for dim in lead if dim.lower().startswith("time") or dim in ("t", "step")]
-    if (
-        timelike
-        or (lead[:1]
+    if timelike or (
+        lead[:1]
         and (
             lead[0] in _ROW_DIMS
             or lead[0] not in first.coords
-            or (len(lead) == 2
-            and "feature" in lead)
-        ))
+            or (len(lead) == 2 and "feature" in lead)
+        )
     ):
         dim = (timelike or lead)[0]
         is_key = dim in shared and first.coords[dim].dtype.kind in "fiu" and moves(dim)
@@ -182,10 +180,8 @@ def _axis_and_key(files: list[Opened]) -> tuple[str, str | None]:
 
 def _is_spatial(coord: xr.Variable, name: str) -> bool:
     return (
-        (name.lower().startswith(("lat", "lon", "x", "y"))
-        and name != "year")
-        or "degree" in str(coord.attrs.get("units"))
-    )
+        name.lower().startswith(("lat", "lon", "x", "y")) and name != "year"
+    ) or "degree" in str(coord.attrs.get("units"))
 
 
 def _in_order(files: list[Opened], key: str) -> list[Opened]:

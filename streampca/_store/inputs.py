@@ -1,11 +1,14 @@
 """Find the stores behind a Dask array: to read them with care, and to know when they change."""
 
-import copy
 import gc
+import io
+import os
+import pickle
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import dask.array as da
 import zarr
 from dask.base import tokenize
@@ -35,12 +38,26 @@ def _inside(origin: Any, kinds: type | tuple[type, ...]) -> list[Any]:
 
 def guarded(array: da.Array) -> da.Array:
     """Return the same array, reading every zarr array behind it through a `CheckedArray`."""
+    return with_origins(array, _with_checked_arrays)
 
-    def guard(origin: Any) -> Any:
-        swaps = {id(each): CheckedArray(each) for each in _inside(origin, zarr.Array)}
-        return copy.deepcopy(origin, swaps) if swaps else origin
 
-    return with_origins(array, guard)
+def _with_checked_arrays(origin: Any) -> Any:
+    """Copy the wrappers in memory, swapping the arrays. xarray cuts `copy.deepcopy` short."""
+    swaps = {id(each): CheckedArray(each) for each in _inside(origin, zarr.Array)}
+    if not swaps:
+        return origin
+
+    class Packer(cloudpickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            return id(item) if id(item) in swaps else None
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> CheckedArray:
+            return swaps[key]
+
+    buffer = io.BytesIO()
+    Packer(buffer).dump(origin)
+    return Unpacker(io.BytesIO(buffer.getvalue())).load()
 
 
 class Inputs:
@@ -50,6 +67,10 @@ class Inputs:
         behind = [origin for array in arrays for origin in origins(array).values()]
         self._arrays = {each.where: each for each in _inside(behind, CheckedArray)}
         files = {file for each in _inside(behind, Source) for file in each.files}
+        # xarray holds the name of a netCDF file among the arguments that reopen it.
+        files |= {
+            text for text in _inside(behind, str) if os.path.isabs(text) and os.path.isfile(text)
+        }  # noqa: PTH
         self._files = sorted(files | ({source} if source else set()))
 
     @property

@@ -1,0 +1,57 @@
+import os
+
+import dask
+import pytest
+from hypothesis import settings
+
+# No test may reach for real credentials or an instance's metadata service.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummysecret", AWS_EC2_METADATA_DISABLED="true"
+)
+os.environ.setdefault("MPLBACKEND", "agg")
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.register_profile("thorough", max_examples=500, deadline=None, database=None)
+settings.load_profile("quick")
+pytest.register_assert_rewrite("helpers")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from distributed import LocalCluster
+
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0", host="127.0.0.1"
+    ) as started:
+        yield started
+
+
+@pytest.fixture
+def client(cluster):
+    from distributed import Client
+
+    with Client(cluster) as connected:
+        connected.wait_for_workers(2)
+        yield connected
+
+
+@pytest.fixture
+def short_segments():
+    with dask.config.set({"streampca.segment-tasks": 2}):
+        yield
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run the command line in this process, in an empty folder. Return what it printed."""
+    from streampca._cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        found = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return run

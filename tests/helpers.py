@@ -1,0 +1,102 @@
+"""Independent answers, and data with a known structure."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+from zarr.storage import LocalStore, WrapperStore
+
+ROOT = Path(__file__).parents[1]
+SOLVERS = ["covariance", "svd", "gram", "randomized"]
+
+
+def real_file(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data file {name} is not in ../shared/data")
+    return path
+
+
+def decaying(m, n, seed=0, power=1.0, offset=0.0, dtype=float):
+    """Samples whose j-th mode has a variance near j ** -power."""
+    rng = np.random.default_rng(seed)
+    rank = min(m, n)
+    left = np.linalg.qr(rng.standard_normal((m, rank)))[0] * np.sqrt(m)
+    right = np.linalg.qr(rng.standard_normal((n, rank)))[0]
+    return (left * np.arange(1, rank + 1) ** (-power / 2) @ right.T + offset).astype(dtype)
+
+
+def svd_pca(x, ddof=1, standardize=False, weights=1.0):
+    """Variances, components and scores by NumPy's SVD in float64."""
+    z = np.asarray(x, float)
+    z = z - z[0]
+    z -= z.mean(axis=0)
+    if standardize:
+        deviation = z.std(axis=0, ddof=ddof)
+        z /= np.where(deviation > 0, deviation, 1)
+    u, s, vt = np.linalg.svd(z * np.sqrt(weights), full_matrices=False)
+    return s**2 / (len(z) - ddof), vt, u * s
+
+
+def live(x):
+    """The samples × features matrix, less the rows and columns that have no value."""
+    x = np.asarray(x, float).reshape(len(x), -1)
+    return x[~np.isnan(x).all(axis=1)][:, ~np.isnan(x).all(axis=0)]
+
+
+def assert_variances(model, expected, tol=1e-12):
+    found = model.explained_variance.values
+    assert_allclose(found, expected[: len(found)], rtol=0, atol=tol * expected[0])
+
+
+def assert_up_to_sign(found, expected, atol):
+    """Compare modes that lie along the first axis."""
+    found, expected = (np.reshape(np.asarray(x), (len(x), -1)) for x in (found, expected))
+    signs = np.sign(np.nansum(found * expected, axis=1, keepdims=True))
+    assert_allclose(found * signs, expected, rtol=0, atol=atol)
+
+
+def field(m=48, seed=0, shape=(5, 6), name="sst", dtype=float):
+    """Monthly maps in kelvin, with two land cells."""
+    values = decaying(m, shape[0] * shape[1], seed, offset=280, dtype=dtype).reshape(m, *shape)
+    values[:, 1, 2] = values[:, 0, 0] = np.nan
+    coords = {
+        "time": pd.date_range("2000-01-01", periods=m, freq="MS"),
+        "lat": ("lat", np.linspace(-60, 70, shape[0]), {"units": "degrees_north"}),
+        "lon": np.linspace(0.1, 300.1, shape[1]),
+    }
+    return xr.DataArray(values, coords, ("time", "lat", "lon"), name, {"units": "K"})
+
+
+def to_zarr(data, path, **chunks):
+    data.chunk(chunks).to_zarr(path, consolidated=False)
+    return path
+
+
+def command(*arguments, **settings):
+    """Run the command line in its own process, as a user does."""
+    words = [sys.executable, "-m", "streampca", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=240, **settings)
+
+
+class CountingStore(WrapperStore):
+    """Records the reads of one variable's chunks, and can fail after a number of them."""
+
+    def __init__(self, path, variable="x"):
+        super().__init__(path if isinstance(path, LocalStore) else LocalStore(path, read_only=True))
+        self.prefix, self.reads, self.failure = f"{variable}/c/", [], None
+
+    def __dask_tokenize__(self):
+        return str(self._store)
+
+    async def get(self, key, prototype, byte_range=None):
+        if key.startswith(self.prefix):
+            if self.failure and (error := self.failure(len(self.reads))):
+                raise error
+            self.reads.append(key)
+        return await super().get(key, prototype, byte_range)

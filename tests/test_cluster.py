@@ -1,0 +1,107 @@
+"""Worker processes: what they must have, and what happens when they or the driver stop."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import dask.array as da
+import psutil
+import pytest
+import xarray as xr
+import zarr
+from distributed import Client, LocalCluster
+from helpers import assert_variances, decaying, field, svd_pca, to_zarr
+from numpy.testing import assert_allclose
+
+from streampca import StreamPCAError, fit, open_data, write
+
+
+def test_a_killed_worker_changes_no_bit(client, tmp_path):
+    flag = tmp_path / "kill"
+
+    def sometimes_die(block, block_id):
+        if block_id[0] == 11 and flag.exists():
+            flag.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return block
+
+    x = decaying(20_000, 40, offset=280, dtype="f4")
+    data = da.from_array(x, (1000, 40)).map_blocks(sometimes_die, meta=x[:0])
+    clean = fit(data, n_components=5)
+    flag.touch()
+    xr.testing.assert_equal(fit(data, n_components=5).to_dataset(), clean.to_dataset())
+    assert not flag.exists()
+
+
+def test_relative_paths_work_on_workers_with_another_folder(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = decaying(50, 4)
+    array = zarr.create_array("x.zarr", data=x, chunks=(10, 4))
+    for data in (array, da.from_zarr("x.zarr") + 0, open_data("x.zarr")):
+        model = fit(data)
+        assert_variances(model, svd_pca(x)[0])
+        write(model.reconstruct(data), "out.zarr", overwrite=True)
+        assert_allclose(open_data("out.zarr"), x, atol=1e-12)
+
+
+def test_a_store_that_workers_cannot_see_is_never_read_as_fill(client, tmp_path):
+    data = xr.open_zarr(to_zarr(field(), tmp_path / "data.zarr", time=9), consolidated=False)
+    model = fit(data, sample_dims="time", n_components=2)
+    scores = model.transform(data)
+    (tmp_path / "data.zarr").rename(tmp_path / "elsewhere")
+    with pytest.raises(StreamPCAError, match="worker at tcp.*cannot see.*data.zarr"):
+        fit(data, sample_dims="time")
+    with pytest.raises(StreamPCAError, match="cannot see"):
+        scores.compute()
+
+
+def test_workers_without_streampca_are_refused():
+    def forget():
+        sys.modules["streampca"] = sys.modules["streampca._version"] = None
+
+    with (
+        LocalCluster(n_workers=1, dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster) as client,
+    ):
+        client.run(forget)
+        with pytest.raises(StreamPCAError, match="no streampca at tcp"):
+            fit(decaying(9, 3))
+
+
+def test_an_unreachable_scheduler_is_named(cli):
+    to_zarr(field(), "data.zarr")
+    with socket.socket() as reserved:  # Bound and not listening, so that it refuses.
+        reserved.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+        assert address in cli("fit", "data.zarr", "model", "--scheduler", address, status=2).err
+    assert (
+        "absent.json"
+        in cli("fit", "data.zarr", "model", "--scheduler-file", "absent.json", status=2).err
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_closes_the_workers_we_started(number, tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", shape=(10**9, 64), chunks=(10**5, 64), dtype="f4")
+    words = ["fit", "x.zarr", "model", "--workers", "2", "--absent-chunks", "ignore"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "streampca", *words],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as driver:
+        printed = b""
+        while b"covariance" not in printed and driver.poll() is None:
+            printed += driver.stderr.read1()
+        time.sleep(1)
+        children = psutil.Process(driver.pid).children(recursive=True)
+        driver.send_signal(number)
+        printed += driver.communicate(timeout=60)[1]
+    assert driver.returncode == 128 + number and b"Traceback" not in printed
+    assert len(children) >= 2
+    psutil.wait_procs(children, timeout=5)
+    assert not [child for child in children if child.is_running() and child.status() != "zombie"]
+    assert [path.name for path in tmp_path.iterdir()] == ["x.zarr"]

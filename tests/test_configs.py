@@ -1,0 +1,144 @@
+"""Configs as shipped, and as users type them."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, assert_variances, field, live, svd_pca, to_zarr
+
+from streampca import PlanError, load, open_data
+from streampca._cli.cluster import job_settings
+from streampca._cli.config import read_config
+from streampca._cli.settings import Cluster, Settings
+
+PLAIN = "input: data.zarr\nmodel: model.zarr\nsample_dims: [time]\ntol: 0.000001\nmemory_limit: 8000000000\n"
+needs_slurm = pytest.mark.skipif(
+    "STREAMPCA_TEST_SLURM" not in os.environ, reason="run under scripts/with-slurm.sh"
+)
+
+
+@pytest.fixture
+def expected(cli):
+    """Lay out the shipped configs and the demo's data, as in a checkout."""
+    shutil.copytree(ROOT / "configs", "configs")
+    cli("demo", "--size", "10MB", "--folder", "results/demo")
+    return svd_pca(live(open_data("results/demo/data.zarr")))[0]
+
+
+def test_laptop_then_transform(cli, expected):
+    assert "by time.month, and a trend" in cli("run", "configs/laptop.yaml").out
+    assert "Dashboard: http://127.0.0.1" in cli("run", "configs/transform.yaml").err
+    whitened = open_data("results/laptop/whitened.nc")
+    assert whitened.std("time", ddof=1).values == pytest.approx([1, 1], rel=1e-4)
+    assert open_data("results/laptop/scores.zarr").shape == (len(whitened), 4)
+
+
+def test_a_running_scheduler_is_joined_and_left_running(cli, expected, client):
+    client.write_scheduler_file("results/scheduler.json")
+    cli("run", "configs/scheduler.yaml")
+    assert_variances(load("results/scheduler/model.zarr"), expected, 1e-6)
+    assert client.submit(abs, -1).result() == 1
+
+
+@needs_slurm
+@pytest.mark.parametrize("as_batch_job", [False, True])
+def test_slurm(cli, expected, as_batch_job):
+    if as_batch_job:
+        subprocess.run(
+            ["sbatch", "--wait", ROOT / "scripts/fit.sbatch", "configs/slurm.yaml"],
+            check=True,
+            timeout=200,
+        )
+    else:
+        cli("run", "configs/slurm.yaml")
+    assert_variances(load("results/slurm/model.zarr"), expected, 1e-6)
+    assert subprocess.check_output(["squeue", "--noheader", "--states", "PENDING,RUNNING"]) == b""
+
+
+@needs_slurm
+def test_a_job_that_slurm_refuses_is_an_error(cli, expected):
+    Path("configs/slurm.yaml").write_text(
+        Path("configs/slurm.yaml").read_text() + "queue: absent\n"
+    )
+    assert "invalid partition" in cli("run", "configs/slurm.yaml", status=2).err.lower()
+
+
+@pytest.mark.parametrize("kind", ["slurm", "pbs", "lsf"])
+def test_the_shipped_settings_make_a_job_script(kind):
+    import dask_jobqueue
+
+    _, values = read_config(ROOT / "configs/slurm.yaml")
+    directive = "--comment=$(touch pwned); `id`"
+    cluster = Settings.of(
+        values | {"jobqueue": kind, "account": "a-1", "job_directives": [directive]}
+    ).cluster
+    job = getattr(dask_jobqueue, f"{kind.upper()}Cluster").job_cls
+    extra = {"use_stdin": False, "lsf_units": "mb"} if kind == "lsf" else {}
+    lines = job("tcp://127.0.0.1:1", **job_settings(cluster), **extra).job_script().splitlines()
+    [launch] = [line for line in lines if line.strip() and not line.startswith("#")]
+    assert shlex.split(launch)[1:3] == ["-m", "distributed.cli.dask_worker"]
+    assert all(any(text in line for line in lines) for text in ("00:30:00", "a-1", directive))
+
+
+@pytest.mark.parametrize("key", ["queue", "account", "walltime", "interface", "job_directives"])
+def test_no_text_can_start_a_command_in_a_job_script(key):
+    for text in ["a\ntouch pwned", "a\rb"] + ["a; id", "$(id)", "a b"] * (key != "job_directives"):
+        with pytest.raises(PlanError, match=key):
+            Cluster(jobqueue="slurm", job_memory="1GB", **{key: text})
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        b"\xef\xbb\xbf" + PLAIN.replace("\n", "\r\n").encode(),
+        PLAIN.encode("utf-16"),
+        PLAIN.replace("0.000001", "1e-6").replace("8000000000", "8GB").encode(),
+        PLAIN.replace("[time]", "time").replace("8000000000", "8 gb  # plenty").encode(),
+        PLAIN.replace("data.zarr", "~/data.zarr").replace("sample_dims", "sample-dims").encode(),
+        f"---\n{PLAIN}groupby: ~\nstandardize: no\nversion: 1\n".encode(),
+    ],
+)
+def test_a_config_means_what_its_writer_meant(typed, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "plain.yaml").write_text(PLAIN)
+    (tmp_path / "typed.yaml").write_bytes(typed)
+    plain, found = (
+        Settings.of(read_config(tmp_path / name)[1]) for name in ("plain.yaml", "typed.yaml")
+    )
+    assert found == plain and plain.arguments.input == (str(tmp_path / "data.zarr"),)
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(
+    f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 30)}]\n" for i in range(1, 30)
+)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (PLAIN + "n_componets: 3", "Did you mean 'n_components'"),
+        (PLAIN + "tol: 0.1", "line 6: 'tol' is given twice"),
+        (PLAIN + "version: 2", "version 2"),
+        (PLAIN + "command: fitt", "Did you mean 'fit'"),
+        (PLAIN + "standardize: maybe", "true or false"),
+        (PLAIN + "groupby: !!python/object/apply:os.system [touch pwned]", "tag .* is not allowed"),
+        (PLAIN + "storage_options: {secret: hunter22", "line 6"),
+        ("input: data.zarr", "needs the key 'model'"),
+        ("", "key: value"),
+        ("a: &a [*a]", "aliases"),
+        pytest.param(LAUGHS, "aliases", id="laughs"),
+        pytest.param("[" * 5000, "nested too deeply", id="deep"),
+        pytest.param(PLAIN + "#" * 300_000, "256 KiB", id="large"),
+    ],
+)
+def test_a_bad_config_is_refused(text, message, cli):
+    import re
+
+    to_zarr(field(), "data.zarr")
+    Path("job.yaml").write_text(text)
+    error = cli("run", "job.yaml", status=2).err
+    assert re.search(message, error) and "hunter22" not in error
+    assert sorted(path.name for path in Path().iterdir()) == ["data.zarr", "job.yaml"]

@@ -1,0 +1,186 @@
+"""The same kernels on other array libraries: array-api-strict always, CuPy if there is a GPU."""
+
+from functools import partial
+
+import array_api_strict
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from helpers import SOLVERS, assert_variances, decaying, field, svd_pca
+from numpy.testing import assert_allclose
+
+from streampca import MissingDataError, PlanError, fit, open_data, write
+from streampca._core import kernels
+from streampca._core.baseline import Baseline, Scaling
+from streampca._core.projection import Expander, Projector
+from streampca._core.slabs import Panel, RowLabels, Slab
+from streampca._core.state import to_arrays
+from streampca._engine import gpu
+
+needs_gpu = pytest.mark.skipif(gpu.absence() is not None, reason="needs a GPU and CuPy")
+RNG = np.random.default_rng(0)
+ANALYSIS = {
+    "groupby": "time.season",
+    "detrend": "time",
+    "feature_weights": "coslat",
+    "standardize": True,
+}
+
+
+@pytest.mark.parametrize("holes", ["none", "mask", "gaps"])
+@pytest.mark.parametrize("has_labels", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_kernels_use_only_the_array_api(holes, has_labels, dtype):
+    x = decaying(600, 6, offset=5, dtype=dtype)
+    x[:, 2] = x[:, 2] if holes == "none" else np.nan
+    x[7, 0] = np.nan if holes == "gaps" else x[7, 0]
+    labels = RowLabels(np.arange(600) % 3, np.arange(600.0)) if has_labels else RowLabels()
+    groups = 3 if has_labels else 1
+    baseline = Baseline(
+        np.tile(x[0].astype(float), (groups, 1)), np.full(6, 1e-3) if has_labels else None
+    )
+    anomalies, tall, thin = (
+        kernels.Anomalies(baseline, True),
+        RNG.random((600, 2)),
+        RNG.random((6, 2)),
+    )
+    moments = partial(kernels.moments, n_features=6, n_groups=groups, has_trend=has_labels)
+    by_axis = [
+        (0, partial(moments, is_root=False)),
+        (0, partial(kernels.filled_moments, anomalies=anomalies, is_root=False)),
+        (0, partial(kernels.census, n_groups=groups, refuse_gaps=False)),
+        (0, partial(kernels.times, anomalies=anomalies, matrix=thin)),
+        (0, partial(kernels.transpose_times, anomalies=anomalies, matrix=tall)),
+        (0, partial(kernels.scatter_times, anomalies=anomalies, matrix=thin)),
+        (1, partial(kernels.gram_times, anomalies=anomalies, factor=np.ones(6), matrix=tall)),
+        (
+            1,
+            partial(
+                kernels.census_and_gram,
+                n_groups=groups,
+                refuse_gaps=False,
+                scaling=Scaling(True),
+                basis=None,
+            ),
+        ),
+        *[(0, partial(moments, is_root=True))] * (dtype == "float64"),
+    ]
+
+    def results(xp):
+        panel = Panel([[xp.asarray(x[:250])], [xp.asarray(x[250:])]])
+        for axis, kernel in by_axis:
+            cut = panel.cut(axis, 4 if axis else 300)
+            slabs = (
+                Slab(block, dtype, labels.take(rows), rows, columns) for rows, columns, block in cut
+            )
+            yield from to_arrays(kernel(slabs)).values()
+        for fills_gaps in (False, True):
+            yield np.from_dlpack(
+                Projector(baseline, thin.astype(dtype), fills_gaps)(xp.asarray(x), labels)
+            )
+        yield np.from_dlpack(
+            Expander(baseline, thin.T.astype(dtype), (6,))(xp.asarray(tall), labels)
+        )
+
+    with np.errstate(all="ignore"):
+        for strict, plain in zip(results(array_api_strict), results(np), strict=True):
+            assert_allclose(strict, plain, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.skipif(gpu.absence() is None, reason="there is a GPU")
+def test_asking_for_an_absent_gpu_is_an_error():
+    with pytest.raises(PlanError, match='needs an NVIDIA GPU and CuPy.*device="cpu"'):
+        fit(np.eye(3), device="gpu")
+
+
+@needs_gpu
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("dtype, tol", [("f4", 1e-6), ("f8", 1e-12)])
+@pytest.mark.parametrize("shape", [(3000, 200), (200, 3000)])
+def test_cupy_blocks_stay_on_the_device(solver, dtype, tol, shape):
+    import cupy
+
+    x = decaying(*shape, offset=1e6, dtype=dtype)
+    for data in (da.from_array(cupy.asarray(x), (170, 130)), cupy.asarray(x)):
+        model = fit(data, n_components=5, solver=solver)
+        assert_variances(model, svd_pca(x)[0], 1e-6 if solver == "randomized" else tol)
+        scores, rebuilt = (
+            model.transform(data).compute().data,
+            model.reconstruct(data).compute().data,
+        )
+        assert isinstance(scores, cupy.ndarray) and isinstance(rebuilt, cupy.ndarray)
+        assert_allclose(scores.get(), model.transform(x), atol=100 * tol)
+        assert_allclose(rebuilt.get(), model.reconstruct(x), rtol=tol)
+
+
+@needs_gpu
+def test_no_block_is_copied_to_the_host(monkeypatch):
+    import cupy
+
+    from streampca._core import arrays
+
+    sizes = []
+    monkeypatch.setattr(arrays, "is_cupy_array", lambda block: sizes.append(block.size) or True)
+    fit(da.from_array(cupy.asarray(decaying(40_000, 20)), (1000, 20)))
+    assert 0 < max(sizes) <= 20 * 20
+
+
+@needs_gpu
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("missing", ["drop_samples", "fill_mean"])
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_a_whole_analysis_with_chunks_moved_to_the_gpu(solver, missing):
+    data = field(96)
+    data[5, 3, 3] = data[9] = np.nan
+    options = {
+        "sample_dims": "time",
+        "n_components": 3,
+        "solver": solver,
+        "missing": missing,
+        **ANALYSIS,
+    }
+    on_cpu, on_gpu = fit(data, **options), fit(data.chunk(time=10, lon=4), device="gpu", **options)
+    xr.testing.assert_allclose(on_gpu.patterns, on_cpu.patterns, atol=1e-9)
+    xr.testing.assert_allclose(on_gpu.reconstruct(data, device="gpu"), on_cpu.reconstruct(data))
+    with pytest.raises(MissingDataError, match="infinity"):
+        fit(data.fillna(np.inf), device="gpu", **options)
+
+
+@needs_gpu
+def test_the_command_line_and_worker_processes_use_the_gpu(cli):
+    x = decaying(5000, 30, offset=280, dtype="f4")
+    write(xr.DataArray(x).chunk(dim_0=500), "x.zarr")
+    cli(
+        "fit",
+        "x.zarr",
+        "model",
+        "--device",
+        "gpu",
+        "--workers",
+        2,
+        "--scores",
+        "scores",
+        "--n-components",
+        3,
+    )
+    assert_allclose(open_data("scores").var("dim_0", ddof=1), svd_pca(x)[0][:3], rtol=1e-4)
+
+
+@needs_gpu
+def test_a_dask_cuda_cluster():
+    import cupy
+    from distributed import Client
+
+    dask_cuda = pytest.importorskip("dask_cuda")
+    x = decaying(3000, 80, offset=280, dtype="f4")
+    data = da.from_array(x, (500, 80))
+    with dask_cuda.LocalCUDACluster(dashboard_address="127.0.0.1:0") as cluster, Client(cluster):
+        for solver in SOLVERS:
+            assert_variances(
+                fit(data, device="gpu", solver=solver, n_components=3), svd_pca(x)[0], 1e-6
+            )
+            model = fit(data.map_blocks(cupy.asarray), solver=solver, n_components=3)
+            assert_variances(model, svd_pca(x)[0], 1e-6)
+        scores = model.transform(data.map_blocks(cupy.asarray)).data.compute()
+    assert_allclose(scores.get(), model.transform(x), atol=1e-4)

@@ -1,0 +1,81 @@
+"""The scikit-learn estimator."""
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_up_to_sign, decaying
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn import decomposition
+from sklearn.datasets import load_digits
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from streampca.sklearn import PCA
+
+X = decaying(120, 9, offset=4)
+pytestmark = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
+
+
+@parametrize_with_checks([PCA(), PCA(1, whiten=True)])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("n_components", [None, 3, 0.95])
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("solver", ["auto", "full", "tsqr", "randomized"])
+def test_it_matches_scikit_learn(n_components, whiten, solver):
+    ours = PCA(n_components, whiten=whiten, svd_solver=solver, random_state=0).fit(X)
+    theirs = decomposition.PCA(n_components, whiten=whiten, svd_solver="full").fit(X)
+    for name in (
+        "components_",
+        "mean_",
+        "explained_variance_ratio_",
+        "singular_values_",
+        "noise_variance_",
+        "n_components_",
+    ):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-9)
+    assert_allclose(ours.transform(X), theirs.transform(X), atol=1e-9)
+    assert_allclose(
+        ours.inverse_transform(ours.transform(X)), theirs.inverse_transform(theirs.transform(X))
+    )
+    if not whiten:
+        assert_allclose(ours.score_samples(X), theirs.score_samples(X))
+
+
+@given(edges=st.sets(st.integers(1, 119), max_size=6))
+def test_partial_fit_is_exact_for_any_batches(edges):
+    model = PCA(4)
+    for batch in np.split(X, sorted({1, 2} | edges)):
+        model.partial_fit(batch)
+    assert model.n_samples_seen_ == 120
+    assert_allclose(model.components_, decomposition.PCA(4).fit(X).components_, atol=1e-9)
+
+
+def test_in_a_grid_search_with_pandas_output():
+    x, y = load_digits(return_X_y=True, as_frame=True)
+    pipeline = make_pipeline(PCA(), RidgeClassifier()).set_output(transform="pandas")
+    search = GridSearchCV(pipeline, {"pca__n_components": [2, 0.95]}, cv=2).fit(x, y)
+    assert search.best_params_ == {"pca__n_components": 0.95} and search.best_score_ > 0.8
+    assert list(search.best_estimator_[0].transform(x).columns[:2]) == ["pca0", "pca1"]
+
+
+def test_dask_input_stays_lazy():
+    expected = decomposition.PCA(2, whiten=True).fit_transform(X)
+    frame = dd.from_pandas(pd.DataFrame(X, columns=list("abcdefghi")), 3)
+    for data in (da.from_array(X, (50, 9)), frame):
+        model = PCA(2, whiten=True)
+        scores = model.fit_transform(data)
+        assert isinstance(scores, da.Array) and isinstance(
+            model.inverse_transform(scores), da.Array
+        )
+        assert_up_to_sign(scores.compute().T, expected.T, 1e-9)
+    with pytest.raises(ValueError, match="feature names"):
+        model.transform(frame[list("bacdefghi")])
