@@ -90,7 +90,6 @@ def test_anndata(name):
         ("java_shard_index_end", None),
         ("java_shard_index_start", None),
         ("ome_image-02", "0"),
-        ("rarr_float16", None),
         ("zarrs_v2_blosc_F", None),
         ("zarrs_v2_fill_null", None),
         ("zarrs_v2_none_C", None),
@@ -123,7 +122,10 @@ def test_packed_satellite_data():
 
 
 def test_what_cannot_be_fitted_says_why():
-    with pytest.raises(MissingDataError, match="infinity"):
-        fit(open_data(real_file("zarr/rarr_fill_inf.zarr")))
+    for name in ("rarr_fill_inf", "rarr_float16"):
+        path = real_file(f"zarr/{name}.zarr")
+        assert_array_equal(open_data(path), zarr.open_array(path, mode="r")[:])
+        with pytest.raises(MissingDataError, match="infinity"):
+            fit(open_data(path), sample_dims=0)
     with pytest.raises(FormatError, match="pcodec"):
         fit(open_data(real_file("zarr/zarrs_v3_pcodec.zarr")))

@@ -42,25 +42,20 @@ def run_until_killed(job, folder, solver, events):
     dask.config.set(SETTINGS)
     remaining = iter(range(events, -1, -1))
 
-    def counted(function, log=None):
-        def wrapper(*arguments):
+    def counted(function, mark="w"):
+        def wrapper(*arguments, **keywords):
             if next(remaining) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if log:
-                with log.open("a") as file:
-                    file.write(".")
-            return function(*arguments)
+            with (folder / "events").open("a") as file:
+                file.write(mark)
+            return function(*arguments, **keywords)
 
         return wrapper
 
-    CheckedArray.__getitem__ = counted(CheckedArray.__getitem__, folder / "reads")
+    CheckedArray.__getitem__ = counted(CheckedArray.__getitem__, "r")
     os.fsync = counted(os.fsync)
     for name in ("replace", "rename", "unlink"):
-        setattr(
-            Path,
-            name,
-            lambda *a, _f=counted(getattr(Path, name)), **k: _f(*a) if a[0].exists() else None,
-        )
+        setattr(Path, name, counted(getattr(Path, name)))
     data = open_data(folder / "x.zarr")
     if job == "fit":
         model = fit(data, n_components=3, solver=solver, checkpoint=folder / "state")
@@ -73,19 +68,24 @@ def attempt(job, folder, solver, events=10**6):
     """Return whether the job finished, and how many chunks it read."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["streampca._api", "streampca._sources.opening", "pytest"])
-    (folder / "reads").write_text("")
+    (folder / "events").write_text("")
     process = context.Process(target=run_until_killed, args=(job, folder, solver, events))
     process.start()
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
-    return process.exitcode == 0, len((folder / "reads").read_text())
+    return process.exitcode == 0, (folder / "events").read_text().count("r")
+
+
+def moments(folder, count):
+    """Choose among the events of the last attempt."""
+    return random.Random(0).sample(range(len((folder / "events").read_text())), count)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_killed_fit_resumes_to_the_same_bits(solver, tmp_path):
     clean = fit(open_data(make_store(tmp_path, solver)), n_components=3, solver=solver)
     _, needed = attempt("fit", tmp_path, solver)
-    for events in random.Random(0).sample(range(needed * 4), 20 if solver == "covariance" else 7):
+    for events in moments(tmp_path, 20 if solver == "covariance" else 7):
         shutil.rmtree(tmp_path / "state")
         (tmp_path / "components.npy").unlink()
         finished, before = attempt("fit", tmp_path, solver, events)
@@ -100,7 +100,8 @@ def test_a_killed_write_resumes_and_never_looks_whole(tmp_path):
     model = fit(data, n_components=3)
     model.save(tmp_path / "model")
     clean = model.transform(data).values
-    for events in random.Random(0).sample(range(52), 20):
+    attempt("write", tmp_path, None)
+    for events in moments(tmp_path, 20):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         finished, before = attempt("write", tmp_path, None, events)
         assert not finished

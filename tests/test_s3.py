@@ -28,7 +28,8 @@ def url():
     if ENDPOINT is None:
         pytest.skip("needs an S3 server: run under scripts/with-s3.sh")
     assert ENDPOINT.startswith("http://127.0.0.1:")
-    prefix = f"s3://tests/{uuid.uuid4().hex}"  # SeaweedFS makes a bucket on first use.
+    prefix = f"s3://tests/{uuid.uuid4().hex}"
+    locate("s3://tests").put("first", b"")  # SeaweedFS makes a bucket on its first write.
     write(DATA.chunk(time=10), f"{prefix}/data.zarr")
     return prefix
 

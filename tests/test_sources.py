@@ -140,9 +140,9 @@ def test_a_range_in_floats_bounds_unpacked_values(tmp_path):
 def test_zeros_stay_zeros_and_declared_fills_do_not(version, tmp_path):
     x = np.array([[0, 1], [-99, 0], [2, 3]], "i2")
     named = (
-        {"attributes": {"_ARRAY_DIMENSIONS": ["t", "x"]}}
+        {"attributes": {"_ARRAY_DIMENSIONS": ["t", "y"]}}
         if version == 2
-        else {"dimension_names": ["t", "x"]}
+        else {"dimension_names": ["t", "y"]}
     )
     zarr.create_array(tmp_path / "a.zarr", name="x", data=x, zarr_format=version, **named)
     assert_array_equal(open_data(tmp_path / "a.zarr"), x)

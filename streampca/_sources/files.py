@@ -17,7 +17,7 @@ from streampca._errors import FormatError, PathNotFoundError, PlanError, StreamP
 from streampca._store.bucket import SCHEMES, Bucket
 from streampca._store.location import Folder, Stamp, file_stamp
 from streampca._store.places import StorageOptions, is_url
-from streampca._store.secrets import without_secrets
+from streampca._store.secrets import cause_of, without_secrets
 
 _PATTERN = re.compile(r"[*?[]")
 
@@ -136,7 +136,7 @@ def reading(name: str) -> Iterator[None]:
     except (StreamPCAError, MemoryError):
         raise
     except Exception as error:  # Each library has its own kinds.
-        cause = without_secrets(str(error).partition("\n")[0] or type(error).__name__)
+        cause = cause_of(error)
         raise FormatError(
             f"Cannot read {name}: {cause}. It may be truncated, damaged or of another format; "
             "check it against the original."

@@ -26,7 +26,7 @@ from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._store.checked import CheckedArray
 from streampca._store.draft import MARKER
 from streampca._store.location import Folder, Location
-from streampca._store.places import StorageOptions, locate
+from streampca._store.places import StorageOptions, locate, open_zip
 
 _ARRAY_KEYS = ("zarr.json", ".zarray")
 _REMOTE_READ_BYTES = 8 << 20  # zarr fetches the chunks of one read together, which hides latency.
@@ -37,6 +37,8 @@ class ZarrSource(ArraySource):
         checked = CheckedArray(array)
         super().__init__(checked, checked.unit, is_fixed=True)
         self._is_local = isinstance(location, Folder)
+        if isinstance(array.store, ZipStore):
+            self.files = (str(array.store.path),)
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         unit = self.unit
@@ -51,7 +53,7 @@ class ZarrStore:
 
     def __init__(self, path: Any, options: StorageOptions, wanted: Sequence[str] | None) -> None:
         is_zip = isinstance(path, str) and path.lower().endswith(".zip")
-        self._location = locate(ZipStore(path, mode="r") if is_zip else path, options)
+        self._location = locate(open_zip(path) if is_zip else path, options)
         self._store: Store = self._location.zarr_store(read_only=True)
         self.name = path if is_zip else self._location.name
         if self._location.get(MARKER) is not None and self._location.get("zarr.json") is None:

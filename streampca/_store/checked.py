@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from zarr.storage import LocalStore, StorePath
 
 from streampca._errors import FormatError, StorageError
-from streampca._store.secrets import without_secrets
+from streampca._store.secrets import cause_of, without_secrets
 
 _ATTEMPTS = 4
 _COMPRESSORS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc}
@@ -127,7 +127,7 @@ class CheckedArray:
             except MemoryError:
                 raise
             except Exception as error:  # Each store and codec has its own kinds.
-                cause = without_secrets(str(error).partition("\n\n")[0] or type(error).__name__)
+                cause = cause_of(error)
                 if not _is_transport(error):
                     raise self.corrupt(self.key(self._first_unreadable(indices)), cause) from None
                 if attempt < _ATTEMPTS:

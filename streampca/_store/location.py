@@ -14,7 +14,7 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from streampca._errors import StorageError, StreamPCAError
-from streampca._store.secrets import without_secrets
+from streampca._store.secrets import cause_of
 
 TEMPORARY = ".partial"  # Ends the name of whatever is still being written, by us or by zarr.
 
@@ -35,10 +35,7 @@ def failing_to(
     except StreamPCAError:
         raise
     except Exception as error:  # Each library has its own kinds.
-        # obstore follows its message with a dump of internal state.
-        cause = str(error).partition("\n\n")[0] or type(error).__name__
-        text = without_secrets(f"Cannot {verb} {name}: {cause}. {advice}", options)
-        raise StorageError(text) from None
+        raise StorageError(f"Cannot {verb} {name}: {cause_of(error, options)}. {advice}") from None
 
 
 class Location(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 from fsspec.asyn import get_loop, sync
 from zarr.abc.store import Store
 from zarr.buffer import default_buffer_prototype
-from zarr.storage import FsspecStore, LocalStore, ObjectStore
+from zarr.storage import FsspecStore, LocalStore, ObjectStore, ZipStore
 
 from streampca._errors import MissingExtraError, PlanError
 from streampca._store.bucket import SCHEMES, Bucket
@@ -49,6 +49,11 @@ def locate(store: StoreLike, options: StorageOptions = None) -> Location:
             raise MissingExtraError(without_secrets(text, options)) from None
 
     return OtherStore(open_store(False), url, options, open_store)
+
+
+def open_zip(path: str) -> Store:
+    """Open for reading only: a writable one that reached a worker would truncate the file."""
+    return sync(get_loop(), ZipStore.open, path, mode="r")
 
 
 class OtherStore(Location):

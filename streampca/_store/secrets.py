@@ -21,6 +21,13 @@ def without_secrets(text: str, options: Mapping[str, Any] | None = None) -> str:
     return text
 
 
+def cause_of(error: BaseException, options: Mapping[str, Any] | None = None) -> str:
+    """Return the gist of a library's error. A server's reply may echo the signed request."""
+    text, _, reply = str(error).partition("<?xml")
+    lines = [*text.strip().splitlines()[:1], *re.findall(r"<Code>(\w+)</Code>", reply)]
+    return without_secrets(" ".join(lines).rstrip(".") or type(error).__name__, options)
+
+
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
