@@ -72,7 +72,8 @@ def test_kernels_use_only_the_array_api(holes, has_labels, dtype):
         for axis, kernel in by_axis:
             cut = panel.cut(axis, 4 if axis else 300)
             slabs = (
-                Slab(block, dtype, labels.take(rows), rows, columns) for rows, columns, block in cut
+                Slab(block, dtype, labels.take(rows), rows, columns)
+                for rows, columns, block, _ in cut
             )
             yield from to_arrays(kernel(slabs)).values()
         for fills_gaps in (False, True):

@@ -67,6 +67,15 @@ def column_sums(block: Block) -> Block:
     return total
 
 
+def column_squares(block: Block) -> Block:
+    """Sum the squares of each column to float64."""
+    n_rows, n_columns = block.shape
+    if n_rows % _RUN or not (isinstance(block, np.ndarray) and block.flags.c_contiguous):
+        return column_sums(block * block)
+    runs = block.reshape(-1, _RUN, n_columns)
+    return np.einsum("rij,rij->rj", runs, runs).sum(axis=0, dtype=np.float64, keepdims=True)
+
+
 def minus_row(block: Block, row: Block, *, in_place: bool = False) -> Block:
     """Subtract a (1, n) row from every row of a block."""
     xp = namespace(block)

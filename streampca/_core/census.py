@@ -9,7 +9,7 @@ from streampca._core.arrays import (
     Floats,
     Ints,
     as_float,
-    column_sums,
+    column_squares,
     like,
     namespace,
     to_host,
@@ -80,7 +80,7 @@ def _from_fit(centred: Centred, coverage: Coverage, n_groups: int) -> Census:
         return wide  # type: ignore[return-value]
 
     squares = np.zeros(len(seen))
-    squares[seen] = to_host(column_sums(centred.residuals * centred.residuals))[0]
+    squares[seen] = to_host(column_squares(centred.residuals))[0]
     census = Census(
         by_group(centred.count[:, None]), by_group(centred.origin + centred.offset), squares
     )  # type: ignore[arg-type]

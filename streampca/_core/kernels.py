@@ -8,13 +8,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._core.arrays import Block, Floats, like, namespace
+from streampca._core.arrays import Block, Floats, like, minus_row, namespace
 from streampca._core.baseline import Baseline, Scaling, zero_gaps
 from streampca._core.census import Census, take_census
 from streampca._core.faults import GapsFound
 from streampca._core.moments import Accumulator
 from streampca._core.slabs import RowLabels, Slab
 from streampca._core.state import State, Sums, part_name, put
+
+
+class Product(NamedTuple):
+    """A slab of C as `values` less one row, which is cheaper to take out of a thin product."""
+
+    values: Block
+    rest: Block | None = None  # (1, n)
+
+    def times(self, matrix: Block) -> Block:
+        product = self.values @ matrix
+        return product if self.rest is None else product - self.rest @ matrix
+
+    def transpose_times(self, matrix: Block) -> Block:
+        product = self.values.T @ matrix
+        return (
+            product
+            if self.rest is None
+            else product - self.rest.T * namespace(matrix).sum(matrix, axis=0)
+        )
 
 
 class Anomalies(NamedTuple):
@@ -26,6 +45,14 @@ class Anomalies(NamedTuple):
     def of(self, slab: Slab) -> Block:
         anomalies = self.baseline.take(slab.columns).remove(slab.values(), slab.labels)
         return zero_gaps(anomalies) if self.has_holes else anomalies
+
+    def product(self, slab: Slab) -> Product:
+        if self.has_holes or slab.has_labels:
+            return Product(self.of(slab))
+        values, mean = slab.values(), self.baseline.mean[:, slab.columns]
+        rounded = mean.astype(slab.precision)
+        values = minus_row(values, like(rounded, values), in_place=slab.owns(values))
+        return Product(values, like(mean - rounded, values))
 
 
 def moments(
@@ -69,6 +96,7 @@ def census_and_gram(
     refuse_gaps: bool,
     scaling: Scaling,
     basis: Floats | None,
+    keeps_loadings: bool = False,
 ) -> State:
     """A census together with ZZᵀ, or ZZᵀ·basis, from slabs of whole columns.
 
@@ -86,9 +114,12 @@ def census_and_gram(
             if sizes.min(initial=1) < 1e-24 or sizes.max(initial=1) > 1e24:
                 values = slab._replace(precision="float64").values()
             z = zero_gaps(summary.baseline.remove(values, slab.labels))
-        if (factor != 1).any():
-            z *= like(factor, z)
-        sums.add(slab.rows, z @ z.T if basis is None else z @ (z.T @ like(basis, z)))  # syrk
+        if basis is None:
+            if (factor != 1).any():
+                z *= like(factor, z)
+            sums.add(slab.rows, z @ z.T)  # syrk
+        else:
+            _add_gram_product(sums, slab, Product(z), factor, like(basis, z), keeps_loadings)
     return state | sums.result()
 
 
@@ -108,8 +139,8 @@ def times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floats) -> Sta
     """C·matrix, from any slabs."""
     sums = Sums()
     for slab in slabs:
-        c = anomalies.of(slab)
-        sums.add(slab.rows, c @ like(matrix[slab.columns], c))
+        c = anomalies.product(slab)
+        sums.add(slab.rows, c.times(like(matrix[slab.columns], c.values)))
     return sums.result()
 
 
@@ -117,8 +148,8 @@ def transpose_times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floa
     """Cᵀ·matrix, from any slabs."""
     sums = Sums()
     for slab in slabs:
-        c = anomalies.of(slab)
-        sums.add(slab.columns, c.T @ like(matrix[slab.rows], c))
+        c = anomalies.product(slab)
+        sums.add(slab.columns, c.transpose_times(like(matrix[slab.rows], c.values)))
     return sums.result()
 
 
@@ -126,19 +157,33 @@ def scatter_times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floats
     """CᵀC·matrix, from slabs of whole rows."""
     sums = Sums()
     for slab in slabs:
-        c = anomalies.of(slab)
-        matrix = like(matrix, c)
-        sums.add(slab.columns, c.T @ (c @ matrix))
+        c = anomalies.product(slab)
+        matrix = like(matrix, c.values)
+        sums.add(slab.columns, c.transpose_times(c.times(matrix)))
     return sums.result()
 
 
 def gram_times(
-    slabs: Iterable[Slab], *, anomalies: Anomalies, factor: Floats, matrix: Floats
+    slabs: Iterable[Slab],
+    *,
+    anomalies: Anomalies,
+    factor: Floats,
+    matrix: Floats,
+    keeps_loadings: bool = False,
 ) -> State:
-    """ZZᵀ·matrix, from slabs of whole columns."""
+    """ZZᵀ·matrix, from slabs of whole columns. The loadings, Cᵀ·matrix, are found on the way."""
     sums = Sums()
     for slab in slabs:
-        c = anomalies.of(slab)
-        matrix, scale = like(matrix, c), like(factor[slab.columns, None], c)
-        sums.add(slab.rows, c @ (c.T @ matrix * scale * scale))
+        c = anomalies.product(slab)
+        matrix = like(matrix, c.values)
+        _add_gram_product(sums, slab, c, factor[slab.columns], matrix, keeps_loadings)
     return sums.result()
+
+
+def _add_gram_product(
+    sums: Sums, slab: Slab, c: Product, factor: Floats, matrix: Block, keeps_loadings: bool
+) -> None:
+    loadings, scale = c.transpose_times(matrix), like(factor[:, None], matrix)
+    sums.add(slab.rows, c.times(loadings * scale * scale))
+    if keeps_loadings:
+        sums.add(slab.columns, loadings, kind="loadings")

@@ -15,10 +15,10 @@ class Ritz(NamedTuple):
 
     values: Floats
     vectors: Floats
-    images: Floats  # The matrix times each vector, as measured.
+    images: Floats  # The matrix times each vector, as measured; then any columns carried along.
 
     def errors(self) -> Floats:
-        return self.images - self.values[:, None] * self.vectors
+        return self.images[:, : self.vectors.shape[1]] - self.values[:, None] * self.vectors
 
     def residuals(self, rounding: float) -> Floats:
         """Return ‖Av - λv‖ / λ, with λ no smaller than the products' rounding level."""
@@ -35,12 +35,15 @@ class Ritz(NamedTuple):
 
 
 class Krylov:
-    """An orthonormal basis and its images, restarted from the Ritz vectors when full."""
+    """An orthonormal basis and its images, restarted from the Ritz vectors when full.
 
-    def __init__(self, size: int, block: int, capacity: int) -> None:
+    An image may be followed by `carried` more columns of any other linear map of its vector.
+    """
+
+    def __init__(self, size: int, block: int, capacity: int, carried: int = 0) -> None:
         self._block = block
         self._basis = np.empty((capacity, size))
-        self._images = np.empty((capacity, size))
+        self._images = np.empty((capacity, size + carried))
         self._projected = np.zeros((capacity, capacity))
         self._used = 0
 
@@ -49,7 +52,7 @@ class Krylov:
         start, stop = self._used, self._used + len(vectors)
         self._basis[start:stop], self._images[start:stop], self._used = vectors, images, stop
         basis = self._basis[:stop]
-        self._projected[start:stop, :stop] = images @ basis.T
+        self._projected[start:stop, :stop] = images[:, : basis.shape[1]] @ basis.T
         values, rotation = np.linalg.eigh(self._projected[:stop, :stop], UPLO="L")
         values, rotation = values[::-1][: self._block], rotation.T[::-1][: self._block].copy()
         return Ritz(values, rotation @ basis, rotation @ self._images[:stop])

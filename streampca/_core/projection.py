@@ -27,7 +27,7 @@ class Projector(NamedTuple):
         n_features, k = self.matrix.shape
         parts = [
             self._project(Slab(stored, self.matrix.dtype.name, labels.take(rows), rows, columns))
-            for rows, columns, stored in Panel([[block]]).cut(
+            for rows, columns, stored, _ in Panel([[block]]).cut(
                 0, max(_SLAB_VALUES // max(n_features, 1), 64)
             )
         ]

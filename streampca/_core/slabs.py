@@ -28,10 +28,19 @@ class Slab(NamedTuple):
     labels: RowLabels
     rows: slice
     columns: slice
+    is_copy: bool = False  # Whether `stored` was put together for this slab alone.
+
+    @property
+    def has_labels(self) -> bool:
+        return any(labels is not None for labels in self.labels)
 
     def values(self) -> Block:
         """Return the slab dense, in the precision of the products. Do not modify it."""
         return as_float(dense(self.stored), self.precision)
+
+    def owns(self, values: Block) -> bool:
+        """Whether `values()` gave an array that may be modified after all."""
+        return self.is_copy or values is not self.stored
 
 
 class Panel:
@@ -43,8 +52,8 @@ class Panel:
         self._column_edges = np.cumsum([0, *(tile.shape[1] for tile in tiles[0])])
         self.shape = (int(self._row_edges[-1]), int(self._column_edges[-1]))
 
-    def cut(self, axis: int, length: int) -> Iterator[tuple[slice, slice, Block]]:
-        """Yield (rows, columns, values), at most `length` along `axis` and whole across it."""
+    def cut(self, axis: int, length: int) -> Iterator[tuple[slice, slice, Block, bool]]:
+        """Yield (rows, columns, values, is_copy), at most `length` along `axis`, whole across."""
         if 0 in self.shape:
             return
         for span in spans(self.shape[axis], length):
@@ -55,7 +64,7 @@ class Panel:
                 _join([self._tiles[i][j][down, along] for j, along in across], axis=1)
                 for i, down in _overlaps(self._row_edges, rows)
             ]
-            yield rows, columns, _join(strips, axis=0)
+            yield rows, columns, _join(strips, axis=0), len(strips) * len(across) > 1
 
 
 def spans(size: int, longest: int) -> list[slice]:

@@ -18,7 +18,7 @@ def sparse_scatter(slab: Slab) -> tuple[Coverage, Centred, Floats] | None:
     since the mean's square is then at most the variance. Fuller columns are centred first.
     """
     block = slab.stored
-    if not scipy.sparse.issparse(block) or any(labels is not None for labels in slab.labels):
+    if not scipy.sparse.issparse(block) or slab.has_labels:
         return None
     n_rows, n_columns = block.shape
     if block.nnz > DENSE_ENOUGH * n_rows * n_columns:

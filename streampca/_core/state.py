@@ -48,8 +48,8 @@ class Sums:
     def __init__(self) -> None:
         self._sums: dict[str, Block] = {}
 
-    def add(self, span: slice, product: Block) -> None:
-        name = part_name("sum", span)
+    def add(self, span: slice, product: Block, kind: str = "sum") -> None:
+        name = part_name(kind, span)
         if name in self._sums:
             self._sums[name] += product
         else:
@@ -59,9 +59,9 @@ class Sums:
         return {name: to_host(total) for name, total in self._sums.items()}
 
 
-def assemble(state: State, shape: tuple[int, int]) -> Floats:
+def assemble(state: State, shape: tuple[int, int], kind: str = "sum") -> Floats:
     """Lay the sums of a pass out as one matrix."""
-    sums = list(parts(state, "sum"))
+    sums = list(parts(state, kind))
     if len(sums) == 1 and sums[0][1].shape == shape:
         return sums[0][1]
     matrix = np.zeros(shape)

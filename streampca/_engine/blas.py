@@ -8,6 +8,8 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from streampca._engine.buffers import recycling
+
 _lock = threading.Lock()
 _limit = ExitStack()
 _users = 0
@@ -16,11 +18,12 @@ _controller = cache(ThreadpoolController)
 
 @contextmanager
 def kernel_conditions() -> Iterator[None]:
-    """Limit BLAS until the last user leaves, and let kernels meet NaN without warnings."""
+    """Limit BLAS and reuse memory until the last user leaves; meet NaN without warnings."""
     global _users
     with _lock:
         if _users == 0:
             _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+            _limit.enter_context(recycling())
         _users += 1
     try:
         with np.errstate(all="ignore"):

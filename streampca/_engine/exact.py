@@ -71,16 +71,17 @@ def _check_moments(scaling: Scaling, refuse_gaps: bool, state: State) -> None:
 
 def by_gram(passes: Passes, request: Request, missing: str) -> Solution:
     """Solve the m × m problem between samples, then read again for the components."""
-    survey, features, gram = survey_with_gram(passes, request, missing, basis=None)
+    survey, features, state = survey_with_gram(passes, request, missing, basis=None)
+    gram = assemble(state, (passes.matrix.shape[0],) * 2)
     pairs = eigen.of_symmetric(gram, features.n_modes + 1, request.product_rounding)
-    del gram
+    del gram, state
     pairs = pairs.leading(features.kept(pairs.values))
     return Solution(*modes_from_samples(passes, survey, features, pairs), survey.tally)
 
 
 def survey_with_gram(
     passes: Passes, request: Request, missing: str, basis: Floats | None
-) -> tuple[Survey, Features, Floats]:
+) -> tuple[Survey, Features, State]:
     """Find the baseline, and ZZᵀ or ZZᵀ·basis, in one read of whole columns."""
     m, ddof = passes.matrix.shape[0], request.scaling.ddof
     before = drop_gappy_samples(passes, ddof) if missing == "drop_samples" else None
@@ -90,12 +91,13 @@ def survey_with_gram(
         refuse_gaps=stops_at_gaps(passes, missing),
         scaling=request.scaling.relative(),
         basis=basis,
+        keeps_loadings=passes.strategy.keeps_loadings,
     )
     state = passes.strips("gram", kernel)
     survey = read_survey(state, m)
     survey = survey._replace(tally=(before or survey).tally)
     features = Features(survey.summary, survey.tally.n_samples(missing, ddof), request)
-    return survey, features, assemble(state, (m, m if basis is None else basis.shape[1]))
+    return survey, features, state
 
 
 def modes_from_samples(

@@ -11,7 +11,7 @@ from streampca._core.arrays import Floats, Ints, Mask
 from streampca._core.eigen import Eigenpairs
 from streampca._core.krylov import Krylov, Ritz, orthonormalise
 from streampca._core.modes import Features, Request
-from streampca._core.state import assemble
+from streampca._core.state import State, assemble
 from streampca._engine.exact import modes_from_samples, survey_with_gram
 from streampca._engine.passes import Passes
 from streampca._engine.survey import Solution, Survey, drop_gappy_samples, take_survey
@@ -35,8 +35,9 @@ def by_krylov(passes: Passes, request: Request, missing: str, iteration: Iterati
     images = None
     if strategy.whole == "columns":
         start = passes.keep(orthonormalise(start))
-        survey, features, product = survey_with_gram(passes, request, missing, start.T.copy())
-        images = product.T
+        survey, features, state = survey_with_gram(passes, request, missing, start.T.copy())
+        images = _gram_images(passes, state, len(start), 1)
+        del state
     else:
         survey, features = _survey(passes, request, missing)
         start = passes.keep(orthonormalise(start if on_samples else start * features.active))
@@ -47,14 +48,17 @@ def by_krylov(passes: Passes, request: Request, missing: str, iteration: Iterati
 
     products = _Products(passes, survey, features)
     multiply = products.over_samples if on_samples else products.over_features
-    budget = iteration.max_passes - on_samples - (2 if strategy.whole == "neither" else 1)
+    reads_again = on_samples and not strategy.keeps_loadings
+    budget = iteration.max_passes - reads_again - (2 if strategy.whole == "neither" else 1)
     ritz, unconverged = _iterate(passes, features, multiply, start, images, iteration.tol, budget)
 
     k, rounding = len(unconverged), request.product_rounding
     noise = np.full(len(ritz.values), 2 * rounding * ritz.values[0])
     pairs = Eigenpairs(ritz.values, ritz.vectors, noise).leading(k)
-    if on_samples:
+    if reads_again:
         modes, blurred = modes_from_samples(passes, survey, features, pairs)
+    elif on_samples:
+        modes, blurred = features.solve_from_samples(pairs, ritz.images[:k, m:])
     else:
         on_scores = ritz.images[:k, features.faint] / products.outer_factor[features.faint]
         pairs = pairs._replace(vectors=pairs.vectors * features.active)
@@ -76,7 +80,9 @@ def _iterate(
     last_start: int,
 ) -> tuple[Ritz, Mask]:
     """Grow the space until the modes converge, or `last_start` reads have been exceeded."""
-    krylov = Krylov(vectors.shape[1], passes.strategy.block, passes.strategy.capacity)
+    strategy = passes.strategy
+    carried = passes.matrix.shape[1] * strategy.keeps_loadings
+    krylov = Krylov(vectors.shape[1], strategy.block, strategy.capacity, carried)
     while True:
         ritz = krylov.extend(vectors, multiply(vectors) if images is None else images)
         k = features.kept(ritz.values)
@@ -97,6 +103,15 @@ def _survey(passes: Passes, request: Request, missing: str) -> tuple[Survey, Fea
     else:
         survey = take_survey(passes, missing)
     return survey, Features(survey.summary, survey.tally.n_samples(missing, ddof), request)
+
+
+def _gram_images(passes: Passes, state: State, count: int, scale: float) -> Floats:
+    """Return rows of ZZᵀv, each followed by Cᵀv if the pass kept that."""
+    m, n = passes.matrix.shape
+    images = assemble(state, (m, count)).T * scale
+    if not passes.strategy.keeps_loadings:
+        return images
+    return np.concatenate([images, assemble(state, (n, count), "loadings").T], axis=1)
 
 
 def _random_rows(seed: int, count: int, positions: Ints) -> Floats:
@@ -127,16 +142,20 @@ class _Products:
 
     def over_samples(self, rows: Floats) -> Floats:
         m, n = self._passes.matrix.shape
-        if self._passes.strategy.whole == "columns":
-            kernel = partial(kernels.gram_times, factor=self._unit_factor)
-            return self._pass(kernel, rows.T.copy(), m).T * self._total
+        strategy = self._passes.strategy
+        if strategy.whole == "columns":
+            kernel = partial(
+                kernels.gram_times, factor=self._unit_factor, keeps_loadings=strategy.keeps_loadings
+            )
+            state = self._read(kernel, rows.T.copy())
+            return _gram_images(self._passes, state, len(rows), self._total)
         operand = self._pass(kernels.transpose_times, rows.T.copy(), n)
         operand = operand * self._unit_factor[:, None] ** 2
         return self._pass(kernels.times, operand, m).T * self._total
 
-    def _pass(self, kernel: Callable[..., dict[str, Floats]], operand: Floats, size: int) -> Floats:
-        label = f"read {self._passes.reads + 1}"
-        state = self._passes.strips(
-            label, partial(kernel, anomalies=self._anomalies, matrix=operand)
-        )
-        return assemble(state, (size, operand.shape[1]))
+    def _pass(self, kernel: Callable[..., State], operand: Floats, size: int) -> Floats:
+        return assemble(self._read(kernel, operand), (size, operand.shape[1]))
+
+    def _read(self, kernel: Callable[..., State], operand: Floats) -> State:
+        bound = partial(kernel, anomalies=self._anomalies, matrix=operand)
+        return self._passes.strips(f"read {self._passes.reads + 1}", bound)

@@ -64,12 +64,12 @@ class Pass:
         for region, panel in (gpu.one_ahead if self.to_gpu else map)(load, regions):  # type: ignore[operator]
             labels = self.tiles.labels(region.rows)
             top, left = int(self.tiles.row_edges[region.rows.start]), region.kept.start
-            for down, along, stored in panel.cut(self.sweep.slab_axis, self.sweep.slab_length):
+            cut = panel.cut(self.sweep.slab_axis, self.sweep.slab_length)
+            for down, along, stored, is_copy in cut:
                 rows = slice(top + down.start, top + down.stop)
                 columns = slice(left + along.start, left + along.stop)
-                yield Slab(
-                    self._drop(stored, rows), self.precision, labels.take(down), rows, columns
-                )
+                stored = self._drop(stored, rows)
+                yield Slab(stored, self.precision, labels.take(down), rows, columns, is_copy)
             panel = stored = None  # Free this region before the next is read.
 
     def _tile(self, i: int, j: int, region: Region, handed: Handed) -> Block:

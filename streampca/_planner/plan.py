@@ -61,6 +61,7 @@ class Strategy(NamedTuple):
     holds_segments: bool  # Whether to finish a segment before starting the next, to save memory.
     block: int = 0  # Randomized: vectors multiplied in a pass,
     capacity: int = 0  # and vectors kept before a restart.
+    keeps_loadings: bool = False  # Whether memory is spent to save the read for the components.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from streampca._planner.sweeps import MIB, Effort, Forecast, Work, forecast
 LARGEST_ORDER = {"covariance": 32_000, "gram": 32_000, "svd": 23_000, "randomized": 16_000}
 _LARGEST_QR = 2**31 - 1
 MOST_SLICES = 6
-_USUAL_PRODUCTS = 6  # Of the randomized solver, on spectra such as 1/j.
+# Steps of the randomized solver on spectra such as 1/j, by (least block, blocks kept).
+_USUAL_PRODUCTS = {(64, 6): 5, (40, 8): 6, (40, 3): 8}
 _LAPACK_FLOPS = 10e9
 
 
@@ -60,8 +61,11 @@ def candidates(solver: str, job: Job, effort: Effort) -> Iterator[Candidate]:
             yield _gram(job, effort, slices)
     else:
         for whole in ("rows", "columns", "neither"):
-            for blocks_kept in (8, 3):
-                yield _randomized(job, effort, whole, blocks_kept)
+            for least_block, blocks_kept in _USUAL_PRODUCTS:
+                yield _randomized(job, effort, whole, least_block, blocks_kept, False)
+        m, n = job.problem.shape
+        if n <= 8 * m:  # Wider, the loadings would dwarf the basis.
+            yield _randomized(job, effort, "columns", *next(iter(_USUAL_PRODUCTS)), True)
 
 
 def _census_bytes(problem: Problem, width: int) -> float:
@@ -139,43 +143,54 @@ def _gram(job: Job, effort: Effort, slices: int) -> Candidate:
     return found if n * job.k <= _LARGEST_QR else found._replace(order=_LARGEST_QR)
 
 
-def _randomized(job: Job, effort: Effort, whole: str, blocks_kept: int) -> Candidate:
+def _randomized(
+    job: Job, effort: Effort, whole: str, least_block: int, blocks_kept: int, keeps_loadings: bool
+) -> Candidate:
     problem = job.problem
     m, n = problem.shape
     on_samples = whole == "columns" or (whole == "neither" and m < n)
     size = m if on_samples else n
-    block = min(max(40, job.k + 20, job.k * 5 // 4), size)
+    block = min(max(least_block, job.k + 20, job.k * 5 // 4), size)
     capacity = min(blocks_kept * block, size)
     vectors = 8 * size * block
 
     tiles = _tiles(job, effort, block)
     before = int(job.missing == "drop_samples") + (whole != "columns")  # Censuses.
-    spare = job.max_passes - before - on_samples
+    after = on_samples and not keeps_loadings
+    spare = job.max_passes - before - after
     if whole == "neither":
         strips, products, reads = tiles, max(spare // 2, 1), 2
         between = 3 * 8 * max(m, n) * block
     else:
         work = Work(whole, 256, 4 * block + 30, vectors, scratch=vectors)
         strips, products, reads = forecast(problem, job.resources, effort, work), max(spare, 1), 1
-        between = 0
+        between = 8 * n * (capacity + 3 * block) * keeps_loadings
     if capacity == size:  # The space is exhausted after this many.
         products = min(products, -(-size // block) + 2)
     strategy = Strategy(
-        strips.sweep, tiles.sweep, whole, effort.threads, effort.holds_segments, block, capacity
+        strips.sweep,
+        tiles.sweep,
+        whole,
+        effort.threads,
+        effort.holds_segments,
+        block,
+        capacity,
+        keeps_loadings,
     )
     basis = 16 * size * capacity + 16 * capacity**2
     found = _combine(
         "randomized",
         job,
         strategy,
-        [(strips, products * reads), (tiles, before + on_samples)],
+        [(strips, products * reads), (tiles, before + after)],
         held=basis + 2 * vectors + between,
         driver=basis + 7 * vectors + between + 32 * n * job.k,
         order=capacity,
     )
-    seconds = strips.seconds * _USUAL_PRODUCTS * reads * (1.3 if blocks_kept < 8 else 1)
-    seconds += tiles.seconds * (before + on_samples)
-    seconds += _USUAL_PRODUCTS * 16 * size * block * capacity / (3 * _LAPACK_FLOPS)
+    usual = _USUAL_PRODUCTS[least_block, blocks_kept]
+    seconds = strips.seconds * usual * reads
+    seconds += tiles.seconds * (before + after)
+    seconds += usual * 16 * size * block * capacity / (3 * _LAPACK_FLOPS)
     if n * job.k > _LARGEST_QR and on_samples:
         found = found._replace(order=_LARGEST_QR)
     return found._replace(seconds=seconds + capacity**3 / _LAPACK_FLOPS)

@@ -14,6 +14,7 @@ import zarr
 from numpy.typing import NDArray
 from zarr.storage import LocalStore, StorePath
 
+from streampca._engine.buffers import empty_bytes
 from streampca._errors import FormatError, StorageError
 from streampca._store.secrets import cause_of, without_secrets
 
@@ -106,15 +107,18 @@ class CheckedArray:
 
     def _decode(self, index: Index) -> NDArray[Any]:
         assert self.folder is not None
-        stored = np.fromfile(self.folder / self.key(index), np.uint8)
         n_bytes = math.prod(self.unit) * self.dtype.itemsize
+        with (self.folder / self.key(index)).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            stored = empty_bytes(max(size, n_bytes))[:size]
+            stored = stored[: file.readinto(stored.data)]
         try:
             if self._compressor is None:
                 return stored.view(self.dtype).reshape(self.unit)
             if _declared_size(self._compressor, stored) != n_bytes:
                 decoded = np.frombuffer(self._compressor.decode(stored), self.dtype).copy()
                 return decoded.reshape(self.unit)
-            chunk = np.empty(self.unit, self.dtype)  # NumPy asks for huge pages; bytes do not.
+            chunk = empty_bytes(n_bytes).view(self.dtype).reshape(self.unit)
             self._compressor.decode(stored, out=chunk)
         except (RuntimeError, ValueError) as error:
             raise self.corrupt(self.key(index), error) from None

@@ -1,0 +1,218 @@
+"""Memory limits, planning, clusters and object stores."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from bench import fits
+from bench.measure import Bench, Result, Run
+from bench.workloads import K, chunk_files, prepared
+
+
+def repeated(store: Path, times: int) -> Path:
+    """Return a store of the same rows many times over, as hard links."""
+    longer = store.with_name(f"{store.stem}-{times}.zarr")
+    if not longer.exists():
+        x, files = zarr.open_array(store / "x", mode="r"), chunk_files(store)
+        shape, names = (x.shape[0] * times, x.shape[1]), ("sample", "feature")
+        zarr.create_array(
+            longer, name="x", shape=shape, chunks=x.chunks, dtype=x.dtype, dimension_names=names
+        )
+        for i, file in enumerate(files * times):
+            (longer / f"x/c/{i}").mkdir(parents=True)
+            (longer / f"x/c/{i}/0").hardlink_to(file)
+    return longer
+
+
+def memory_suite(bench: Bench) -> None:
+    from streampca import plan
+
+    print("\nmemory above the idle process")
+    limits = {
+        "tall": ["200MB", None],
+        "fat": ["300MB", None],
+        "wide": ["400MB", None],
+        "wide-by-time": ["500MB", None],
+        "square": ["600MB", None],
+    }
+    for name, limit in (
+        (name, limit) for name in limits if name in bench.workloads for limit in limits[name]
+    ):
+        store, _ = prepared(bench.folder, name)
+        planned = plan(fits.opened(store), n_components=K, memory_limit=limit)
+        result = bench.once(partial(fits.streampca, store, memory_limit=limit))
+        assert isinstance(result, Result), result
+        used = result.peak_bytes - result.idle_bytes
+        print(
+            f"  {name:14}{planned.solver:12}limit {limit or 'default':8}{used >> 20:5} MiB, "
+            f"{used / planned.memory_limit:.2f} of the limit, {used / planned.peak_bytes:.2f} of the "
+            f"forecast, {result.seconds:.1f} s"
+        )
+    store, _ = prepared(bench.folder, "narrow")
+    for solver in ("covariance", "svd"):
+        stores = {"1×": store, "10×": repeated(store, 10)}
+        cases = {
+            name: partial(fits.streampca, path, solver=solver) for name, path in stores.items()
+        }
+        bench.compare(f"ten times the samples of narrow, {solver}", cases)
+
+
+def _empty_store(path: Path, n_chunks: int, rows: int) -> Path:
+    shape, names = (n_chunks * rows, 256), ("sample", "feature")
+    zarr.create_array(
+        path,
+        name="x",
+        shape=shape,
+        chunks=(rows, 256),
+        dtype="f4",
+        dimension_names=names,
+        overwrite=True,
+    )
+    return path
+
+
+def _plan(store: Path) -> Run:
+    from streampca import plan
+
+    data = fits.opened(store)
+    return lambda: f"{plan(data, n_components=K).tasks:,} tasks"
+
+
+def _many_chunks(store: Path) -> Run:
+    from distributed import Client, get_task_stream
+
+    from streampca import fit
+
+    launch = [
+        sys.executable,
+        "-m",
+        "distributed.cli.dask_scheduler",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+        "--no-dashboard",
+    ]
+    shared = ["--scheduler-file", str(store.with_name("scheduler.json"))]
+    quiet: dict[str, Any] = {"stderr": subprocess.DEVNULL}
+    scheduler = subprocess.Popen([*launch, *shared], **quiet)
+    client = Client(scheduler_file=shared[1])
+    worker = [
+        sys.executable,
+        "-m",
+        "distributed.cli.dask_worker",
+        "--nthreads",
+        "1",
+        "--no-dashboard",
+        *shared,
+    ]
+    workers = [subprocess.Popen(worker, **quiet) for _ in range(2)]
+    client.wait_for_workers(2)
+    data = fits.opened(store)
+    fit(data[:1000], n_components=K)
+
+    def run() -> str:
+        start = time.time()
+        try:
+            with get_task_stream() as stream:
+                fit(data, n_components=K)
+            first = min(step["start"] for task in stream.data for step in task["startstops"])
+            status = Path(f"/proc/{scheduler.pid}/status").read_text()
+            peak = int(status.partition("VmHWM:")[2].split()[0]) >> 10
+        finally:
+            client.close()
+            for process in (*workers, scheduler):
+                process.terminate()
+                process.wait()
+        return f"first task after {first - start:.2f} s; scheduler's peak {peak} MiB"
+
+    return run
+
+
+def planning_suite(bench: Bench) -> None:
+    store = _empty_store(bench.folder / "million.zarr", 10**6, 10**4)
+    bench.compare("plan 10 TB in a million chunks", {"streampca": partial(_plan, store)})
+    small = bench.folder / "small.zarr"
+    if not small.exists():
+        values = np.random.default_rng(0).standard_normal((6400, 256), "f4")
+        zarr.create_array(small, name="x", data=values, chunks=(64, 256))
+    bench.compare(
+        "fit 100,000 chunks on a cluster",
+        {"streampca": partial(_many_chunks, repeated(small, 1000))},
+    )
+
+
+def _on_workers(store: Path, count: int) -> Run:
+    from distributed import Client
+
+    from streampca import fit
+
+    client = Client(n_workers=count, threads_per_worker=1, dashboard_address=None)
+    fit(fits.opened(store)[:, :64], n_components=K)  # The workers' imports are not timed.
+    run = fits.streampca(store)
+    return lambda: client and run()
+
+
+def _checkpointed(store: Path, checkpoint: Path) -> Run:
+    shutil.rmtree(checkpoint, ignore_errors=True)
+    return fits.streampca(store, checkpoint=checkpoint)
+
+
+def cluster_suite(bench: Bench) -> None:
+    store, truth = prepared(bench.folder, "fat")
+    bench.compare(
+        "fat on worker processes",
+        {f"{n} workers": partial(_on_workers, store, n) for n in (2, 1)},
+        truth,
+    )
+    for name, times in (("fat", 1), ("tall", 8)):
+        store = repeated(prepared(bench.folder, name)[0], times)
+        cases = {
+            "without": partial(fits.streampca, store),
+            "with": partial(_checkpointed, store, bench.folder / "checkpoint"),
+        }
+        bench.compare(f"a checkpoint, on {times} × {name}", cases)
+
+
+def _s3_store(library: str) -> Any:
+    if library == "s3fs":
+        return zarr.storage.FsspecStore.from_url("s3://benchmark/s3fs")
+    from obstore.store import S3Store
+
+    return zarr.storage.ObjectStore(
+        S3Store("benchmark", prefix="obstore", client_options={"allow_http": True})
+    )
+
+
+def _s3_write(store: Path, library: str) -> Run:
+
+    data, target = (
+        fits.opened(store)[: 2**18].drop_encoding().chunk(sample=4096).persist(),
+        _s3_store(library),
+    )
+    return lambda: data.to_zarr(target, mode="w", consolidated=False) and None
+
+
+def _s3_fit(library: str) -> Run:
+    return fits.streampca(_s3_store(library))
+
+
+def s3_suite(bench: Bench) -> None:
+    from obstore.store import S3Store
+
+    if "STREAMPCA_TEST_S3" not in os.environ:
+        raise SystemExit("Run this suite under scripts/with-s3.sh.")
+    S3Store("benchmark", client_options={"allow_http": True}).put("first", b"")
+    store, libraries = prepared(bench.folder, "tall")[0], ("obstore", "s3fs")
+    bench.compare(
+        "write 256 MiB to S3", {name: partial(_s3_write, store, name) for name in libraries}
+    )
+    bench.compare("fit it from S3", {name: partial(_s3_fit, name) for name in libraries})

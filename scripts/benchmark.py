@@ -1,0 +1,54 @@
+"""Measure speed and memory, as ratios taken side by side in one run.
+
+    pip install ".[bench]"
+    python scripts/benchmark.py fit --chart docs/images/benchmark.png
+    python scripts/benchmark.py transform anomalies formats sparse series memory planning cluster
+    scripts/with-s3.sh python scripts/benchmark.py s3
+
+Linux only. Run nothing else meanwhile. The data takes about 12 GB in --folder.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from bench import features, fits, scale
+from bench.measure import Bench
+from bench.workloads import WORKLOADS
+
+SUITES = {
+    "fit": fits.fit_suite,
+    "transform": features.transform_suite,
+    "anomalies": features.anomalies_suite,
+    "formats": features.formats_suite,
+    "sparse": features.sparse_suite,
+    "series": features.series_suite,
+    "memory": scale.memory_suite,
+    "planning": scale.planning_suite,
+    "cluster": scale.cluster_suite,
+    "s3": scale.s3_suite,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3, help="interleaved; the best time counts")
+    parser.add_argument("--limit", type=float, default=90, help="seconds allowed for one run")
+    parser.add_argument(
+        "--folder", type=Path, default=Path(tempfile.gettempdir(), "streampca-benchmark")
+    )
+    parser.add_argument("--chart", type=Path, help="draw the fit suite to this file")
+    arguments = vars(parser.parse_args())
+    suites = arguments.pop("suites")
+    bench = Bench(**arguments)
+    bench.folder.mkdir(parents=True, exist_ok=True)
+    for name in suites:
+        SUITES[name](bench)
+
+
+if __name__ == "__main__":
+    main()
