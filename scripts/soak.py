@@ -121,7 +121,8 @@ def main() -> None:
     for name, (seconds, peak) in runs.items():
         rate = format_bytes(int(n_bytes / seconds))
         print(
-            f"{name}: {n_bytes / 1e9:,.1f} GB in {seconds:.0f} s, {rate}/s, peak {format_bytes(peak)}"
+            f"{name}: {n_bytes / 1e9:,.1f} GB in {seconds:.0f} s, {rate}/s, peak "
+            f"{format_bytes(peak)}"
         )
     errors = {name: np.abs(values - truth).max() / truth[0] for name, values in found.items()}
     for name, error in errors.items():

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
+from array_api_compat import is_cupy_array
 
+from streampca._core.digest import digest
 from streampca._engine import scheduler
 from streampca._engine.matrix import Matrix, Part, cut_alike
 from streampca._engine.passes import Passes
@@ -34,6 +35,9 @@ from streampca._store.secrets import without_secrets
 class Job:
     """Making one reads no data, and finds every mistake that metadata can show."""
 
+    matrix: Matrix
+    plan: Plan
+
     def __init__(self, data: Any, options: FitOptions, least_samples: int = 2) -> None:
         self.options, self._least_samples = options, least_samples
         self.table = table = as_table(data, options)
@@ -45,7 +49,8 @@ class Job:
         summary = options.summary() | {"groupby": design.groupby}
         self.about = Provenance(grid, design, summary, source)
         self.weights = feature_weights(options.feature_weights, grid, table.holder)
-        self._resources = scheduler.resources(options.memory_limit)
+        on_gpu = options.device == "gpu" or any(is_cupy_array(part.meta) for part in parts)
+        self._resources = scheduler.resources(options.memory_limit, on_gpu)
         self._lay_out(parts)
 
     def passes(self, checkpoint: Location | None, progress: bool | None) -> Passes:
@@ -90,7 +95,7 @@ class Job:
         problem = self.matrix.problem(options.device == "gpu")
         if problem.is_counted and problem.shape[0] < max(self._least_samples, 1):
             require_samples(problem.shape[0], options.ddof)
-        self.plan: Plan = make_plan(problem, self._resources, options)
+        self.plan = make_plan(problem, self._resources, options)
 
     def _identity(self, inputs: Inputs) -> dict[str, Any]:
         """Return all that the state of a pass depends on."""
@@ -104,10 +109,10 @@ class Job:
         options = {key: value for key, value in self.about.options.items() if key not in free}
         return jsonable(
             {
-                "data": tokenize(names, inputs.version()),
+                "data": digest(names, inputs.version()),
                 "shape": [array.shape for array in arrays],
-                "chunks": tokenize(repr([array.chunks for array in arrays])),
-                "weights and labels": tokenize(self.weights, *self._labels),
+                "chunks": digest([array.chunks for array in arrays]),
+                "weights and labels": digest(self.weights, *self._labels),
                 **options,
             }
         )
@@ -122,7 +127,8 @@ def mixed_units_warning(about: Provenance, standardize: bool) -> list[str]:
     if standardize or len(set(units.values())) < 2:
         return []
     text = (
-        f"The variables have different units ({listing(f'{k}: {v}' for k, v in units.items())}), so "
+        f"The variables have different units ({listing(f'{k}: {v}' for k, v in units.items())}), "
+        "so "
         "the one with the largest numbers will dominate. Pass standardize=True, or feature_weights."
     )
     warnings.warn(text, stacklevel=4)

@@ -155,7 +155,8 @@ class PCAModel(_ModeSet):
         k = checked("k", integer(1), k)
         if k > len(self._numbers):
             raise PlanError(
-                f"The model has {len(self._numbers)} modes, not {k}. Fit again with n_components={k}."
+                f"The model has {len(self._numbers)} modes, not {k}. Fit again with "
+                f"n_components={k}."
             )
         return PCAModel(self._modes.select(np.arange(k)), self._about)
 

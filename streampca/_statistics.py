@@ -38,13 +38,13 @@ class Statistics:
     @property
     def count(self) -> int:
         """How many complete samples there are."""
-        return int(self._moments.count.sum())
+        return int(self._moments.counts.sum())
 
     @property
     def mean(self) -> Labelled:
         """The mean of each feature; with `groupby`, of each group."""
         groups, mean = self._about.group_coord(), self._moments.finish()[0].baseline.mean
-        mean = np.where(self._moments.count[:, None] > 0, mean, np.nan)
+        mean = np.where(self._moments.counts[:, None] > 0, mean, np.nan)
         return self._about.grid.wrap(mean if groups else mean[0], "mean", groups, has_units=True)
 
     def covariance(self, ddof: int = 1) -> xr.DataArray:
@@ -78,7 +78,7 @@ class Statistics:
         runs = [each for part in self._coverage for each in part.runs.values()]
         others = xr.Dataset(
             {
-                "count": ("group", moments.count),
+                "count": ("group", moments.counts),
                 "origin": (("group", "column"), moments.origin),
                 "offset": (("group", "column"), moments.offset),
                 "root" if moments.is_root else "scatter": (("row", "column"), moments.spread),
@@ -87,7 +87,7 @@ class Statistics:
             }
         )
         parts = [
-            part._replace(runs={name: len(each) for name, each in part.runs.items()})._asdict()
+            part._asdict() | {"runs": {name: len(each) for name, each in part.runs.items()}}
             for part in self._coverage
         ]
         about = replace(self._about, facts=self._about.facts | {"parts": parts})

@@ -15,7 +15,7 @@ from streampca._errors import MissingDataError, PlanError, require
 from streampca._labels.inputs import as_labelled
 from streampca._model import PCAModel
 from streampca._options import checked, choice, fraction, integer
-from streampca._statistics import pooled
+from streampca._statistics import Statistics, pooled
 
 require("sklearn", "sklearn", "streampca.sklearn")
 
@@ -85,7 +85,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             if self.random_state is None
             else check_random_state(self.random_state).randint(2**31 - 1)
         )
-        self._statistics = None
+        self._statistics: Statistics | None = None
         return self._adopt(fit(X, **self._wanted(), solver=solver, tol=self.tol or None, seed=seed))
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:

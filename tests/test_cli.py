@@ -181,7 +181,10 @@ def test_the_demo_recovers_its_modes(cli):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, streampca._cli.main as m; m.parser(); print({'numpy', 'dask', 'xarray'} & set(sys.modules))"
+    code = (
+        "import sys, streampca._cli.main as m; m.parser(); print({'numpy', 'dask', 'xarray'} & "
+        "set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

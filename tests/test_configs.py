@@ -14,7 +14,10 @@ from streampca._cli.cluster import job_settings
 from streampca._cli.config import read_config
 from streampca._cli.settings import Cluster, Settings
 
-PLAIN = "input: data.zarr\nmodel: model.zarr\nsample_dims: [time]\ntol: 0.000001\nmemory_limit: 8000000000\n"
+PLAIN = (
+    "input: data.zarr\nmodel: model.zarr\nsample_dims: [time]\ntol: 0.000001\nmemory_limit: "
+    "8000000000\n"
+)
 needs_slurm = pytest.mark.skipif(
     "STREAMPCA_TEST_SLURM" not in os.environ, reason="run under scripts/with-slurm.sh"
 )

@@ -1,5 +1,7 @@
 """accumulate and merge."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -27,7 +29,7 @@ def part(data, **options):
 )
 def test_merged_parts_equal_the_whole(edges, solvers, baseline, random):
     edges = [0, *sorted(edges), 60]
-    pieces = [DATA[a:b].chunk(lon=4) for a, b in zip(edges, edges[1:])]
+    pieces = [DATA[a:b].chunk(lon=4) for a, b in pairwise(edges)]
     pieces[0] = pieces[0].transpose("lon", "time", "lat").sortby("lat", ascending=False)
     parts = [part(piece, solver=solver, **baseline) for piece, solver in zip(pieces, solvers)]
     random.shuffle(parts)

@@ -37,15 +37,15 @@ def memory_suite(bench: Bench) -> None:
 
     print("\nmemory above the idle process")
     limits = {
-        "tall": ["200MB", None],
-        "fat": ["300MB", None],
-        "wide": ["400MB", None],
-        "wide-by-time": ["500MB", None],
-        "square": ["600MB", None],
+        "tall": "200MB",
+        "fat": "300MB",
+        "wide": "400MB",
+        "wide-by-time": "500MB",
+        "square": "600MB",
     }
-    for name, limit in (
-        (name, limit) for name in limits if name in bench.workloads for limit in limits[name]
-    ):
+    for name, limit in [
+        (x, limit) for x in bench.workloads if x in limits for limit in (limits[x], None)
+    ]:
         store, _ = prepared(bench.folder, name)
         planned = plan(fits.opened(store), n_components=K, memory_limit=limit)
         result = bench.once(partial(fits.streampca, store, memory_limit=limit))
@@ -53,7 +53,8 @@ def memory_suite(bench: Bench) -> None:
         used = result.peak_bytes - result.idle_bytes
         print(
             f"  {name:14}{planned.solver:12}limit {limit or 'default':8}{used >> 20:5} MiB, "
-            f"{used / planned.memory_limit:.2f} of the limit, {used / planned.peak_bytes:.2f} of the "
+            f"{used / planned.memory_limit:.2f} of the limit, {used / planned.peak_bytes:.2f} of "
+            "the "
             f"forecast, {result.seconds:.1f} s"
         )
     store, _ = prepared(bench.folder, "narrow")

@@ -65,7 +65,8 @@ def _join(cluster: Cluster) -> Client:
     except (OSError, ValueError) as error:
         raise StorageError(
             without_secrets(
-                f"Cannot reach a Dask scheduler at {address}: {error}. Check the address, and that it is running."
+                f"Cannot reach a Dask scheduler at {address}: {error}. Check the address, and "
+                "that it is running."
             )
         ) from None
 
@@ -105,7 +106,8 @@ def _queue(cluster: Cluster) -> Iterator[Any]:
     command = kind.job_cls.submit_command
     if shutil.which(command) is None:
         raise PlanError(
-            f"jobqueue={cluster.jobqueue} needs {command}, which is not on the PATH. Run on a login node."
+            f"jobqueue={cluster.jobqueue} needs {command}, which is not on the PATH. Run on a "
+            "login node."
         )
     try:
         started = kind(**job_settings(cluster), scheduler_options={"dashboard_address": ":0"})

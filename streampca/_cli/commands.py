@@ -176,7 +176,8 @@ def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
             **_remote(settings),
         )
     print(
-        f"Wrote {target.name} ({', '.join(f'{dim}: {size:,}' for dim, size in result.sizes.items())})"
+        f"Wrote {target.name} "
+        f"({', '.join(f'{dim}: {size:,}' for dim, size in result.sizes.items())})"
     )
 
 

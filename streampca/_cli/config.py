@@ -32,7 +32,8 @@ def read_config(name: str) -> tuple[str, dict[str, Any]]:
         if key not in required + optional:
             hint = suggestion(key, [*required, *optional, "command", "version"])
             raise PlanError(
-                f"{file}: {command} has no key {key!r}.{hint or f' See streampca {command} --help.'}"
+                f"{file}: {command} has no key "
+                f"{key!r}.{hint or f' See streampca {command} --help.'}"
             )
     if lacking := [key for key in required if key not in values]:
         raise PlanError(f"{file}: {command} needs the key {listing(lacking)}. Add it.")
@@ -64,7 +65,8 @@ def _parse(file: Path) -> dict[str, Any]:
         raise PathNotFoundError(f"Cannot read the config {file}: {error.strerror}.") from None
     if len(text) > MOST_BYTES:
         raise FormatError(
-            f"{file} is over {MOST_BYTES >> 10} KiB, the limit for a config. Use a pattern, not a list."
+            f"{file} is over {MOST_BYTES >> 10} KiB, the limit for a config. Use a pattern, not a "
+            "list."
         )
     try:
         root = yaml.compose(text, yaml.BaseLoader)  # Builds nodes only: no tag is ever acted on.
@@ -113,7 +115,8 @@ class _Expansion:
             key = key if depth else {"variable": "variables"}.get(key, key.replace("-", "_"))
             if key in found:
                 raise FormatError(
-                    f"{self._file}, line {key_node.start_mark.line + 1}: {key!r} is given twice. Keep one."
+                    f"{self._file}, line {key_node.start_mark.line + 1}: {key!r} is given twice. "
+                    "Keep one."
                 )
             found[key] = self.value(item, depth + 1)
         return {key: value for key, value in found.items() if value is not None}

@@ -58,23 +58,25 @@ def open_input(
 ) -> Any:
     """Open the input, adding as coordinates those `labels` that it holds as variables."""
     options = asdict(settings.input)
-    source = settings.arguments.input
-    source = source[0] if len(source) == 1 else source
-    if options["variables"] and len(options["variables"]) == 1:
-        [options["variables"]] = options["variables"]
+    variables = options.pop("variables")
+    source = _one_or_many(settings.arguments.input)
     try:
-        data = open_data(source, **options)
+        data = open_data(source, variables=_one_or_many(variables), **options)
     except LayoutError:
-        if options["variables"] or not fitted or None in fitted:
+        if variables or not fitted or None in fitted:
             raise
-        data = open_data(source, **options | {"variables": fitted})  # The model knows which.
+        data = open_data(source, variables=fitted, **options)  # The model knows which.
     for name in {label.partition(".")[0] for label in labels if label} - set(data.coords):
         try:
-            label = open_data(source, **options | {"variables": name, "nodata": None})
+            label = open_data(source, variables=name, storage_options=options["storage_options"])
         except LayoutError:
             continue  # The fit says what is lacking.
         data = data.assign_coords({name: label.variable.compute()})
     return data
+
+
+def _one_or_many(names: tuple[str, ...] | None) -> Any:
+    return names[0] if names and len(names) == 1 else names
 
 
 def _weights(text: str, data: Any, settings: Settings) -> Any:

@@ -24,7 +24,7 @@ _CHUNK_STEPS = 2048
 def demo(settings: Settings) -> None:
     arguments = settings.arguments
     n_steps = max(arguments.size // (4 * _SHAPE[0] * _SHAPE[1]), 100)
-    writing = {"overwrite": arguments.overwrite, "progress": arguments.progress}
+    writing: dict[str, Any] = {"overwrite": arguments.overwrite, "progress": arguments.progress}
     with ExitStack() as stack:
         # Here and not in the system's folder, which often lives in memory.
         folder = Path(
@@ -48,7 +48,8 @@ def demo(settings: Settings) -> None:
         scores = open_data(folder / "scores.zarr")[:_CHUNK_STEPS].values
 
     print(
-        f"Fitted {n_steps:,} maps of {_SHAPE[0]} × {_SHAPE[1]} ({size_text(data.nbytes)}) in {seconds:.1f} s.\n"
+        f"Fitted {n_steps:,} maps of {_SHAPE[0]} × {_SHAPE[1]} ({size_text(data.nbytes)}) in "
+        f"{seconds:.1f} s.\n"
     )
     print("mode  planted variance  found variance  pattern match  score match")
     planted, found = _scores(0, len(scores)), model.explained_variance.values
@@ -56,7 +57,8 @@ def demo(settings: Settings) -> None:
         cosine = abs(np.nansum(model.components.values[mode] * pattern))
         correlation = abs(np.corrcoef(scores[:, mode], planted[:, mode])[0, 1])
         print(
-            f"{mode + 1:4}{_DEVIATIONS[mode] ** 2 + 1:18.1f}{found[mode]:16.1f}{cosine:15.4f}{correlation:13.4f}"
+            f"{mode + 1:4}{_DEVIATIONS[mode] ** 2 + 1:18.1f}{found[mode]:16.1f}{cosine:15.4f}"
+            f"{correlation:13.4f}"
         )
 
 

@@ -66,7 +66,7 @@ class Summary(NamedTuple):
 
     baseline: Baseline
     squares: Floats  # (n,) scatter about the baseline; exactly 0 if constant or never seen
-    count: Ints  # (groups,) the most samples that any feature has in each
+    counts: Ints  # (groups,) the most samples that any feature has in each
 
 
 def summarise(

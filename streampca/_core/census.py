@@ -1,8 +1,9 @@
 """Per-feature statistics over whatever values are present. They merge along samples."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streampca._core.arrays import (
     Block,
@@ -22,7 +23,7 @@ from streampca._core.slabs import Slab
 class Census(NamedTuple):
     """Counts, means and scatters of n features. The time fields are None without a trend."""
 
-    count: Ints  # (groups, n)
+    counts: Ints  # (groups, n)
     mean: Floats  # (groups, n)
     squares: Floats  # (n,) about the group means
     time_mean: Floats | None = None  # (groups, n) over the samples that have the feature
@@ -31,9 +32,9 @@ class Census(NamedTuple):
 
     def merge(self, other: "Census") -> "Census":
         """Return the census of two disjoint sets of samples, by Chan's formula."""
-        count = self.count + other.count
-        share = other.count / np.maximum(count, 1)
-        weight, shift = self.count * share, other.mean - self.mean
+        count = self.counts + other.counts
+        share = other.counts / np.maximum(count, 1)
+        weight, shift = self.counts * share, other.mean - self.mean
         squares = self.squares + other.squares + (weight * shift**2).sum(axis=0)
         merged = Census(count, self.mean + share * shift, squares)
         if self.trend is None or other.trend is None:
@@ -53,7 +54,7 @@ class Census(NamedTuple):
         return self.time_mean, self.time_squares, self.cross
 
     def summary(self) -> Summary:
-        return summarise(self.count, self.mean, self.squares, self.trend)
+        return summarise(self.counts, self.mean, self.squares, self.trend)
 
     @staticmethod
     def side_by_side(parts: "list[Census]") -> "Census":
@@ -74,15 +75,15 @@ def take_census(slab: Slab, n_groups: int) -> tuple[Census, Coverage, Block | No
 def _from_fit(centred: Centred, coverage: Coverage, n_groups: int) -> Census:
     seen = coverage.seen
 
-    def by_group(values: Floats | Ints) -> Floats:
+    def by_group(values: NDArray[Any]) -> NDArray[Any]:
         wide = np.zeros((n_groups, len(seen)), values.dtype)
         wide[np.ix_(centred.groups, seen)] = values
-        return wide  # type: ignore[return-value]
+        return wide
 
     squares = np.zeros(len(seen))
     squares[seen] = to_host(column_squares(centred.residuals))[0]
     census = Census(
-        by_group(centred.count[:, None]), by_group(centred.origin + centred.offset), squares
+        by_group(centred.counts[:, None]), by_group(centred.origin + centred.offset), squares
     )  # type: ignore[arg-type]
     if (trend := centred.trend) is None:
         return census
@@ -91,7 +92,7 @@ def _from_fit(centred: Centred, coverage: Coverage, n_groups: int) -> Census:
     return census._replace(
         squares=squares + trend.squares * slope**2,
         time_mean=by_group((trend.origin + trend.offset)[:, None]),
-        time_squares=trend.squares * seen,
+        time_squares=np.where(seen, trend.squares, 0.0),
         cross=trend.squares * slope,
     )
 

@@ -39,7 +39,7 @@ class Centred(NamedTuple):
 
     residuals: Block  # (rows, n). A new array, which the caller may modify.
     groups: Ints  # (g,) the groups that occur
-    count: Ints  # (g,)
+    counts: Ints  # (g,)
     origin: Floats  # (g, n) each group's first row
     offset: Floats  # (g, n) its mean, less that: a free gauge of the data's scale
     trend: Trend | None = None

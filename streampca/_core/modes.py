@@ -74,7 +74,7 @@ class Features:
             self.faint = (summary.squares > 0) & (scaling.weights < _FAINT_WEIGHT)
         self.total = float(self.factor**2 @ summary.squares)  # The trace of ZᵀZ.
         self.n_modes = min(request.n_components, n_samples, int(summary.baseline.live.sum()))
-        fitted = np.count_nonzero(summary.count) + (summary.baseline.slope is not None)
+        fitted = np.count_nonzero(summary.counts) + (summary.baseline.slope is not None)
         self.rank = int(min(n_samples - fitted, self.active.sum()))  # At most.
 
     def kept(self, values: Floats) -> int:
@@ -153,7 +153,7 @@ class Features:
             total,
             self.n_samples,
             following=tuple(max(value, 0) * gain / divisor for value in pairs.following),
-            group_counts=summary.count,
+            group_counts=summary.counts,
         ), blurred
 
     def _without_noise(self, pairs: Eigenpairs) -> tuple[Floats, int]:

@@ -20,7 +20,7 @@ class Means(NamedTuple):
     Their differences then keep every digit, however far the data lies from zero.
     """
 
-    count: Ints  # (groups,)
+    counts: Ints  # (groups,)
     origin: Floats  # (groups, w)
     offset: Floats  # (groups, w)
 
@@ -33,19 +33,19 @@ class Means(NamedTuple):
 
         This is Chan et al. (1979). Only differences of means are squared.
         """
-        count = self.count + other.count
-        share = other.count / np.maximum(count, 1)
-        origin = np.where(self.count[:, None] > 0, self.origin, other.origin)
+        count = self.counts + other.counts
+        share = other.counts / np.maximum(count, 1)
+        origin = np.where(self.counts[:, None] > 0, self.origin, other.origin)
         shift = (other.origin - origin) + (other.offset - self.offset)
-        weight = np.sqrt(self.count * share)
+        weight = np.sqrt(self.counts * share)
         pooled = Means(count, origin, self.offset + share[:, None] * shift)
         return pooled, (weight[:, None] * shift)[weight > 0]
 
     def take(self, groups: Ints) -> "Means":
-        return Means(self.count[groups], self.origin[groups], self.offset[groups])
+        return Means(self.counts[groups], self.origin[groups], self.offset[groups])
 
     def put(self, groups: Ints, other: "Means") -> None:
-        self.count[groups], self.origin[groups], self.offset[groups] = other
+        self.counts[groups], self.origin[groups], self.offset[groups] = other
 
 
 class Moments(NamedTuple):
@@ -58,7 +58,7 @@ class Moments(NamedTuple):
 
     present: Ints  # (n,) samples with a value, complete or not
     n_rows: int  # samples with any value
-    count: Ints  # These three are the `Means` of the complete samples.
+    counts: Ints  # These three are the `Means` of the complete samples.
     origin: Floats
     offset: Floats
     spread: Floats  # (w, w); a root may have fewer rows
@@ -66,7 +66,7 @@ class Moments(NamedTuple):
 
     @property
     def means(self) -> Means:
-        return Means(self.count, self.origin, self.offset)
+        return Means(self.counts, self.origin, self.offset)
 
     @property
     def seen(self) -> Mask:
@@ -82,7 +82,7 @@ class Moments(NamedTuple):
         # A side that never saw a feature holds no complete sample: listwise deletion.
         whole = [side for side in (self, other) if np.array_equal(side.seen, present > 0)]
         if not whole:
-            return _empty(present, n_rows, len(self.count), self.has_trend, self.is_root)
+            return _empty(present, n_rows, len(self.counts), self.has_trend, self.is_root)
         if len(whole) == 1:
             return whole[0]._replace(present=present, n_rows=n_rows)
         means, between = self.means.pool(other.means)
@@ -102,7 +102,7 @@ class Moments(NamedTuple):
         order = np.concatenate([[0] * self.has_trend, column[features[self.seen[features]]]])
         order = order.astype(np.int64)
         spread = self.spread[:, order] if self.is_root else self.spread[np.ix_(order, order)]
-        means = Means(self.count, self.origin[:, order], self.offset[:, order])
+        means = Means(self.counts, self.origin[:, order], self.offset[:, order])
         return Moments(self.present[features], self.n_rows, *means, spread, self.is_root)
 
     def regroup(self, positions: Ints, n_groups: int) -> "Moments":
@@ -121,7 +121,7 @@ class Moments(NamedTuple):
 
         spread, t = self.spread, int(self.has_trend)
         squares = np.einsum("ij,ij->j", spread, spread) if self.is_root else spread.diagonal()
-        count = self.count[:, None] * self.seen
+        count = self.counts[:, None] * self.seen
         means = self.origin + self.offset
         mean = widen(means[:, t:])
         if not self.has_trend:
@@ -157,7 +157,7 @@ class Accumulator:
         state = self._state
         present, n_rows = state.present + coverage.present, state.n_rows + coverage.n_rows
         if (coverage.seen & ~state.seen).any():  # Every sample so far lacked a feature.
-            state = _empty(present, n_rows, len(state.count), self._has_trend, state.is_root)
+            state = _empty(present, n_rows, len(state.counts), self._has_trend, state.is_root)
             self._spread, self._pending = None, []
         self._state = state._replace(present=present, n_rows=n_rows)
         if centred is None or not np.array_equal(coverage.seen, present > 0):
@@ -185,7 +185,7 @@ class Accumulator:
             offset = np.column_stack([trend.offset, offset])
             self._pending.append(np.sqrt(trend.squares) * np.append(1, trend.slope)[None])
         means = self._state.means
-        pooled, between = means.take(centred.groups).pool(Means(centred.count, origin, offset))
+        pooled, between = means.take(centred.groups).pool(Means(centred.counts, origin, offset))
         means.put(centred.groups, pooled)
         self._pending.append(between)
 

@@ -41,7 +41,9 @@ def scree(ratio: xr.DataArray, errors: xr.DataArray) -> "Figure":
 
 
 def modes(maps: xr.DataArray | xr.Dataset, ratio: xr.DataArray) -> "Figure":
-    fields = dict(maps.data_vars) if isinstance(maps, xr.Dataset) else {None: maps}
+    fields: dict[Any, xr.DataArray] = (
+        dict(maps.data_vars) if isinstance(maps, xr.Dataset) else {None: maps}
+    )
     columns = len(fields) if 1 < len(fields) <= 4 else min(len(ratio) * len(fields), 2)
     figure, panels = _panels(len(ratio) * len(fields), columns, (min(5.2, 13 / columns), 3.3))
     pairs = [(mode, name) for mode in range(len(ratio)) for name in fields]

@@ -3,7 +3,6 @@
 from html import escape
 from typing import NamedTuple
 
-import numpy as np
 import xarray as xr
 
 from streampca._core.modes import Modes
@@ -40,12 +39,18 @@ class Summary(NamedTuple):
             row(cells, "td" if i else "th") for i, cells in enumerate(self.table[: most_rows + 1])
         )
         warnings = "".join(f"<p>Warning: {escape(warning)}</p>" for warning in self.warnings)
-        return f"<div><b>{escape(self.title)}</b><table>{facts}</table><table>{modes}</table>{warnings}</div>"
+        return (
+            f"<div><b>{escape(self.title)}</b><table>{facts}</table><table>{modes}"
+            f"</table>{warnings}</div>"
+        )
 
 
 def of_modes(kind: str, modes: Modes, about: Provenance, errors: xr.DataArray | None) -> Summary:
     found, options, live = about.facts, about.options, modes.baseline.live
-    title = f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × {_count(len(live), 'feature')}"
+    title = (
+        f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
+        f"{_count(len(live), 'feature')}"
+    )
     scaling = ["standardised"] * options["standardize"]
     scaling += [f"weighted by {options['feature_weights']}"] * bool(options["feature_weights"])
     left_out = {
@@ -53,7 +58,7 @@ def of_modes(kind: str, modes: Modes, about: Provenance, errors: xr.DataArray | 
         "sample{} with no values": found["empty_samples"],
         "sample{} with gaps": found["dropped_samples"],
     }
-    constant = np.count_nonzero(modes.feature_variance == 0)
+    constant = int((modes.feature_variance == 0).sum())
     facts = _layout_facts(about) | {
         "scaling": ", ".join(scaling),
         "solver": f"{found['solver']}, {_count(found['reads'], 'read')}"
@@ -83,7 +88,7 @@ def of_modes(kind: str, modes: Modes, about: Provenance, errors: xr.DataArray | 
 
 
 def of_statistics(moments: Moments, about: Provenance, extents: list[str]) -> Summary:
-    count = int(moments.count.sum())
+    count = int(moments.counts.sum())
     title = f"Statistics: {_count(count, 'sample')} × {_count(len(moments.present), 'feature')}"
     facts = _layout_facts(about) | {
         "parts": listing(extents, 4),

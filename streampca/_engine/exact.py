@@ -58,7 +58,7 @@ def from_moments(moments: Moments, request: Request, missing: str) -> Solution:
 
 
 def tally_of(moments: Moments) -> Tally:
-    return Tally(moments.present, moments.n_rows, int(moments.count.sum()))
+    return Tally(moments.present, moments.n_rows, int(moments.counts.sum()))
 
 
 def _check_moments(scaling: Scaling, refuse_gaps: bool, state: State) -> None:

@@ -24,6 +24,12 @@ def absence() -> str | None:
         return str(error).strip().splitlines()[0]
 
 
+def free_memory() -> int:
+    import cupy
+
+    return cupy.cuda.Device().mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+
+
 def refuse(reason: str, where: str) -> PlanError:
     return PlanError(
         f'device="gpu" needs an NVIDIA GPU and CuPy, and {where} cannot use one: {reason}. '

@@ -52,7 +52,7 @@ def as_tile(block: Block, sample_axes: tuple[int, ...], feature_axes: tuple[int,
             return scipy.sparse.csr_array(block.T if sample_axes == (1,) else block)
         block = block.toarray()
     if isinstance(block, np.ma.MaskedArray):
-        block = block.astype(np.result_type(block.dtype, np.float32)).filled(np.nan)
+        block = np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
     if not is_cupy_array(block):
         block = np.asarray(block)
     shape = [math.prod(block.shape[axis] for axis in axes) for axes in (sample_axes, feature_axes)]

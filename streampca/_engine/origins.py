@@ -16,7 +16,7 @@ _PLAIN = ("open_dataset-", "from-zarr-", "xarray-", "streampca-")
 
 
 def origins(array: da.Array) -> dict[str, Any]:
-    layers = array.__dask_graph__().layers
+    layers = array.dask.layers
     return {
         name: layer[name]
         for name, layer in layers.items()
@@ -26,7 +26,7 @@ def origins(array: da.Array) -> dict[str, Any]:
 
 def plain_origin(array: da.Array) -> Any:
     """Return the array whose slices are this one's chunks, or None."""
-    if array.name.startswith(_PLAIN) and len(array.__dask_graph__().layers) == 2:
+    if array.name.startswith(_PLAIN) and len(array.dask.layers) == 2:
         origin = origins(array).get(_ORIGINAL + array.name)
         if getattr(origin, "shape", None) == array.shape:
             return origin
@@ -36,9 +36,11 @@ def plain_origin(array: da.Array) -> Any:
 def with_origins(array: da.Array, replace: Callable[[Any], Any]) -> da.Array:
     """Return the array reading from `replace(origin)`, which must hold the same values."""
     replaced = {name: (old, replace(old)) for name, old in origins(array).items()}
-    changed = {name: {name: new} for name, (old, new) in replaced.items() if new is not old}
+    changed: dict[str, Any] = {
+        name: {name: new} for name, (old, new) in replaced.items() if new is not old
+    }
     if not changed:
         return array
-    graph = array.__dask_graph__()
+    graph = array.dask
     graph = HighLevelGraph({**graph.layers, **changed}, graph.dependencies)
     return da.Array(graph, array.name, array.chunks, meta=da.utils.meta_from_array(array))

@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -32,14 +32,17 @@ def current_client() -> Client | None:
     return owner if isinstance(owner, Client) else None
 
 
-def resources(memory_limit: int | None) -> Resources:
+def resources(memory_limit: int | None, on_gpu: bool = False) -> Resources:
     here = int(MEMORY_LIMIT * _SHARE_OF_MACHINE)
     segment_tasks = dask.config.get("streampca.segment-tasks", None)
     client = current_client()
     if client is None:
         is_serial = get_scheduler() is dask.local.get_sync
         threads = 1 if is_serial else dask.config.get("num_workers", None) or CPU_COUNT
-        return Resources(memory_limit or here, memory_limit or here, threads, 0, segment_tasks)
+        memory = memory_limit or here
+        if on_gpu and gpu.absence() is None:
+            memory = min(memory, int(gpu.free_memory() * _SHARE_OF_MACHINE))
+        return Resources(memory, memory_limit or here, threads, 0, segment_tasks)
     workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
     limits = [int(w["memory_limit"] * _SHARE_OF_WORKER) for w in workers if w["memory_limit"]]
     memory = memory_limit or min(limits, default=here)
@@ -85,8 +88,8 @@ def _absent(paths: Sequence[str]) -> list[str]:
 
 def run(
     graph: Mapping[Any, Any],
-    keys: Sequence[Hashable],
-    watched: Sequence[Hashable],
+    keys: Sequence[Any],
+    watched: Sequence[Any],
     on_done: Callable[[Any], object],
     threads: int | None = None,
 ) -> Sequence[Any]:

@@ -83,7 +83,7 @@ def take_survey(passes: Passes, missing: str) -> Survey:
 
 def read_survey(state: State, n_rows: int) -> Survey:
     census = Census.side_by_side([part for _, part in parts(state, "census")])
-    present = census.count.sum(axis=0)
+    present = census.counts.sum(axis=0)
     n_live = np.count_nonzero(present)
     n_seen, gappy = 0, [np.zeros(0, np.int64)]
     for rows, n_values in parts(state, "values"):

@@ -70,7 +70,8 @@ class Pass:
                 columns = slice(left + along.start, left + along.stop)
                 stored = self._drop(stored, rows)
                 yield Slab(stored, self.precision, labels.take(down), rows, columns, is_copy)
-            panel = stored = None  # Free this region before the next is read.
+            del panel, cut
+            stored = None  # Free this region before the next is read.
 
     def _tile(self, i: int, j: int, region: Region, handed: Handed) -> Block:
         tile = self.tiles.tile(i, j, handed.get((i, j)))

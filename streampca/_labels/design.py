@@ -55,7 +55,8 @@ class Design:
                 raise LayoutError(
                     f"The model never saw {self.groupby} = "
                     f"{listing(pd.unique(labels[group < 0]).tolist())}, so has no mean for it. It "
-                    f"knows {listing(self.groups.tolist())}. Leave those samples out, or fit on them too."
+                    f"knows {listing(self.groups.tolist())}. Leave those samples out, or fit on "
+                    "them too."
                 )
         elif groupby is not None:
             raise LayoutError("The model was fitted with no groups, so takes no groupby.")

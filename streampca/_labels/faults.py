@@ -35,7 +35,10 @@ def in_labels(grid: Grid, features: Ints | None = None) -> Iterator[None]:
 def _gaps_text(gaps: GapsFound, grid: Grid, numbers: Ints) -> str:
     gappy = np.flatnonzero((gaps.present > 0) & (gaps.present < gaps.n_rows))
     first = gappy[numbers[gappy].argmin()]
-    seen = f"{grid.describe(numbers[first])}, present in {gaps.present[first]:,} of {gaps.n_rows:,} samples"
+    seen = (
+        f"{grid.describe(numbers[first])}, present in {gaps.present[first]:,} of {gaps.n_rows:,} "
+        "samples"
+    )
     fill = 'missing="fill_mean" to fill them with the mean'
     if not gaps.is_final:
         return (

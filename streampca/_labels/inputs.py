@@ -10,9 +10,9 @@ import pandas as pd
 import scipy.sparse
 import xarray as xr
 from array_api_compat import is_cupy_array
-from dask.base import tokenize
 
 from streampca._core.arrays import Block, to_host
+from streampca._core.digest import digest
 from streampca._engine.scheduler import current_client
 from streampca._engine.source import ArraySource, Box, Source, as_dask
 from streampca._errors import LayoutError, listing
@@ -61,7 +61,7 @@ def _as_array(data: Any) -> tuple[Any, bool]:
         require_numbers(np.dtype(data.dtype), "The data")
         unit = getattr(data, "shards", None) or data.chunks
         is_zarr = hasattr(data, "store_path")
-        token = tokenize(str(data.store_path), data.shape) if is_zarr else uuid.uuid4().hex
+        token = digest(str(data.store_path), data.shape) if is_zarr else uuid.uuid4().hex
         return as_dask(ArraySource(data, unit), token), True
     if isinstance(data, np.ndarray) and not isinstance(data, np.matrix):
         return data, False
@@ -133,4 +133,4 @@ def as_chunked(field: xr.DataArray) -> da.Array:
 def content_token(array: da.Array) -> str:
     """Hash an array's values, for data whose name says nothing of them."""
     blocks = (block.compute(scheduler="sync") for block in array.blocks.ravel())
-    return tokenize([tokenize(to_host(block)) for block in blocks])
+    return digest([digest(to_host(block)) for block in blocks])

@@ -100,9 +100,13 @@ def positions(fitted: xr.DataArray, other: xr.DataArray, subject: str) -> dict[H
     for name, coord in reordered.coords.items():
         # Where dims have no labels of their own, as on a curvilinear grid, these are the labels.
         is_label = any(dim not in found for dim in coord.dims)
-        if is_label and name in other.coords and set(other[name].dims) == set(coord.dims):
-            if not same_values(coord.values, other[name].transpose(*coord.dims).values):
-                raise _mismatch(subject, name, "has other values")
+        is_shared = name in other.coords and set(other[name].dims) == set(coord.dims)
+        if (
+            is_label
+            and is_shared
+            and not same_values(coord.values, other[name].transpose(*coord.dims).values)
+        ):
+            raise _mismatch(subject, name, "has other values")
     return found
 
 
@@ -142,5 +146,6 @@ def same_values(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _mismatch(subject: str, name: Hashable, detail: str) -> LayoutError:
     return LayoutError(
-        f"{subject}: {name!r} {detail}. Select, rename or regrid so that both have the same features."
+        f"{subject}: {name!r} {detail}. Select, rename or regrid so that both have the same "
+        "features."
     )

@@ -1,6 +1,6 @@
 """What the planner is told, and what it answers."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,4 +116,4 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
 def plan_from_json(stored: dict[str, Any]) -> Plan:
     strips, tiles, *rest = stored["_strategy"]
-    return Plan(**stored | {"_strategy": Strategy(Sweep(*strips), Sweep(*tiles), *rest)})
+    return replace(Plan(**stored), _strategy=Strategy(Sweep(*strips), Sweep(*tiles), *rest))

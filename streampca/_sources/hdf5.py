@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 import xarray as xr
 
-from streampca._engine.source import CHUNK_BYTES, Box, Chunks, grown_chunks
+from streampca._engine.source import CHUNK_BYTES, Box, Chunks, Source, grown_chunks
 from streampca._errors import FormatError, require
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._sources.files import File, FileSource
@@ -70,13 +70,11 @@ def read_hdf5(file: File, wanted: Sequence[str] | None) -> Catalog:
 
 
 def _stored(file: File, dataset: Any) -> Stored:
-    offset = dataset.id.get_offset() if file.is_local and dataset.dtype.kind in "fiu" else None
-    is_plain = (
-        offset is not None and dataset.ndim and dataset.id.get_storage_size() == dataset.nbytes > 0
-    )
-    source = (
-        Mapped(file, dataset.shape, dataset.dtype, offset) if is_plain else _Dataset(file, dataset)
-    )
+    source: Source = _Dataset(file, dataset)
+    if file.is_local and dataset.dtype.kind in "fiu" and dataset.ndim:
+        offset = dataset.id.get_offset()  # None unless the values lie in one uncompressed run.
+        if offset is not None and dataset.id.get_storage_size() == dataset.nbytes > 0:
+            source = Mapped(file, dataset.shape, dataset.dtype, offset)
     attrs = {
         key: value.decode(errors="replace") if isinstance(value, bytes) else value
         for key, value in dataset.attrs.items()

@@ -6,14 +6,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import xarray as xr
-from dask.base import tokenize
 
+from streampca._core.digest import digest
 from streampca._engine.source import as_dask
 from streampca._errors import FormatError, LayoutError
 from streampca._labels.inputs import require_numbers
 from streampca._options import InputOptions
 from streampca._sources import cf
-from streampca._sources.catalog import Catalog
+from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, expand, reading
 from streampca._sources.geotiff import read_geotiff
 from streampca._sources.hdf5 import read_h5ad, read_hdf5
@@ -70,7 +70,7 @@ def open_data(
     fields = {
         name: xr.Variable(
             each.dims,
-            as_dask(each.source, tokenize(opened.token, name, options.nodata)),
+            as_dask(each.source, digest(opened.token, name, options.nodata)),
             each.attrs,
         )
         for name, each in opened.fields.items()
@@ -129,7 +129,7 @@ def _open(path: Any, options: InputOptions) -> Opened:
             file = File(path, options.storage_options)
             catalog = reader(file, wanted)
         names = catalog.choose(None if reader is read_parquet else wanted)
-        fields, labels, versions = {}, {}, list[Any]()
+        fields, labels, versions = {}, dict[str, Stored](), list[Any]()
         for name in names:
             stored = catalog.arrays[name]
             require_numbers(stored.source.dtype, f"{name!r} in {catalog.name}")
@@ -141,4 +141,4 @@ def _open(path: Any, options: InputOptions) -> Opened:
         dims = {dim for field in fields.values() for dim in field.dims}
         coords = {name: coord for name, coord in catalog.coords.items() if set(coord.dims) <= dims}
         coords |= {name: cf.decoded_label(stored) for name, stored in labels.items()}
-    return Opened(catalog.name, fields, coords, tokenize(catalog.name, wanted, repr(versions)))
+    return Opened(catalog.name, fields, coords, digest(catalog.name, wanted, versions))

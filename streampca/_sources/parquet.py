@@ -45,7 +45,8 @@ class _Table(FileSource):
             column = column.combine_chunks()
             if (column.value_lengths().to_numpy(zero_copy_only=False) != width).any():
                 raise FormatError(
-                    f"Not every {name!r} in {self.file.name} has {width} values. Drop or pad those rows."
+                    f"Not every {name!r} in {self.file.name} has {width} values. Drop or pad "
+                    "those rows."
                 )
             column = column.flatten()
         values = column.cast(self.dtype.name, safe=False).to_numpy(zero_copy_only=False)

@@ -220,10 +220,12 @@ def _check_alike(first: Opened, other: Opened, dim: str) -> None:
         for key in ours
         if key in theirs and ours[key] != theirs[key]
     ]
-    for name, coord in first.coords.items() if not problems else ():
-        if coord.ndim and dim not in coord.dims:
-            if name not in other.coords or not same_values(coord.values, other.coords[name].values):
-                problems.append(f"the coordinate {name!r}")
+    grid = {name: c for name, c in first.coords.items() if c.ndim and dim not in c.dims}
+    problems = problems or [
+        f"the coordinate {name!r}"
+        for name, coord in grid.items()
+        if name not in other.coords or not same_values(coord.values, other.coords[name].values)
+    ]
     if problems:
         raise LayoutError(
             f"{first.name} and {other.name} differ in {problems[0]}, so are not one series. "

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import zarr
-from dask.base import tokenize
 from zarr.abc.store import Store
 from zarr.storage import ZipStore
 
+from streampca._core.digest import digest
 from streampca._engine.source import CHUNK_BYTES, ArraySource, Chunks, grown_chunks
 from streampca._errors import (
     FormatError,
@@ -85,9 +85,9 @@ class ZarrStore:
         """Report absent and empty chunks, from one listing. Return a token of the contents."""
         assert isinstance(stored.source, ZarrSource)
         array = stored.source.array
-        identity = (self.name, json.dumps(array.metadata.to_dict(), default=str, sort_keys=True))
+        identity = (self.name, array.shape, array.unit, array.dtype, stored.attrs)
         if absent_chunks == "ignore":
-            return tokenize(identity)
+            return digest(identity)
         try:
             keys = self._location.listing(array.path)
         except StorageError:
@@ -96,7 +96,7 @@ class ZarrStore:
             warnings.warn(
                 f"{self.name} cannot be listed, so absent chunks cannot be found.", stacklevel=4
             )
-            return tokenize(identity)
+            return digest(identity)
         counts = [math.ceil(size / step) for size, step in zip(array.shape, array.unit)]
         for key in (key for key, stamp in keys.items() if stamp.size == 0 and key[-1].isdigit()):
             raise array.corrupt(key, "it is empty")
@@ -111,14 +111,15 @@ class ZarrStore:
             )
             text = (
                 f"{len(absent):,} of {math.prod(counts):,} chunks of {name!r} in {self.name} are "
-                f"absent, first at [{'], ['.join(places)}]. They read as {array.fill_value or 0}. Writers "
+                f"absent, first at [{'], ['.join(places)}]. They read as {array.fill_value or 0}. "
+                "Writers "
                 "skip chunks that hold only that value, but a killed job or a partial copy loses "
                 'chunks too. If the store is whole, pass absent_chunks="ignore".'
             )
             if absent_chunks == "raise":
                 raise MissingDataError(text)
             warnings.warn(text, stacklevel=4)
-        return tokenize(identity, repr(sorted(keys.items())))
+        return digest(identity, sorted(keys.items()))
 
     def _array_paths(self, path: str, depth: int = 0) -> Iterator[str]:
         """Walk folders, not groups: some writers leave a parent's metadata out."""
@@ -148,7 +149,7 @@ class ZarrStore:
         array = zarr.open_array(self._store, path=path, mode="r", zarr_format=3 if is_v3 else 2)
         attrs: dict[str, Any] = dict(array.attrs)
         named = attrs.pop("_ARRAY_DIMENSIONS", None)
-        fills = ()
+        fills: tuple[Any, ...] = ()
         if not is_v3 and named is not None and array.fill_value and array.dtype.kind in "fiu":
             fills = (array.fill_value,)  # How xarray and netCDF store _FillValue in format 2.
         if is_v3 and isinstance(attrs.get("_FillValue"), str) and array.dtype.kind == "f":

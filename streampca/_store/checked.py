@@ -39,6 +39,7 @@ class CheckedArray:
         self.array = array
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
         self.unit: Index = array.shards or array.chunks  # What one key holds.
+        self._compressor: Any
         self._is_plain, self._compressor = _plain_codec(array) if self.folder else (False, None)
 
     def __getattr__(self, name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import os
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any
 import cloudpickle
 import dask.array as da
 import zarr
-from dask.base import tokenize
 
+from streampca._core.digest import digest
 from streampca._engine.origins import origins, with_origins
 from streampca._engine.source import Source
 from streampca._store.checked import CheckedArray
@@ -68,9 +67,8 @@ class Inputs:
         self._arrays = {each.where: each for each in _inside(behind, CheckedArray)}
         files = {file for each in _inside(behind, Source) for file in each.files}
         # xarray holds the name of a netCDF file among the arguments that reopen it.
-        files |= {
-            text for text in _inside(behind, str) if os.path.isabs(text) and os.path.isfile(text)
-        }  # noqa: PTH
+        paths = map(Path, _inside(behind, str))
+        files |= {str(path) for path in paths if path.is_absolute() and path.is_file()}
         self._files = sorted(files | ({source} if source else set()))
 
     @property
@@ -96,4 +94,4 @@ class Inputs:
             for _, each in sorted(self._arrays.items())
         ]
         files = [file_stamp(Path(name).stat()) for name in self._files if Path(name).is_file()]
-        return tokenize(repr((chunks, files)))
+        return digest(chunks, files)

@@ -16,12 +16,12 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 import zarr
-from dask.base import tokenize
 from dask.optimization import cull
 from dask.task_spec import DataNode, Task, TaskRef
 from zarr.storage import StorePath
 
 from streampca._core.arrays import Block, dense, to_host
+from streampca._core.digest import digest
 from streampca._engine import scheduler
 from streampca._engine.passes import optimized_graph
 from streampca._engine.progress import progress_bar
@@ -60,7 +60,7 @@ def write_result(result: Any, target: Location, overwrite: bool, progress: bool 
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
     inputs = Inputs(lazy.values(), result.encoding.get("source") if lazy else None)
     drafts.refuse_inputs(target, inputs.names)
-    job = tokenize([(str(name), array.name) for name, array in lazy.items()], inputs.version())
+    job = digest([(str(name), array.name) for name, array in lazy.items()], inputs.version())
     draft = Draft(target)
     if lazy and draft.was_published_by(job):
         return target.remove([drafts.MARKER])
@@ -101,7 +101,7 @@ def _as_dataset(result: Any) -> xr.Dataset:
     variables = {}
     for name, variable in result.variables.items():
         if variable.chunks is not None and variable.dtype.kind in "fiu" and variable.ndim:
-            array = guarded(variable.data)
+            array: Any = guarded(variable.data)
             array = array.copy().compute_chunk_sizes() if math.isnan(array.size) else array
             values = min(_SMALL_CHUNK_VALUES, array.size // _ENOUGH_CHUNKS)
             even = array.rechunk(grown_chunks(array.shape, array.chunksize, values))
