@@ -104,10 +104,18 @@ class _ModeSet:
         return self._maps(np.clip(correlation, -1, 1), "correlation")
 
     def plot_modes(self, k: int = 4) -> "Figure":
-        """Draw the covariance maps of the first k modes: as maps, curves or bars."""
+        """Draw the first k covariance maps, or correlation maps of a standardised fit.
+
+        They appear as maps, curves or bars, by what the features are.
+        """
         first = slice(0, checked("k", integer(1), k))
         ratio = self.explained_variance_ratio[first]
-        return plots.modes(self.covariance_maps().isel(mode=first), ratio)
+        maps = (
+            self.correlation_maps()
+            if self._about.options["standardize"]
+            else self.covariance_maps()
+        )
+        return plots.modes(maps.isel(mode=first), ratio)
 
     def plot_scores(self, scores: xr.DataArray, k: int = 4) -> "Figure":
         """Draw the first k modes' scores: as series, as images on a raster, or as a scatter."""

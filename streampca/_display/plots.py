@@ -181,6 +181,8 @@ def _series(values: xr.DataArray, along: xr.DataArray) -> "Figure":
         axes.axhline(0, color="grey", linewidth=0.6)
         axes.plot(x[order], series.values.reshape(len(x), -1)[order], color=_BLUE, linewidth=0.9)
         axes.set_ylabel(f"mode {int(series['mode'])}")
+        if x.dtype.kind != "M":
+            axes.ticklabel_format(axis="x", useOffset=False)
     panels[-1].set_xlabel(_label(along), **_TEXT)
     return figure
 

@@ -13,6 +13,7 @@ from streampca._planner.sweeps import Effort
 DEFAULT_MAX_PASSES = 20
 # The randomized solver is taken over an exact one only if it saves this factor and this time.
 _FAR_DEARER, _WORTH_SAVING_SECONDS = 3, 5
+_NOT_WORTH_A_READ_SECONDS = 0.1
 _FRACTION_MODES = 100  # Sought by the randomized solver for a variance_fraction with no cap.
 
 
@@ -122,7 +123,7 @@ def _choose(job: Job, options: FitOptions) -> tuple[Candidate, str] | None:
     m, n = job.problem.shape
     covariance = _best("covariance", job)
     gram = None
-    if covariance is None or m < n:
+    if covariance is None or (m < n and covariance.seconds > _NOT_WORTH_A_READ_SECONDS):
         gram = _best("gram", job, streaming=True) or _best("gram", job)
     exact = min(filter(None, [covariance, gram]), key=lambda each: each.seconds, default=None)
     randomized = _best("randomized", job, streaming=True) or _best("randomized", job)
@@ -132,7 +133,7 @@ def _choose(job: Job, options: FitOptions) -> tuple[Candidate, str] | None:
         ratio = exact.seconds / randomized.seconds
         reason = f"{exact.solver} would take about {ratio:.0f} times as long"
         return randomized, f"{reason}; {_method(randomized, job)}"
-    return exact, f"the quickest exact solver; {_method(exact, job)}"
+    return exact, f"the cheapest exact solver; {_method(exact, job)}"
 
 
 def _method(candidate: Candidate, job: Job) -> str:
