@@ -100,16 +100,18 @@ class Job:
     def _identity(self, inputs: Inputs) -> dict[str, Any]:
         """Return all that the state of a pass depends on."""
         arrays = [part.array for part in self.matrix.parts]
-        is_named = [field.chunks is not None for field in self.table.fields.values()]
-        names = [
-            field.data.name if named and self.table.is_lazy else content_token(array)
-            for field, array, named in zip(self.table.fields.values(), arrays, is_named)
+        version = inputs.version()
+        data = [
+            (field.data.name, version)
+            if field.chunks is not None and self.table.is_lazy
+            else content_token(array)
+            for field, array in zip(self.table.fields.values(), arrays)
         ]
         free = ("memory_limit", "max_passes", "tol")
         options = {key: value for key, value in self.about.options.items() if key not in free}
         return jsonable(
             {
-                "data": digest(names, inputs.version()),
+                "data": digest(data),
                 "shape": [array.shape for array in arrays],
                 "chunks": digest([array.chunks for array in arrays]),
                 "weights and labels": digest(self.weights, *self._labels),

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import ConvergenceWarning, MissingDataError, fit
+from streampca._core.moments import Accumulator
+from streampca._core.slabs import RowLabels, Slab
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 ignore_blur = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
@@ -276,6 +278,43 @@ def test_sparse_and_dense_copies_agree(solver, density, in_dask):
     model = fit(sparse, solver=solver, n_components=3)
     assert_variances(model, svd_pca(x)[0], 1e-6 if solver == "randomized" else 1e-10)
     assert_allclose(model.transform(sparse), model.transform(x), atol=1e-9)
+
+
+@every_solver
+@pytest.mark.parametrize("has_numba", [True, False])
+@pytest.mark.parametrize("fullest", [0.03, 0.7, 1])
+def test_large_sparse_slabs_agree_with_an_svd(solver, has_numba, fullest, monkeypatch):
+    if not has_numba:
+        monkeypatch.setattr("streampca._core.sparse.find_spec", lambda name: None)
+    rng = np.random.default_rng(0)
+    share = np.where(np.isin(np.arange(900), [0, 7, 899]), fullest, 0.035)
+    x = (rng.random((2600, 900)) < share) * rng.random((2600, 900)) * np.geomspace(1, 50, 900)
+    x[:, -8:] *= np.arange(2, 10)
+    x[:, 7] += 1e6 * (fullest == 1)
+    x[:, 5] = 0
+    # Each value is stored as two halves, in no order, as SciPy allows.
+    rows, columns = np.nonzero(x)
+    order = np.lexsort((rng.random(2 * len(rows)), np.tile(rows, 2)))
+    halves = [np.tile(part, 2)[order] for part in (x[rows, columns] / 2, columns)]
+    edges = np.append(0, 2 * np.count_nonzero(x, axis=1).cumsum())
+    matrix = scipy.sparse.csr_array((*halves, edges), x.shape)
+    before = matrix.indices.copy()
+
+    model = fit(matrix, solver=solver, n_components=3)
+
+    expected = np.linalg.eigvalsh(np.cov(x - x[0], rowvar=False))[::-1]
+    assert_variances(model, expected, 1e-6 if solver == "randomized" else 1e-12)
+    assert_allclose(model.mean, x.mean(axis=0), rtol=1e-12)
+    assert_array_equal(matrix.indices, before)
+
+
+def test_many_sparse_slabs_in_one_task_agree_with_an_svd():
+    x = scipy.sparse.random_array((1500, 40), density=0.01, rng=0).toarray()
+    accumulator = Accumulator(40, 1, has_trend=False, is_root=False)
+    for block in np.split(x, 300):
+        slab = Slab(scipy.sparse.csr_array(block), "float64", RowLabels(), slice(0), slice(0, 40))
+        accumulator.add(slab)
+    assert_allclose(accumulator.result().spread / 1499, np.cov(x.T), rtol=0, atol=1e-15)
 
 
 @every_solver

@@ -247,7 +247,7 @@ def test_csr_keeps_its_names_and_is_read_sparse(tmp_path, monkeypatch):
         scipy.sparse.csr_array, "toarray", lambda block: shapes.append(block.shape) or dense(block)
     )
     model = fit(data, n_components=3)
-    assert set(shapes) == {(80, 80)}
+    assert not shapes
     assert_variances(model, expected)
     assert model.components["var"][2] == "var2" and model.transform(data).obs[7] == "obs7"
     h5ad(tmp_path / "b.h5ad", x.tocsc())

@@ -93,7 +93,7 @@ class Bench:
         print(f"\n{title}")
         base = getattr(next(iter(best.values())), "seconds", np.nan)
         for name, result in best.items():
-            print(f"  {name:28}{_row(result, base, truth, stored_bytes)}", flush=True)
+            print(f"  {name:30}{_row(result, base, truth, stored_bytes)}", flush=True)
         return best
 
 

@@ -17,7 +17,8 @@ _RUN = 256  # Terms summed in the block's own precision before float64 takes ove
 
 
 def namespace(block: Block) -> Any:
-    return np if isinstance(block, np.ndarray) else array_namespace(block)
+    is_host = isinstance(block, np.ndarray) or scipy.sparse.issparse(block)
+    return np if is_host else array_namespace(block)
 
 
 def to_host(block: Block) -> NDArray[Any]:

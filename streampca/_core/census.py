@@ -18,6 +18,7 @@ from streampca._core.arrays import (
 from streampca._core.baseline import Summary, summarise
 from streampca._core.centring import Centred, Coverage, centre_complete
 from streampca._core.slabs import Slab
+from streampca._core.sparse import as_near_zero, mean_and_squares
 
 
 class Census(NamedTuple):
@@ -65,6 +66,9 @@ class Census(NamedTuple):
 
 def take_census(slab: Slab, n_groups: int) -> tuple[Census, Coverage, Block | None]:
     """Return a slab's census and coverage, and its residuals if it lacks no value."""
+    if (block := as_near_zero(slab)) is not None:
+        coverage, (mean, squares) = Coverage.whole(*block.shape), mean_and_squares(block)
+        return Census(coverage.present[None], mean[None], squares), coverage, None
     coverage, centred = centre_complete(slab)
     if centred is None or coverage.has_gaps:
         return _with_gaps(slab, n_groups), coverage, None

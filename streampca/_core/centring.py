@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from streampca._core.arrays import (
     Block,
@@ -18,11 +19,12 @@ from streampca._core.arrays import (
     to_host,
 )
 from streampca._core.faults import InfinityFound
-from streampca._core.slabs import RowLabels, Slab
+from streampca._core.slabs import RowLabels, Slab, cache_pieces
 
 # Deviations outside this range overflow or underflow when float32 squares and sums them.
 _FLOAT32_RANGE = (1e-15, 1e12)
-_FLOAT64_LARGEST = 1e140
+FLOAT64_LARGEST = 1e140
+_FEW_GROUPS = 40  # With more, their indicators are quicker to multiply as a sparse matrix.
 
 
 class Trend(NamedTuple):
@@ -52,6 +54,10 @@ class Coverage(NamedTuple):
     n_rows: int  # samples with any value
     per_row: Ints  # (rows,) values in each sample, or (1,) if all have as many
 
+    @classmethod
+    def whole(cls, n_rows: int, n_columns: int) -> "Coverage":
+        return cls(np.full(n_columns, n_rows), n_rows, np.array([n_columns]))
+
     @property
     def seen(self) -> Mask:
         return self.present > 0
@@ -72,7 +78,7 @@ def centre_complete(slab: Slab) -> tuple[Coverage, Centred | None]:
     if not bool(xp.any(xp.isnan(values[0, :]))):
         centred = centre(values, slab.labels)
         if _is_in_range(centred):
-            return Coverage(np.full(n_columns, n_rows), n_rows, np.array([n_columns])), centred
+            return Coverage.whole(n_rows, n_columns), centred
 
     coverage = _cover(values)
     if coverage.has_gaps:
@@ -124,11 +130,18 @@ def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
         design[-1] = time / (np.sqrt(time_squares) or 1)
         norms = np.append(norms, 1)
 
-    first = take(values, firsts, axis=0)
-    residuals = values - take(first, member, axis=0)
-    regressors = like(design, values)
-    coefficients = (regressors @ residuals) / like(norms[:, None], values)
-    residuals -= regressors.T @ coefficients
+    xp = namespace(values)
+    first, regressors = take(values, firsts, axis=0), like(design, values)
+    if n_groups > _FEW_GROUPS and xp is np:
+        regressors = scipy.sparse.csc_array(regressors)
+    residuals, products = xp.empty_like(values), 0
+    pieces = cache_pieces(values, shortest=4 * n_groups)
+    for rows in pieces:
+        piece = values[rows, :] - take(first, member[rows], axis=0)
+        residuals[rows, :], products = piece, products + regressors[:, rows] @ piece
+    coefficients = products / like(norms[:, None], values)
+    for rows in pieces:
+        residuals[rows, :] -= regressors[:, rows].T @ coefficients
 
     fitted = to_host(coefficients).astype(np.float64)
     trend = None
@@ -141,7 +154,7 @@ def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
 
 def refuse_infinity(values: Block, first_feature: int) -> None:
     xp = namespace(values)
-    too_large = to_host(xp.any(xp.abs(as_float(values, "float64")) > _FLOAT64_LARGEST, axis=0))
+    too_large = to_host(xp.any(xp.abs(as_float(values, "float64")) > FLOAT64_LARGEST, axis=0))
     if too_large.any():
         raise InfinityFound(first_feature + int(too_large.argmax()))
 
@@ -150,9 +163,7 @@ def _is_in_range(centred: Centred) -> bool:
     """Whether the residuals are finite, and their precision can square them."""
     size = np.abs(centred.offset)
     if centred.residuals.dtype == namespace(centred.residuals).float64:
-        return bool(
-            size.max() < _FLOAT64_LARGEST and np.abs(centred.origin).max() < _FLOAT64_LARGEST
-        )
+        return bool(size.max() < FLOAT64_LARGEST and np.abs(centred.origin).max() < FLOAT64_LARGEST)
     smallest, largest = _FLOAT32_RANGE
     return bool(size.max() < largest and size.min(where=size > 0, initial=1) > smallest)
 

@@ -14,6 +14,7 @@ from streampca._core.census import Census, take_census
 from streampca._core.faults import GapsFound
 from streampca._core.moments import Accumulator
 from streampca._core.slabs import RowLabels, Slab
+from streampca._core.sparse import as_near_zero
 from streampca._core.state import State, Sums, part_name, put
 
 
@@ -36,6 +37,19 @@ class Product(NamedTuple):
         )
 
 
+class _Operand:
+    """A host matrix, converted for a task's slabs once rather than for each."""
+
+    def __init__(self, matrix: Floats) -> None:
+        self._host = matrix
+        self._converted: Block = None
+
+    def like(self, block: Block) -> Block:
+        if self._converted is None or self._converted.dtype != block.dtype:
+            self._converted = like(self._host, block)
+        return self._converted
+
+
 class Anomalies(NamedTuple):
     """The recipe for C, once a census has found the baseline."""
 
@@ -49,8 +63,10 @@ class Anomalies(NamedTuple):
     def product(self, slab: Slab) -> Product:
         if self.has_holes or slab.has_labels:
             return Product(self.of(slab))
-        values, mean = slab.values(), self.baseline.mean[:, slab.columns]
-        rounded = mean.astype(slab.precision)
+        mean = self.baseline.mean[:, slab.columns]
+        if (block := as_near_zero(slab)) is not None:
+            return Product(block, mean)
+        values, rounded = slab.values(), mean.astype(slab.precision)
         values = minus_row(values, like(rounded, values), in_place=slab.owns(values))
         return Product(values, like(mean - rounded, values))
 
@@ -155,11 +171,10 @@ def transpose_times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floa
 
 def scatter_times(slabs: Iterable[Slab], *, anomalies: Anomalies, matrix: Floats) -> State:
     """CᵀC·matrix, from slabs of whole rows."""
-    sums = Sums()
+    sums, operand = Sums(), _Operand(matrix)
     for slab in slabs:
         c = anomalies.product(slab)
-        matrix = like(matrix, c.values)
-        sums.add(slab.columns, c.transpose_times(c.times(matrix)))
+        sums.add(slab.columns, c.transpose_times(c.times(operand.like(c.values))))
     return sums.result()
 
 
@@ -172,11 +187,11 @@ def gram_times(
     keeps_loadings: bool = False,
 ) -> State:
     """ZZᵀ·matrix, from slabs of whole columns. The loadings, Cᵀ·matrix, are found on the way."""
-    sums = Sums()
+    sums, operand = Sums(), _Operand(matrix)
     for slab in slabs:
         c = anomalies.product(slab)
-        matrix = like(matrix, c.values)
-        _add_gram_product(sums, slab, c, factor[slab.columns], matrix, keeps_loadings)
+        vectors = operand.like(c.values)
+        _add_gram_product(sums, slab, c, factor[slab.columns], vectors, keeps_loadings)
     return sums.result()
 
 

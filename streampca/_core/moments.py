@@ -7,9 +7,9 @@ import numpy as np
 from streampca._core.arrays import Block, Floats, Ints, Mask, like, namespace, to_host
 from streampca._core.arrays import triangular_factor as qr
 from streampca._core.baseline import Summary, summarise
-from streampca._core.centring import Centred, centre_complete
+from streampca._core.centring import Centred, Coverage, centre_complete
 from streampca._core.slabs import Slab
-from streampca._core.sparse import sparse_scatter
+from streampca._core.sparse import SparseScatter, as_sparse
 
 _PENDING_ROWS = 256  # Correction rows gathered before one product absorbs them.
 
@@ -149,11 +149,11 @@ class Accumulator:
         self._has_trend = has_trend
         self._state = _empty(np.zeros(n_features, np.int64), 0, n_groups, has_trend, is_root)
         self._spread: Block = None
+        self._sparse: SparseScatter | None = None
         self._pending: list[Floats] = []
 
     def add(self, slab: Slab) -> None:
-        shortcut = None if self._state.is_root else sparse_scatter(slab)
-        coverage, centred, scatter = shortcut or (*centre_complete(slab), None)
+        coverage, centred = self._add_if_sparse(slab) or centre_complete(slab)
         state = self._state
         present, n_rows = state.present + coverage.present, state.n_rows + coverage.n_rows
         if (coverage.seen & ~state.seen).any():  # Every sample so far lacked a feature.
@@ -165,17 +165,25 @@ class Accumulator:
         self._add_baseline(centred)
         if state.is_root:
             self._add_to_root(centred.residuals)
-        else:
-            residuals = centred.residuals
-            self._add_scatter(residuals.T @ residuals if scatter is None else scatter)  # syrk
+        elif centred.residuals is not None:
+            self._add_scatter(centred.residuals.T @ centred.residuals)  # syrk
         if sum(map(len, self._pending)) >= _PENDING_ROWS:
             self._flush()
 
     def result(self) -> Moments:
+        if self._sparse is not None:
+            self._add_scatter(self._sparse.finish())
         if self._spread is None:
             return self._state
         self._flush()
         return self._state._replace(spread=to_host(self._spread))
+
+    def _add_if_sparse(self, slab: Slab) -> tuple[Coverage, Centred] | None:
+        block = None if self._state.is_root else as_sparse(slab)
+        if block is None or not SparseScatter.suits(block):
+            return None
+        self._sparse = self._sparse or SparseScatter(block.shape[1])
+        return self._sparse.add(block)
 
     def _add_baseline(self, centred: Centred) -> None:
         """Pool the slab's means, and queue the rows that put back what centring took out."""
@@ -206,6 +214,10 @@ class Accumulator:
 
     def _flush(self) -> None:
         if sum(map(len, self._pending)):
-            rows = like(np.concatenate(self._pending), self._spread)
-            self._spread += rows.T @ rows
+            rows = np.concatenate(self._pending)
+            if self._spread is None:
+                self._spread = rows.T @ rows
+            else:
+                rows = like(rows, self._spread)
+                self._spread += rows.T @ rows
         self._pending = []

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from streampca._core.arrays import Block, Floats, like, namespace
 from streampca._core.baseline import Baseline, zero_gaps
 from streampca._core.centring import refuse_infinity
@@ -32,7 +30,7 @@ class Projector(NamedTuple):
             )
         ]
         if not parts:
-            xp = np if hasattr(block, "toarray") else namespace(block)
+            xp = namespace(block)
             shape = (block.shape[0], k + self.fills_gaps)
             return xp.zeros(shape, dtype=getattr(xp, self.matrix.dtype.name))
         return namespace(parts[0]).concat(parts, axis=0)

@@ -9,6 +9,8 @@ import scipy.sparse
 
 from streampca._core.arrays import Block, Floats, Ints, as_float, dense, namespace
 
+_CACHED_VALUES = 1 << 16
+
 
 class RowLabels(NamedTuple):
     """What the baseline of each sample depends on. None where it does not."""
@@ -73,6 +75,13 @@ def spans(size: int, longest: int) -> list[slice]:
     unit = 64 if longest >= 1024 else 1
     edges = [size * i // count // unit * unit for i in range(count)]
     return [slice(start, stop) for start, stop in pairwise([*edges, size])]
+
+
+def cache_pieces(values: Block, shortest: int) -> list[slice]:
+    """Split rows so that temporaries stay in the CPU's cache. A GPU takes them all at once."""
+    n_rows, n_columns = values.shape
+    rows = max(_CACHED_VALUES // n_columns, shortest) if isinstance(values, np.ndarray) else n_rows
+    return spans(n_rows, rows)
 
 
 def _overlaps(edges: Ints, span: slice) -> Iterator[tuple[int, slice]]:

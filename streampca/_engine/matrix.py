@@ -207,6 +207,7 @@ class Matrix:
             is_direct=self.tiles.sources is not None,
             is_sparse=densities[0] is not None or scipy.sparse.issparse(self.parts[0].meta),
             on_gpu=on_gpu or self.on_device,
+            density=1 if densities[0] is None else densities[0],
         )
 
 

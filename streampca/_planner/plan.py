@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     is_direct: bool = True  # Whether tasks read chunks themselves, or are handed them by Dask.
     is_sparse: bool = False
     on_gpu: bool = False
+    density: float = 1  # The share of values stored, where that is known.
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -68,6 +68,12 @@ def candidates(solver: str, job: Job, effort: Effort) -> Iterator[Candidate]:
             yield _randomized(job, effort, "columns", *next(iter(_USUAL_PRODUCTS)), True)
 
 
+def _sparse_share(problem: Problem) -> float:
+    """The time of a sparse product over that of the dense one."""
+    has_labels = problem.n_groups > 1 or problem.has_trend
+    return 1 if has_labels else min(problem.density / 0.15, 1)
+
+
 def _census_bytes(problem: Problem, width: int) -> float:
     return 8 * width * (2 * problem.n_groups + 1) * (1 + problem.has_trend)
 
@@ -83,7 +89,9 @@ def _tiles(job: Job, effort: Effort, vectors: int) -> Forecast:
     """A census, or one product with `vectors` columns, chunk by chunk."""
     width = int(job.problem.widths.max())
     state = max(_census_bytes(job.problem, width), 8 * width * vectors)
-    work = Work("neither", 64, 2 * vectors + 30, state, scratch=state)
+    work = Work(
+        "neither", 64, (2 * vectors + 30) * _sparse_share(job.problem), state, scratch=state
+    )
     return forecast(job.problem, job.resources, effort, work)
 
 
@@ -123,7 +131,7 @@ def _moments(solver: str, job: Job, effort: Effort) -> Candidate:
         driver = 7 * matrix + 16 * n * job.k
     else:
         scratch = matrix * (3 if problem.is_sparse else 1)
-        work = Work("rows", min(4 * n, 4096), n, state, scratch)
+        work = Work("rows", min(4 * n, 4096), n * _sparse_share(problem) ** 2, state, scratch)
         driver = (2 + problem.has_trend) * matrix + 32 * n * job.k
     strips, tiles = forecast(problem, job.resources, effort, work), _tiles(job, effort, 0)
     strategy = Strategy(strips.sweep, tiles.sweep, "rows", effort.threads, effort.holds_segments)
@@ -162,7 +170,7 @@ def _randomized(
         strips, products, reads = tiles, max(spare // 2, 1), 2
         between = 3 * 8 * max(m, n) * block
     else:
-        work = Work(whole, 256, 4 * block + 30, vectors, scratch=vectors)
+        work = Work(whole, 256, (4 * block + 30) * _sparse_share(problem), vectors, scratch=vectors)
         strips, products, reads = forecast(problem, job.resources, effort, work), max(spare, 1), 1
         between = 8 * n * (capacity + 3 * block) * keeps_loadings
     if capacity == size:  # The space is exhausted after this many.
