@@ -12,7 +12,7 @@ from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, KilledWorker, LocalCluster
+from distributed import Client, KilledWorker, LocalCluster, Status
 from distributed.client import FutureCancelledError
 from distributed.comm import CommClosedError
 
@@ -31,8 +31,6 @@ def running(cluster: Cluster) -> Iterator[None]:
         elif cluster.jobqueue or cluster.workers:
             started = stack.enter_context(_queue(cluster) if cluster.jobqueue else _local(cluster))
             client = stack.enter_context(Client(started))
-            if cluster.jobqueue:
-                _submit(started, cluster)
         else:
             with dask.config.set(num_workers=cluster.threads):
                 yield
@@ -109,23 +107,35 @@ def _queue(cluster: Cluster) -> Iterator[Any]:
             f"jobqueue={cluster.jobqueue} needs {command}, which is not on the PATH. Run on a "
             "login node."
         )
-    try:
-        started = kind(**job_settings(cluster), scheduler_options={"dashboard_address": ":0"})
-    except (ValueError, RuntimeError) as error:
-        raise PlanError(f"Cannot set up the {cluster.jobqueue} cluster: {error}") from None
-    with started:
-        yield started
+    refusals: list[str] = []
 
+    class Job(kind.job_cls):  # type: ignore[name-defined]
+        async def start(self) -> None:
+            try:
+                await super().start()
+            except RuntimeError as error:  # Dask would only log it, and leave us waiting.
+                refusals.append(str(error).rpartition("stderr:")[2].strip())
+                self.status = Status.failed
 
-def _submit(started: Any, cluster: Cluster) -> None:
+        async def close(self) -> None:
+            await super().close()
+            self.status = Status.closed  # The cluster asserts this of jobs still referred to.
+
     async def submitted() -> None:
         await started
 
     try:
+        started = kind(
+            **job_settings(cluster), job_cls=Job, scheduler_options={"dashboard_address": ":0"}
+        )
+    except (ValueError, RuntimeError) as error:
+        raise PlanError(f"Cannot set up the {cluster.jobqueue} cluster: {error}") from None
+    with started:
         started.scale(jobs=cluster.workers or 1)
-        started.sync(submitted)  # `scale` alone would only log a refusal, and leave us waiting.
-    except RuntimeError as error:
-        reason = str(error).rpartition("stderr:")[2].strip()
-        raise PlanError(
-            f"{cluster.jobqueue} refused the job: {reason}. Check queue, account and job_memory."
-        ) from None
+        started.sync(submitted)
+        if refusals:
+            raise PlanError(
+                f"{cluster.jobqueue} refused the job: {refusals[0]}. Check queue, account and "
+                "job_memory."
+            )
+        yield started
