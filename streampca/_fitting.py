@@ -150,16 +150,14 @@ def _doubts(solution: Solution, options: FitOptions, plan: Plan, about: Provenan
         assert modes.residual is not None
         doubts.append(
             f"Modes {listing(solution.unconverged)} have not converged in {plan.passes} passes: "
-            "the "
-            f"largest residual is {modes.residual.max():.1e}. Raise max_passes, or use an exact "
-            "solver."
+            f"the largest residual is {modes.residual.max():.1e}. Raise max_passes, or use an "
+            "exact solver."
         )
     if solution.first_blurred and plan.solver != "svd":
         is_single = about.facts["product_rounding"] > 1e-10
         doubts.append(
             f"From mode {solution.first_blurred} on, eigenvalues are near the rounding level of "
-            "the "
-            f"{plan.solver} solver, or are zero. If those modes matter, pass "
+            f"the {plan.solver} solver, or are zero. If those modes matter, pass "
             + ('precision="double" or solver="svd".' if is_single else 'solver="svd".')
         )
     reached = modes.variance.sum() / (modes.total_variance or np.nan)

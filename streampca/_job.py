@@ -130,8 +130,8 @@ def mixed_units_warning(about: Provenance, standardize: bool) -> list[str]:
         return []
     text = (
         f"The variables have different units ({listing(f'{k}: {v}' for k, v in units.items())}), "
-        "so "
-        "the one with the largest numbers will dominate. Pass standardize=True, or feature_weights."
+        "so the one with the largest numbers will dominate. Pass standardize=True, or "
+        "feature_weights."
     )
     warnings.warn(text, stacklevel=4)
     return [text]

@@ -54,8 +54,7 @@ def memory_suite(bench: Bench) -> None:
         print(
             f"  {name:14}{planned.solver:12}limit {limit or 'default':8}{used >> 20:5} MiB, "
             f"{used / planned.memory_limit:.2f} of the limit, {used / planned.peak_bytes:.2f} of "
-            "the "
-            f"forecast, {result.seconds:.1f} s"
+            f"the forecast, {result.seconds:.1f} s"
         )
     store, _ = prepared(bench.folder, "narrow")
     for solver in ("covariance", "svd"):

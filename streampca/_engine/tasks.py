@@ -1,7 +1,8 @@
 """What runs on a worker: read regions of tiles, cut them into slabs, and call a kernel."""
 
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,10 @@ class Pass:
     kernel: Kernel
     dropped: Ints | None  # Rows to read as empty, in order.
     to_gpu: bool
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token  # Dask would pickle every operand and open file, twice, to compare.
 
     def slabs(self, task: int, handed: Handed) -> Iterator[Slab]:
         def load(region: Region) -> tuple[Region, Panel]:

@@ -112,9 +112,8 @@ class ZarrStore:
             text = (
                 f"{len(absent):,} of {math.prod(counts):,} chunks of {name!r} in {self.name} are "
                 f"absent, first at [{'], ['.join(places)}]. They read as {array.fill_value or 0}. "
-                "Writers "
-                "skip chunks that hold only that value, but a killed job or a partial copy loses "
-                'chunks too. If the store is whole, pass absent_chunks="ignore".'
+                "Writers skip chunks that hold only that value, but a killed job or a partial copy "
+                'loses chunks too. If the store is whole, pass absent_chunks="ignore".'
             )
             if absent_chunks == "raise":
                 raise MissingDataError(text)

@@ -198,6 +198,9 @@ def _publish_netcdf(draft: Draft) -> None:
     dataset = xr.open_zarr(draft.work.path).drop_encoding()
     for holder in (dataset, *dataset.variables.values()):
         holder.attrs = {key: _netcdf_attribute(value) for key, value in holder.attrs.items()}
+    for variable in dataset.variables.values():
+        if variable.dtype.kind not in "fiub":  # netCDF's type for text depends on the values.
+            variable.load()
     temporary = draft.work.path / f"netcdf{TEMPORARY}"
     with draft.target.failing_to("write"), dask.config.set(scheduler="sync"):
         dataset.to_netcdf(temporary, engine="netcdf4")
