@@ -1,11 +1,13 @@
 """The command line."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from helpers import assert_variances, command, field, live, svd_pca, to_zarr
@@ -196,3 +198,18 @@ def test_the_example_in_each_help_parses(name):
 
     example = command(name, "--help").stdout.partition("example: streampca")[2]
     assert parser().parse_args(shlex.split(example.replace("-\n", "-"))).command == name
+
+
+def test_output_survives_an_ascii_locale(tmp_path):
+    to_zarr(field(), tmp_path / "data.zarr")
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = command("plan", tmp_path / "data.zarr", "--sample-dims", "time", env=ascii_only)
+    assert done.returncode == 0 and "48 samples ? 30 features" in done.stdout
+
+
+def test_a_table_with_several_candidates_asks_for_its_column_each_time(cli):
+    vectors = np.random.default_rng(0).standard_normal((20, 4))
+    pd.DataFrame({"id": range(20), "vector": list(vectors)}).to_parquet("table.parquet")
+    cli("fit", "table.parquet", "model.zarr", "--variable", "vector")
+    error = cli("transform", "model.zarr", "table.parquet", "scores.zarr", status=2).err
+    assert "several candidates: 'vector', 'id'" in error

@@ -47,15 +47,11 @@ def transform_suite(bench: Bench) -> None:
     bench.compare("transform of tall to zarr", cases, stored_bytes=stored_bytes(store))
 
 
-def _climate(store: Path) -> xr.DataArray:
-    return xr.open_zarr(store, consolidated=False)["x"]
-
-
 def _analysis(store: Path, **options: Any) -> Run:
     from streampca import fit
 
     def run() -> None:
-        fit(_climate(store), sample_dims="time", n_components=K, **options)
+        fit(fits.opened(store), sample_dims="time", n_components=K, **options)
 
     return run
 
@@ -64,7 +60,7 @@ def _groupby_then_xeofs(store: Path) -> Run:
     from xeofs.single import EOF
 
     def run() -> None:
-        months = _climate(store).groupby("time.month")
+        months = fits.opened(store).groupby("time.month")
         anomalies = (months - months.mean()).drop_vars("month").chunk(time="auto")
         trend = xr.polyval(
             anomalies.time, anomalies.polyfit("time", 1, skipna=False).polyfit_coefficients
@@ -143,14 +139,14 @@ def _sparse_in_memory(path: Path, solver: str) -> Run:
 def sparse_suite(bench: Bench) -> None:
     path, answer = bench.folder / "sparse.h5ad", bench.folder / "sparse.variances.npy"
     if not answer.exists():
-        rng, blocks, scatter = np.random.default_rng(0), [], np.zeros((2000, 2000))
+        rng, scatter = np.random.default_rng(0), np.zeros((2000, 2000))
         scale = (1 + 10 / np.sqrt(np.arange(1, 2001))).astype("f4")
         block = (rng.random((20_000, 2000), "f4") < 0.05) * rng.random((20_000, 2000), "f4") * scale
         block = scipy.sparse.csr_array(block)
         x = scipy.sparse.vstack([block * np.float32(1 + i / 50) for i in range(50)], "csr")
         for start in range(0, x.shape[0], 20_000):
-            blocks = x[start : start + 20_000].toarray().astype(float)
-            scatter += blocks.T @ blocks
+            rows = x[start : start + 20_000].toarray().astype(float)
+            scatter += rows.T @ rows
         mean = x.astype(float).mean(axis=0)
         with h5py.File(path, "w") as file:
             file.create_group("X").attrs.update({"encoding-type": "csr_matrix", "shape": x.shape})

@@ -5,6 +5,7 @@ import resource
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 Run = Callable[[], Any]  # The timed part. It returns eigenvalues, a note, or None.
 Case = Callable[[], Run]  # Imports and prepares, untimed.
+AFTERWARDS = ExitStack()  # What a case must close once it has been timed.
 _MOST_MEMORY = 16 << 30
 _FAR_BEHIND = 2.5  # A case this much slower than streampca is run only once.
 
@@ -45,6 +47,8 @@ def _child(case: Case, pipe: Connection) -> None:
         pipe.send(Result(seconds, peak, idle, _counter("io", "rchar") - read, value))
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {str(error)[:70]}")
+    finally:
+        AFTERWARDS.close()
 
 
 @dataclass

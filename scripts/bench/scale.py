@@ -13,7 +13,7 @@ import numpy as np
 import zarr
 
 from bench import fits
-from bench.measure import Bench, Result, Run
+from bench.measure import AFTERWARDS, Bench, Result, Run
 from bench.workloads import K, chunk_files, prepared
 
 
@@ -86,52 +86,33 @@ def _plan(store: Path) -> Run:
     return lambda: f"{plan(data, n_components=K).tasks:,} tasks"
 
 
+def _launch(role: str, *options: str) -> subprocess.Popen[bytes]:
+    words = [sys.executable, "-m", f"distributed.cli.dask_{role}", "--no-dashboard", *options]
+    process = AFTERWARDS.enter_context(subprocess.Popen(words, stderr=subprocess.DEVNULL))
+    AFTERWARDS.callback(process.terminate)
+    return process
+
+
 def _many_chunks(store: Path) -> Run:
     from distributed import Client, get_task_stream
 
     from streampca import fit
 
-    launch = [
-        sys.executable,
-        "-m",
-        "distributed.cli.dask_scheduler",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        "0",
-        "--no-dashboard",
-    ]
-    shared = ["--scheduler-file", str(store.with_name("scheduler.json"))]
-    quiet: dict[str, Any] = {"stderr": subprocess.DEVNULL}
-    scheduler = subprocess.Popen([*launch, *shared], **quiet)
-    client = Client(scheduler_file=shared[1])
-    worker = [
-        sys.executable,
-        "-m",
-        "distributed.cli.dask_worker",
-        "--nthreads",
-        "1",
-        "--no-dashboard",
-        *shared,
-    ]
-    workers = [subprocess.Popen(worker, **quiet) for _ in range(2)]
-    client.wait_for_workers(2)
+    file = str(store.with_name("scheduler.json"))
+    scheduler = _launch("scheduler", "--host", "127.0.0.1", "--port", "0", "--scheduler-file", file)
+    for _ in range(2):
+        _launch("worker", "--nthreads", "1", "--scheduler-file", file)
+    AFTERWARDS.enter_context(Client(scheduler_file=file)).wait_for_workers(2)
     data = fits.opened(store)
     fit(data[:1000], n_components=K)
 
     def run() -> str:
         start = time.time()
-        try:
-            with get_task_stream() as stream:
-                fit(data, n_components=K)
-            first = min(step["start"] for task in stream.data for step in task["startstops"])
-            status = Path(f"/proc/{scheduler.pid}/status").read_text()
-            peak = int(status.partition("VmHWM:")[2].split()[0]) >> 10
-        finally:
-            client.close()
-            for process in (*workers, scheduler):
-                process.terminate()
-                process.wait()
+        with get_task_stream() as stream:
+            fit(data, n_components=K)
+        first = min(step["start"] for task in stream.data for step in task["startstops"])
+        status = Path(f"/proc/{scheduler.pid}/status").read_text()
+        peak = int(status.partition("VmHWM:")[2].split()[0]) >> 10
         return f"first task after {first - start:.2f} s; scheduler's peak {peak} MiB"
 
     return run
@@ -156,9 +137,9 @@ def _on_workers(store: Path, count: int) -> Run:
     from streampca import fit
 
     client = Client(n_workers=count, threads_per_worker=1, dashboard_address=None)
+    AFTERWARDS.enter_context(client)
     fit(fits.opened(store)[:, :64], n_components=K)  # The workers' imports are not timed.
-    run = fits.streampca(store)
-    return lambda: client and run()
+    return fits.streampca(store)
 
 
 def _checkpointed(store: Path, checkpoint: Path) -> Run:

@@ -62,10 +62,13 @@ def open_input(
     source = _one_or_many(settings.arguments.input)
     try:
         data = open_data(source, variables=_one_or_many(variables), **options)
-    except LayoutError:
+    except LayoutError as ambiguous:
         if variables or not fitted or None in fitted:
             raise
-        data = open_data(source, variables=fitted, **options)  # The model knows which.
+        try:
+            data = open_data(source, variables=fitted, **options)  # The model knows which.
+        except LayoutError:
+            raise ambiguous from None
     for name in {label.partition(".")[0] for label in labels if label} - set(data.coords):
         try:
             label = open_data(source, variables=name, storage_options=options["storage_options"])

@@ -1,6 +1,7 @@
 """Parse the command line, run a command, and turn a user's mistake into one message."""
 
 import argparse
+import io
 import re
 import signal
 import sys
@@ -22,6 +23,8 @@ _COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Batch jobs often have an ASCII locale.
+        sys.stdout.reconfigure(errors="replace")
     values = vars(parser().parse_args(_with_negative_numbers(arguments or sys.argv[1:])))
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
