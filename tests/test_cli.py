@@ -201,7 +201,6 @@ def test_the_example_in_each_help_parses(name):
 
 
 def test_output_survives_an_ascii_locale(tmp_path):
-    to_zarr(field(), tmp_path / "data.zarr")
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = command("plan", tmp_path / "data.zarr", "--sample-dims", "time", env=ascii_only)
     assert done.returncode == 0 and "48 samples ? 30 features" in done.stdout
