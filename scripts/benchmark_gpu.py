@@ -1,6 +1,6 @@
 """Time fits on a GPU beside the bare cuBLAS product, and cuML if it is installed.
 
-python scripts/benchmark_gpu.py --gib 32
+python scripts/benchmark_gpu.py --gib 16
 """
 
 import argparse
@@ -73,18 +73,17 @@ def measure(n: int, n_bytes: int) -> None:
         cases["cuML"] = lambda: PCA(n_components=K).fit(x)
     report(f"{len(x):,} × {n:,} on the device; error {error:.0e} of the largest eigenvalue", cases)
 
-    host = x[: 8 * rows].get()
+    host = x[: 4 * rows].get()
     cases = {
-        "bare copy and product": partial(products, np.split(host, 64)),
+        "bare copy and product": partial(products, np.split(host, 32)),
         'fit, device="gpu"': partial(fit, host, n_components=K, device="gpu"),
-        'fit, device="cpu"': partial(fit, host, n_components=K),
     }
     report(f"{len(host):,} × {n:,} in host memory", cases)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gib", type=int, default=8, help="size of the data on the device")
+    parser.add_argument("--gib", type=int, default=16, help="size of the data on the device")
     parser.add_argument("--features", type=int, nargs="+", default=[256, 2048])
     arguments = parser.parse_args()
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())

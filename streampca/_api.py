@@ -76,7 +76,7 @@ def fit(
     solver
         "auto", "covariance", "svd", "gram" or "randomized". `plan` shows the choice.
     precision
-        "double" multiplies float32 input in float64.
+        "double" multiplies float32 input in float64, as a fit on a GPU always does.
     tol, max_passes, seed
         For the randomized solver: the largest relative residual, the most reads, and the start.
     memory_limit

@@ -49,8 +49,8 @@ class Job:
         summary = options.summary() | {"groupby": design.groupby}
         self.about = Provenance(grid, design, summary, source)
         self.weights = feature_weights(options.feature_weights, grid, table.holder)
-        on_gpu = options.device == "gpu" or any(is_cupy_array(part.meta) for part in parts)
-        self._resources = scheduler.resources(options.memory_limit, on_gpu)
+        self._on_gpu = options.device == "gpu" or any(is_cupy_array(part.meta) for part in parts)
+        self._resources = scheduler.resources(options.memory_limit, self._on_gpu)
         self._lay_out(parts)
 
     def passes(self, checkpoint: Location | None, progress: bool | None) -> Passes:
@@ -88,11 +88,12 @@ class Job:
         options = self.options
         # A power of two, so that a slightly different limit cuts the data the same way.
         chunk_bytes = min(CHUNK_BYTES, 1 << int(math.log2(max(self._resources.memory / 16, 1))))
-        is_double = options.precision == "double" or options.solver == "svd"
+        # cuBLAS sums a long float32 product in one run, which loses more than 1e-6.
+        is_double = options.precision == "double" or options.solver == "svd" or self._on_gpu
         by_rows = {"covariance": True, "svd": True, "gram": False}.get(options.solver)
         parts = cut_alike(parts, chunk_bytes, by_rows=by_rows)
         self.matrix = Matrix(parts, self._labels, self.about.design.n_groups, is_double)
-        problem = self.matrix.problem(options.device == "gpu")
+        problem = self.matrix.problem(self._on_gpu)
         if problem.is_counted and problem.shape[0] < max(self._least_samples, 1):
             require_samples(problem.shape[0], options.ddof)
         self.plan = make_plan(problem, self._resources, options)

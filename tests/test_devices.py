@@ -95,6 +95,41 @@ def test_asking_for_an_absent_gpu_is_an_error():
         fit(np.eye(3), device="gpu")
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_threads_take_turns_on_the_device_and_a_failure_ends_a_turn(solver, monkeypatch):
+    monkeypatch.setattr(gpu, "is_cupy_array", lambda block: True)
+    values, had_turn = Slab.values, []
+    monkeypatch.setattr(
+        Slab, "values", lambda slab: had_turn.append(gpu._turn.locked()) or values(slab)
+    )
+    x = decaying(400, 30)
+    model = fit(da.from_array(x, (50, 10)), n_components=3, solver=solver, missing="fill_mean")
+    assert_variances(model, svd_pca(x)[0], 1e-6)
+    assert_allclose(model.transform(x).var(axis=0, ddof=1), svd_pca(x)[0][:3], rtol=1e-5)
+    assert had_turn and all(had_turn)
+
+    x[123, 4] = np.inf
+    with pytest.raises(MissingDataError) as failure:  # Its traceback keeps the task's frames.
+        fit(x, n_components=3, solver=solver)
+    assert "infinity" in str(failure.value) and gpu._turn.acquire(timeout=30)
+    gpu._turn.release()
+
+
+@needs_gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_long_float32_products_lose_no_accuracy(transposed):
+    import cupy
+
+    x = cupy.random.default_rng(0).standard_normal((2**17, 2048), dtype="f4")
+    x = x * cupy.arange(1, 2049, dtype="f4") ** -0.5 + 280
+    x = cupy.ascontiguousarray(x.T) if transposed else x
+    c = x.astype(float)
+    c -= c.mean(axis=0)
+    truth = np.linalg.eigvalsh((c @ c.T if transposed else c.T @ c).get())[::-1] / (len(x) - 1)
+    model = fit(da.from_array(x, x.shape, name=False), n_components=3)
+    assert_variances(model, truth, 1e-9)
+
+
 @needs_gpu
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("dtype, tol", [("f4", 1e-6), ("f8", 1e-12)])

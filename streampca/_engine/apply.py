@@ -134,8 +134,8 @@ def _project_block(
     tile = as_tile(block, *axes)
     moves = to_gpu and not is_cupy_array(tile)
     try:
-        with kernel_conditions():
-            tile = gpu.upload(tile) if moves else tile
+        tile = gpu.upload(tile) if moves else tile
+        with kernel_conditions(), gpu.turn(tile):
             scores = projector(tile, _ravelled(shape, *labels))
     except InfinityFound:
         raise MissingDataError(
@@ -149,6 +149,6 @@ def _project_block(
 def _expand_block(blocks: list[Block], expander: Expander, *labels: Any) -> Block:
     [scores] = blocks
     *shape, k = scores.shape
-    with kernel_conditions():
+    with kernel_conditions(), gpu.turn(scores):
         values = expander(scores.reshape(math.prod(shape), k), _ravelled(shape, *labels))
     return namespace(values).reshape(values, (*shape, *expander.shape))

@@ -1,7 +1,9 @@
-"""Move tiles to the GPU while the ones before them are multiplied."""
+"""Move tiles to the GPU while the ones before them are multiplied, one thread at a time."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +14,8 @@ from streampca._errors import PlanError
 
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
+
+_turn = threading.Lock()
 
 
 def absence() -> str | None:
@@ -35,6 +39,14 @@ def refuse(reason: str, where: str) -> PlanError:
         f'device="gpu" needs an NVIDIA GPU and CuPy, and {where} cannot use one: {reason}. '
         'Install the CuPy wheel for your CUDA version, such as cupy-cuda12x, or use device="cpu".'
     )
+
+
+def turn(block: Block) -> AbstractContextManager[Any]:
+    """Let one thread at a time work on the device, while the others read.
+
+    More gain nothing there, and each would compile the same kernels on first use.
+    """
+    return _turn if is_cupy_array(block) else nullcontext()
 
 
 @cache

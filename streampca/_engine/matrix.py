@@ -181,7 +181,6 @@ class Matrix:
         dtypes = [part.array.dtype for part in parts]
         self.precision = precision_for(dtypes, is_double)
         self.stored_rounding = max(float(np.finfo(t).eps) if t.kind == "f" else 0 for t in dtypes)
-        self.on_device = any(is_cupy_array(part.meta) for part in parts)
 
     def column_positions(self) -> Ints:
         """Return each column's place among the features, with each part ravelled whole."""
@@ -206,7 +205,7 @@ class Matrix:
             is_counted=bool(np.isfinite(self.parts[0].array.size)),
             is_direct=self.tiles.sources is not None,
             is_sparse=densities[0] is not None or scipy.sparse.issparse(self.parts[0].meta),
-            on_gpu=on_gpu or self.on_device,
+            on_gpu=on_gpu,
             density=1 if densities[0] is None else densities[0],
         )
 

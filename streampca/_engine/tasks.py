@@ -1,7 +1,8 @@
 """What runs on a worker: read regions of tiles, cut them into slabs, and call a kernel."""
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class Pass:
     def __dask_tokenize__(self) -> str:
         return self.token  # Dask would pickle every operand and open file, twice, to compare.
 
-    def slabs(self, task: int, handed: Handed) -> Iterator[Slab]:
+    def slabs(self, task: int, handed: Handed) -> Generator[Slab]:
         def load(region: Region) -> tuple[Region, Panel]:
             rows = [[self._tile(i, j, region, handed) for j in region.columns] for i in region.rows]
             return region, Panel(rows)
@@ -73,8 +74,9 @@ class Pass:
             for down, along, stored, is_copy in cut:
                 rows = slice(top + down.start, top + down.stop)
                 columns = slice(left + along.start, left + along.stop)
-                stored = self._drop(stored, rows)
-                yield Slab(stored, self.precision, labels.take(down), rows, columns, is_copy)
+                with gpu.turn(stored):
+                    stored = self._drop(stored, rows)
+                    yield Slab(stored, self.precision, labels.take(down), rows, columns, is_copy)
             del panel, cut
             stored = None  # Free this region before the next is read.
 
@@ -102,8 +104,9 @@ class Pass:
 def read(one_pass: Pass, task: int, check: Check | None, *blocks: Block) -> State:
     """Return the state of one task's regions. `blocks` are their chunks, if Dask reads them."""
     handed = dict(zip(tiles_of(one_pass.tiles, one_pass.sweep, task), blocks)) if blocks else {}
-    with kernel_conditions():
-        state = one_pass.kernel(one_pass.slabs(task, handed))
+    # Closing gives up the task's turn on the GPU, even if the kernel fails.
+    with kernel_conditions(), closing(one_pass.slabs(task, handed)) as slabs:
+        state = one_pass.kernel(slabs)
     if check is not None:
         check(state)
     return state
