@@ -7,6 +7,8 @@ import scipy.sparse
 from array_api_compat import array_namespace, is_cupy_array
 from numpy.typing import NDArray
 
+from streampca._core.buffers import empty_slab
+
 Block = Any  # An array of any array-API library, wherever it lives.
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -87,6 +89,8 @@ def minus_row(block: Block, row: Block, *, in_place: bool = False) -> Block:
         block, row = block.reshape(-1, fold * shape[1]), np.tile(row, fold)
     if in_place:
         block -= row
+    elif xp is np and block.flags.c_contiguous:
+        block = np.subtract(block, row, out=empty_slab(block.shape, np.result_type(block, row)))
     else:
         block = block - row
     return xp.reshape(block, shape)

@@ -18,6 +18,7 @@ from streampca._core.arrays import (
     take,
     to_host,
 )
+from streampca._core.buffers import empty_slab
 from streampca._core.faults import InfinityFound
 from streampca._core.slabs import RowLabels, Slab, cache_pieces
 
@@ -134,7 +135,8 @@ def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
     first, regressors = take(values, firsts, axis=0), like(design, values)
     if n_groups > _FEW_GROUPS and xp is np:
         regressors = scipy.sparse.csc_array(regressors)
-    residuals, products = xp.empty_like(values), 0
+    residuals = empty_slab(values.shape, values.dtype) if xp is np else xp.empty_like(values)
+    products = 0
     pieces = cache_pieces(values, shortest=4 * n_groups)
     for rows in pieces:
         piece = values[rows, :] - take(first, member[rows], axis=0)

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from streampca._engine.buffers import recycling
+from streampca._core.buffers import recycling
 
 _lock = threading.Lock()
 _limit = ExitStack()

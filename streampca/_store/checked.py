@@ -14,7 +14,7 @@ import zarr
 from numpy.typing import NDArray
 from zarr.storage import LocalStore, StorePath
 
-from streampca._engine.buffers import empty_bytes
+from streampca._core.buffers import empty_bytes
 from streampca._errors import FormatError, StorageError
 from streampca._store.secrets import cause_of, without_secrets
 

@@ -1,0 +1,47 @@
+"""Reuse the memory of chunks and slabs while tasks run.
+
+The system must clear every fresh page first. Dask starts its workers with an allocator setting
+that hands large blocks straight back, so there each new slab would cost as much as its product.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SMALLEST = 1 << 20  # Smaller blocks come in too many sizes to be worth keeping.
+_spares: dict[str, list[NDArray[np.uint8]]] | None = None
+
+
+@contextmanager
+def recycling() -> Iterator[None]:
+    global _spares
+    _spares = {}
+    try:
+        yield
+    finally:
+        _spares = None
+
+
+def empty_bytes(size: int, use: str = "chunk") -> NDArray[np.uint8]:
+    """Return bytes that go back among the spares for their use when the last view is gone."""
+    spares = _spares
+    if spares is None or size < _SMALLEST:
+        return np.empty(size, np.uint8)
+    spare, memory = spares.setdefault(use, []), None
+    with suppress(IndexError):  # Spares of other sizes are dropped, so they never raise the peak.
+        while memory is None or not size <= len(memory) <= size * 9 // 8:
+            memory = None
+            memory = spare.pop()
+    memory = np.empty(size, np.uint8) if memory is None else memory
+    lent = np.frombuffer(memory.data, np.uint8, size)  # Views refer to this, not to `memory`.
+    weakref.finalize(lent, spare.append, memory)
+    return lent
+
+
+def empty_slab(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return empty_bytes(math.prod(shape) * dtype.itemsize, "slab").view(dtype).reshape(shape)
