@@ -7,7 +7,7 @@ from streampca._core.buffers import empty_bytes, recycling
 
 
 def test_slabs_reuse_memory_but_never_that_of_a_live_view():
-    x = np.random.default_rng(0).random((2048, 256), "f4")
+    x = np.random.default_rng(0).random((4096, 256), "f4")
     with recycling():
         first = minus_row(x, x[:1])
         address, view = first.ctypes.data, first[5:].T
@@ -17,6 +17,6 @@ def test_slabs_reuse_memory_but_never_that_of_a_live_view():
         assert np.array_equal(view, (x - x[0])[5:].T)
         del view
         assert empty_bytes(x.nbytes).ctypes.data != address  # Chunks have spares of their own.
-        shorter = minus_row(x[:1984], x[2:3])
+        shorter = minus_row(x[:4032], x[2:3])
         assert shorter.ctypes.data == address
-        assert np.array_equal(shorter, x[:1984] - x[2])
+        assert np.array_equal(shorter, x[:4032] - x[2])

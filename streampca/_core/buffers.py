@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SMALLEST = 1 << 20  # Smaller blocks come in too many sizes to be worth keeping.
+_SMALLEST = {"chunk": 4 << 20, "slab": 1 << 20}  # Idle spares add to the peak of a small job.
 _spares: dict[str, list[NDArray[np.uint8]]] | None = None
 
 
@@ -30,10 +30,10 @@ def recycling() -> Iterator[None]:
 def empty_bytes(size: int, use: str = "chunk") -> NDArray[np.uint8]:
     """Return bytes that go back among the spares for their use when the last view is gone."""
     spares = _spares
-    if spares is None or size < _SMALLEST:
+    if spares is None or size < _SMALLEST[use]:
         return np.empty(size, np.uint8)
     spare, memory = spares.setdefault(use, []), None
-    with suppress(IndexError):  # Spares of other sizes are dropped, so they never raise the peak.
+    with suppress(IndexError):  # Spares of other sizes are dropped, so that none pile up.
         while memory is None or not size <= len(memory) <= size * 9 // 8:
             memory = None
             memory = spare.pop()

@@ -80,6 +80,7 @@ def centre_complete(slab: Slab) -> tuple[Coverage, Centred | None]:
         centred = centre(values, slab.labels)
         if _is_in_range(centred):
             return Coverage.whole(n_rows, n_columns), centred
+        del centred  # The next try reuses its memory.
 
     coverage = _cover(values)
     if coverage.has_gaps:
@@ -90,6 +91,7 @@ def centre_complete(slab: Slab) -> tuple[Coverage, Centred | None]:
     part = take(take(values, complete, axis=0), coverage.seen, axis=1)
     centred = centre(part, slab.labels.take(complete))
     if not _is_in_range(centred):
+        del centred
         refuse_infinity(values, slab.columns.start)
         centred = centre(as_float(part, "float64"), slab.labels.take(complete))
     return coverage, centred
