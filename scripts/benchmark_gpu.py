@@ -77,6 +77,7 @@ def measure(n: int, n_bytes: int) -> None:
     cases = {
         "bare copy and product": partial(products, np.split(host, 32)),
         'fit, device="gpu"': partial(fit, host, n_components=K, device="gpu"),
+        'fit, device="cpu"': partial(fit, host, n_components=K),
     }
     report(f"{len(host):,} × {n:,} in host memory", cases)
 
