@@ -50,8 +50,28 @@ def live(x):
 
 
 def assert_variances(model, expected, tol=1e-12):
+    """Hold each variance to `tol` of the largest, and to a thousand times that of itself."""
     found = model.explained_variance.values
-    assert_allclose(found, expected[: len(found)], rtol=0, atol=tol * expected[0])
+    assert len(found) > 0
+    expected = expected[: len(found)]
+    assert_allclose(found, expected, rtol=0, atol=tol * expected[0])
+    is_resolved = expected > 1e-6 * expected[0]
+    assert_allclose(found[is_resolved], expected[is_resolved], rtol=1000 * tol)
+
+
+def anomalies(x, group=None, covariates=None, weights=None):
+    """Residuals of NumPy's least squares on group indicators and covariates, in float64."""
+    x = np.asarray(x, float)
+    group = np.zeros(len(x)) if group is None else np.asarray(group)
+    design = (group[:, None] == np.unique(group)).astype(float)
+    if covariates is not None:
+        covariates = np.reshape(np.asarray(covariates, float), (len(x), -1))
+        covariates = covariates - covariates.mean(axis=0)
+        design = np.column_stack([design, covariates / covariates.std(axis=0)])
+    root = np.ones((len(x), 1)) if weights is None else np.sqrt(weights)[:, None]
+    for _ in range(2):  # The second round removes the rounding of the first.
+        x = x - design @ np.linalg.lstsq(design * root, x * root)[0]
+    return x
 
 
 def assert_up_to_sign(found, expected, atol):
@@ -100,3 +120,31 @@ class CountingStore(WrapperStore):
                 raise error
             self.reads.append(key)
         return await super().get(key, prototype, byte_range)
+
+
+def cut_finely(monkeypatch):
+    """Plan a region for each chunk, up to five tasks, and three or more slabs to a region."""
+    from streampca._planner import sweeps
+
+    planned = sweeps._region
+
+    def region(problem, effort, work):
+        down, across, length, height, width = planned(problem, effort, work)
+        if work.whole == "columns":
+            return down, 1, int(max(min(length, problem.widths.max() // 3), 2)), height, width
+        return 1, across, int(max(min(length, problem.heights.max() // 3), 2)), height, width
+
+    monkeypatch.setattr(sweeps, "_region", region)
+    monkeypatch.setattr(sweeps, "_count_tasks", lambda *_: 5)
+
+
+def calls_of(monkeypatch, owner, name):
+    """Return a list that gains the arguments of each call, to see that a path is reached."""
+    calls, original = [], getattr(owner, name)
+
+    def recorded(*arguments, **keywords):
+        calls.append(arguments)
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, recorded)
+    return calls

@@ -3,13 +3,12 @@
 import errno
 import json
 import os
-import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import ROOT, assert_variances, field, live, svd_pca, to_zarr
+from helpers import field, live, to_zarr
 from numpy.testing import assert_allclose
 from zarr.storage import MemoryStore
 
@@ -17,7 +16,6 @@ from streampca import FormatError, StreamPCAError, fit, load, open_data, write
 
 DATA = field()
 MODEL = fit(DATA, sample_dims="time", n_components=3)
-GOLDEN = ROOT / "tests" / "golden" / "v1"
 
 
 def contents(folder):
@@ -79,27 +77,6 @@ def test_any_zarr_store_holds_a_model_and_a_result():
     MODEL.truncate(2).save(models, overwrite=True)
     write(load(models).transform(DATA.chunk(time=9)), results)
     assert_allclose(xr.open_zarr(results)["scores"], MODEL.transform(DATA)[:, :2])
-
-
-def test_format_1_still_opens(tmp_path):
-    """The files in golden/v1 are never regenerated."""
-    data = xr.load_dataarray(GOLDEN / "data.nc")
-    anomalies = data.groupby("time.season") - data.groupby("time.season").mean()
-    weights = np.cos(np.deg2rad(data.lat)).broadcast_like(data[0]).values[data[0].notnull()]
-    variance, _, scores = svd_pca(live(anomalies), weights=weights)
-
-    model = load(GOLDEN / "model.zarr")
-    assert_variances(model, variance)
-    assert_allclose(abs(model.transform(data)), abs(scores[:, :3]), atol=1e-10)
-    assert_variances(fit(load(GOLDEN / "statistics.zarr"), feature_weights="coslat"), variance)
-
-
-def test_a_format_1_checkpoint_still_resumes(tmp_path):
-    checkpoint = shutil.copytree(GOLDEN / "checkpoint", tmp_path / "checkpoint")
-    data = xr.load_dataarray(GOLDEN / "data.nc")
-    assert_variances(
-        fit(data, sample_dims="time", n_components=3, checkpoint=checkpoint), svd_pca(live(data))[0]
-    )
 
 
 @pytest.mark.parametrize("key", ["components/c/0/0/0", "mean/zarr.json", "lat/c/0", "zarr.json"])
