@@ -2,7 +2,7 @@ import os
 
 import dask
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 # No test may reach for real credentials or an instance's metadata service.
 os.environ.update(
@@ -10,8 +10,12 @@ os.environ.update(
 )
 os.environ.setdefault("MPLBACKEND", "agg")
 
-settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
-settings.register_profile("thorough", max_examples=500, deadline=None, database=None)
+# `every_cut` holds no state, so the examples of a property may share it.
+COMMON = settings(
+    deadline=None, database=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+settings.register_profile("quick", COMMON, max_examples=25, derandomize=True)
+settings.register_profile("thorough", COMMON, max_examples=500)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
 
@@ -33,6 +37,15 @@ def client(cluster):
     with Client(cluster) as connected:
         connected.wait_for_workers(2)
         yield connected
+
+
+@pytest.fixture(params=["as planned", "in tiny slabs"])
+def every_cut(request, monkeypatch):
+    """Run a test as planned, then with several tasks that each add up several slabs."""
+    if request.param == "in tiny slabs":
+        from helpers import cut_finely
+
+        cut_finely(monkeypatch)
 
 
 @pytest.fixture

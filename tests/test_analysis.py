@@ -19,6 +19,7 @@ from numpy.testing import assert_allclose
 
 from streampca import LayoutError, PlanError, fit, load, open_data
 
+pytestmark = pytest.mark.usefixtures("every_cut")
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 DATA = field(72)
 

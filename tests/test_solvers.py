@@ -1,7 +1,5 @@
 """Every solver against a float64 SVD."""
 
-import warnings
-
 import dask
 import dask.array as da
 import numpy as np
@@ -13,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from streampca import ConvergenceWarning, MissingDataError, fit
+from streampca import ConvergenceWarning, MissingDataError, fit, plan
 from streampca._core.moments import Accumulator
 from streampca._core.slabs import RowLabels, Slab
+from streampca._planner import choose
 
+pytestmark = pytest.mark.usefixtures("every_cut")
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 ignore_blur = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
 
@@ -69,12 +69,17 @@ def test_answer_depends_on_neither_chunks_nor_dim_order(solver, rows, lat, lon, 
 
 @pytest.mark.parametrize("whole", ["rows", "columns", "neither"])
 @pytest.mark.parametrize("shape", [(700, 500), (500, 700)])
-def test_randomized_converges_on_every_layout(whole, shape):
+def test_randomized_converges_on_every_layout(whole, shape, monkeypatch):
     x = decaying(*shape, offset=50)
     chunks = {"rows": (50, -1), "columns": (-1, 50), "neither": (100, 100)}[whole]
-    limit = "3MB" if whole == "neither" else None
+    ways = choose.candidates
+    monkeypatch.setattr(
+        choose, "candidates", lambda *job: (w for w in ways(*job) if w.strategy.whole == whole)
+    )
+    data, options = da.from_array(x, chunks), {"n_components": 10, "solver": "randomized"}
+    assert plan(data, **options)._strategy.whole == whole
 
-    model = fit(da.from_array(x, chunks), n_components=10, solver="randomized", memory_limit=limit)
+    model = fit(data, **options)
 
     assert_variances(model, svd_pca(x)[0], 1e-6)
     # The stored residual bounds the distance to a true eigenvalue.
@@ -90,13 +95,9 @@ def test_randomized_warns_when_it_has_not_converged():
     assert "not converged" in repr(model)
 
 
-def test_randomized_on_noise_is_right_or_warns():
+def test_randomized_converges_on_noise():
     noise = np.random.default_rng(0).standard_normal((600, 600))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = fit(noise, n_components=10, solver="randomized")
-    if not any(each.category is ConvergenceWarning for each in caught):
-        assert_variances(model, svd_pca(noise)[0], 1e-6)
+    assert_variances(fit(noise, n_components=10, solver="randomized"), svd_pca(noise)[0], 1e-6)
 
 
 def test_svd_keeps_what_covariance_loses():

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 from streampca import LayoutError, MissingDataError, PlanError, accumulate, fit, load, merge, plan
 
+pytestmark = pytest.mark.usefixtures("every_cut")
 DATA = field(60)
 
 
