@@ -15,11 +15,11 @@ from streampca._errors import (
 from streampca._version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
-    from streampca._api import accumulate, fit, load, plan, write
-    from streampca._model import PCAModel
-    from streampca._planner.plan import Plan
+    from streampca._api.functions import accumulate, fit, load, plan, write
+    from streampca._models.model import PCAModel
+    from streampca._models.statistics import Statistics, merge
+    from streampca._run.plan import Plan
     from streampca._sources.opening import open_data
-    from streampca._statistics import Statistics, merge
 
 __version__ = _VERSION
 __all__ = [
@@ -43,10 +43,10 @@ __all__ = [
 
 # Imported on first use, so that `streampca --help` does not wait for Dask and xarray.
 _HOMES = {
-    **dict.fromkeys(["accumulate", "fit", "load", "plan", "write"], "_api"),
-    **dict.fromkeys(["Statistics", "merge"], "_statistics"),
-    "PCAModel": "_model",
-    "Plan": "_planner.plan",
+    **dict.fromkeys(["accumulate", "fit", "load", "plan", "write"], "_api.functions"),
+    **dict.fromkeys(["Statistics", "merge"], "_models.statistics"),
+    "PCAModel": "_models.model",
+    "Plan": "_run.plan",
     "open_data": "_sources.opening",
     "sklearn": "sklearn",
 }

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from streampca._api import accumulate, fit
+from streampca._api.functions import accumulate, fit
 from streampca._errors import MissingDataError, PlanError, require
 from streampca._labels.inputs import as_labelled
-from streampca._model import PCAModel
+from streampca._models.model import PCAModel
+from streampca._models.statistics import Statistics, pooled
 from streampca._options import checked, choice, fraction, integer
-from streampca._statistics import Statistics, pooled
 
 require("sklearn", "sklearn", "streampca.sklearn")
 

@@ -124,7 +124,7 @@ class CountingStore(WrapperStore):
 
 def cut_finely(monkeypatch):
     """Plan a region for each chunk, up to five tasks, and three or more slabs to a region."""
-    from streampca._planner import sweeps
+    from streampca._run import costs as sweeps
 
     planned = sweeps._region
 

@@ -10,14 +10,14 @@ from helpers import ROOT
 
 import streampca
 from streampca._cli.settings import COMMANDS
-from streampca._model import RotatedModel
+from streampca._models.model import RotatedModel
 
 LAYERS = [
-    *("_version", "_errors", "_options", "_core", "_planner", "_engine", "_labels", "_store"),
-    *("_provenance", "_display", "_applying", "_job", "_model", "_statistics", "_fitting", "_api"),
-    *("_sources", "sklearn", "_cli", "__main__", "__init__"),
+    *("_version", "_errors", "_options", "_math", "_locations", "_run", "_matrix", "_solvers"),
+    *("_labels", "_store", "_display", "_models", "_api", "_sources", "sklearn", "_cli"),
+    *("__main__", "__init__"),
 ]
-FIRST_TO_USE = {"distributed": "_engine", "xarray": "_labels", "zarr": "_store"}
+FIRST_TO_USE = {"zarr": "_locations", "dask": "_run", "distributed": "_run", "xarray": "_labels"}
 
 
 def imports():
@@ -35,8 +35,8 @@ def test_imports_point_downward():
     for layer, module in imports():
         package, *inside = module.split(".")
         needed = inside[0] if package == "streampca" else FIRST_TO_USE.get(package, LAYERS[0])
-        assert LAYERS.index(needed) <= LAYERS.index(layer), (layer, module)
-        assert package != "dask" or layer not in ("_core", "_planner"), (layer, module)
+        is_text_parser = module == "dask.utils.parse_bytes"
+        assert is_text_parser or LAYERS.index(needed) <= LAYERS.index(layer), (layer, module)
 
 
 def test_other_libraries_are_used_through_public_modules():

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from streampca._core.arrays import minus_row
-from streampca._core.buffers import empty_bytes, recycling
+from streampca._math.arrays import minus_row
+from streampca._math.buffers import empty_bytes, recycling
 
 
 def test_slabs_reuse_memory_but_never_that_of_a_live_view():

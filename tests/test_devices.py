@@ -11,12 +11,12 @@ from helpers import SOLVERS, assert_variances, decaying, field, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import MissingDataError, PlanError, fit, open_data, write
-from streampca._core import kernels
-from streampca._core.baseline import Baseline, Scaling
-from streampca._core.projection import Expander, Projector
-from streampca._core.slabs import Panel, RowLabels, Slab
-from streampca._core.state import to_arrays
-from streampca._engine import gpu
+from streampca._math import kernels
+from streampca._math.baseline import Baseline, Scaling
+from streampca._math.projection import Expander, Projector
+from streampca._math.slabs import Panel, RowLabels, Slab
+from streampca._math.state import to_arrays
+from streampca._run import gpu
 
 needs_gpu = pytest.mark.skipif(gpu.absence() is not None, reason="needs a GPU and CuPy")
 RNG = np.random.default_rng(0)
@@ -154,7 +154,7 @@ def test_cupy_blocks_stay_on_the_device(solver, dtype, tol, shape):
 def test_no_block_is_copied_to_the_host(monkeypatch):
     import cupy
 
-    from streampca._core import arrays
+    from streampca._math import arrays
 
     sizes = []
     monkeypatch.setattr(arrays, "is_cupy_array", lambda block: sizes.append(block.size) or True)

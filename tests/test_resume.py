@@ -14,7 +14,7 @@ import xarray as xr
 from helpers import SOLVERS, CountingStore, decaying, field, to_zarr
 
 from streampca import FormatError, accumulate, fit, load, open_data, write
-from streampca._store.checked import CheckedArray
+from streampca._matrix.zarr_reader import CheckedArray
 
 N_CHUNKS, SEGMENT = 16, 2
 SETTINGS = {"scheduler": "sync", "streampca.segment-tasks": SEGMENT}
@@ -29,14 +29,14 @@ def make_store(folder, solver="covariance"):
 
 @pytest.fixture(autouse=True)
 def a_task_for_each_chunk(monkeypatch):
-    monkeypatch.setattr("streampca._planner.sweeps._count_tasks", lambda *_: N_CHUNKS)
+    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: N_CHUNKS)
     with dask.config.set(SETTINGS):
         yield
 
 
 def run_until_killed(job, folder, solver, events):
     """Do a job, logging chunk reads. SIGKILL comes at the given read, write or rename."""
-    from streampca._planner import sweeps
+    from streampca._run import costs as sweeps
 
     sweeps._count_tasks = lambda *_: N_CHUNKS
     dask.config.set(SETTINGS)
@@ -67,7 +67,9 @@ def run_until_killed(job, folder, solver, events):
 def attempt(job, folder, solver, events=10**6):
     """Return whether the job finished, and how many chunks it read."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["streampca._api", "streampca._sources.opening", "pytest"])
+    context.set_forkserver_preload(
+        ["streampca._api.functions", "streampca._sources.opening", "pytest"]
+    )
     (folder / "events").write_text("")
     process = context.Process(target=run_until_killed, args=(job, folder, solver, events))
     process.start()

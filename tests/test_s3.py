@@ -15,8 +15,8 @@ from helpers import ROOT, assert_variances, field, live, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import FormatError, StreamPCAError, accumulate, fit, load, open_data, write
-from streampca._store.places import locate
-from streampca._store.secrets import without_secrets
+from streampca._locations.locate import locate
+from streampca._locations.secrets import without_secrets
 
 ENDPOINT = os.environ.get("STREAMPCA_TEST_S3")
 DATA = field()

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import ConvergenceWarning, MissingDataError, fit, plan
-from streampca._core.moments import Accumulator
-from streampca._core.slabs import RowLabels, Slab
-from streampca._planner import choose
+from streampca._math.moments import Accumulator
+from streampca._math.slabs import RowLabels, Slab
+from streampca._run import planner as choose
 
 pytestmark = pytest.mark.usefixtures("every_cut")
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
@@ -167,7 +167,7 @@ def test_float32_of_any_magnitude(solver, scale):
 
 def test_counts_pass_the_range_of_32_bits():
     from streampca import accumulate
-    from streampca._statistics import pooled
+    from streampca._models.statistics import pooled
 
     x = decaying(64, 3)
     statistics = accumulate(x)
@@ -286,7 +286,7 @@ def test_sparse_and_dense_copies_agree(solver, density, in_dask):
 @pytest.mark.parametrize("fullest", [0.03, 0.7, 1])
 def test_large_sparse_slabs_agree_with_an_svd(solver, has_numba, fullest, monkeypatch):
     if not has_numba:
-        monkeypatch.setattr("streampca._core.sparse.find_spec", lambda name: None)
+        monkeypatch.setattr("streampca._math.sparse.find_spec", lambda name: None)
     rng = np.random.default_rng(0)
     share = np.where(np.isin(np.arange(900), [0, 7, 899]), fullest, 0.035)
     x = (rng.random((2600, 900)) < share) * rng.random((2600, 900)) * np.geomspace(1, 50, 900)

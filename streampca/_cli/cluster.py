@@ -18,7 +18,7 @@ from distributed.comm import CommClosedError
 
 from streampca._cli.settings import Cluster
 from streampca._errors import PathNotFoundError, PlanError, StorageError, require
-from streampca._store.secrets import without_secrets
+from streampca._locations.secrets import without_secrets
 
 _CONNECT_SECONDS = 5
 

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from streampca import _api
+from streampca._api import functions as api
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
 from streampca._cli.demo import demo
 from streampca._cli.report import check_page, write_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import FormatError, PlanError
-from streampca._model import PCAModel
+from streampca._locations.locate import is_url, locate
+from streampca._locations.location import Location
+from streampca._models.model import PCAModel
+from streampca._models.statistics import Statistics
 from streampca._sources.opening import open_data
-from streampca._statistics import Statistics
 from streampca._store.checkpoint import MANIFEST, discard_checkpoint
 from streampca._store.draft import check_target, exists_error, refuse_inputs, root_metadata
-from streampca._store.location import Location
 from streampca._store.output import check_output
-from streampca._store.places import is_url, locate
 
 __all__ = [
     "accumulate",
@@ -52,18 +52,18 @@ def fit(settings: Settings) -> None:
         check_page(places["report"], overwrite)
 
     with running(settings.cluster):
-        model = _api.fit(
+        model = api.fit(
             data, **options, checkpoint=arguments.checkpoint, progress=arguments.progress, **remote
         )
         if overwrite and not arguments.overwrite:
-            earlier = _api.load(arguments.model, **remote)
+            earlier = api.load(arguments.model, **remote)
             if not earlier.explained_variance.equals(model.explained_variance):
                 raise exists_error(places["model"])
         else:
             model.save(arguments.model, overwrite=overwrite, **remote)
         if arguments.scores:
             scores = model.transform(data, device=settings.fit.device)
-            _api.write(
+            api.write(
                 scores, arguments.scores, overwrite=overwrite, progress=arguments.progress, **remote
             )
     if arguments.report:
@@ -85,12 +85,12 @@ def reconstruct(settings: Settings) -> None:
 def plan(settings: Settings) -> None:
     data, options = inputs.open_for_fit(settings)
     with running(settings.cluster):
-        planned = _api.plan(data, **options)
+        planned = api.plan(data, **options)
     print(json.dumps(planned.to_dict(), indent=2) if settings.arguments.json else planned)
 
 
 def info(settings: Settings) -> None:
-    loaded = _api.load(settings.arguments.model, **_remote(settings))
+    loaded = api.load(settings.arguments.model, **_remote(settings))
     about, is_model = loaded._about, isinstance(loaded, PCAModel)
     effective = settings.arguments.effective_samples
     if not settings.arguments.json:
@@ -140,7 +140,7 @@ def accumulate(settings: Settings) -> None:
     keys = [key for key in COMMANDS["accumulate"].optional if hasattr(settings.fit, key)]
     options = {key: getattr(settings.fit, key) for key in keys}
     with running(settings.cluster):
-        statistics = _api.accumulate(
+        statistics = api.accumulate(
             data, **options, checkpoint=arguments.checkpoint, progress=arguments.progress, **remote
         )
     statistics.save(arguments.statistics, overwrite=arguments.overwrite, **remote)
@@ -168,7 +168,7 @@ def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
     refuse_inputs(target, [locate(arguments.model, settings.input.storage_options).name])
     with running(settings.cluster):
         result = method(model, data)
-        _api.write(
+        api.write(
             result,
             arguments.output,
             overwrite=arguments.overwrite,
@@ -182,7 +182,7 @@ def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
 
 
 def _load_model(settings: Settings) -> PCAModel:
-    model = _api.load(settings.arguments.model, **_remote(settings))
+    model = api.load(settings.arguments.model, **_remote(settings))
     if not isinstance(model, PCAModel):
         raise FormatError("These are statistics, not a model. Run `streampca fit` on them first.")
     return model

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from streampca._api import load
+from streampca._api.functions import load
 from streampca._cli.settings import Settings
 from streampca._errors import FormatError, LayoutError, PlanError
 from streampca._labels.table import as_table
+from streampca._locations.locate import locate
+from streampca._models.statistics import Statistics, merge
 from streampca._sources.files import expand
 from streampca._sources.opening import open_data
-from streampca._statistics import Statistics, merge
 from streampca._store.draft import root_metadata
-from streampca._store.places import locate
 
 
 def input_paths(settings: Settings) -> list[str]:

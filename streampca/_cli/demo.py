@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from streampca._api import fit, write
+from streampca._api.functions import fit, write
 from streampca._cli.cluster import running
 from streampca._cli.settings import Settings
 from streampca._errors import size_text

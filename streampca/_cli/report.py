@@ -10,9 +10,9 @@ import xarray as xr
 
 from streampca._cli.settings import Arguments
 from streampca._errors import LayoutError, PlanError, require
-from streampca._model import PCAModel
+from streampca._locations.location import Folder, Location
+from streampca._models.model import PCAModel
 from streampca._store.draft import exists_error, foreign_error
-from streampca._store.location import Folder, Location
 from streampca._version import VERSION
 
 _SIGNATURE = b'<meta name="generator" content="streampca'

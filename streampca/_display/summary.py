@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import xarray as xr
 
-from streampca._core.modes import Modes
-from streampca._core.moments import Moments
 from streampca._errors import listing
-from streampca._provenance import Provenance
+from streampca._math.modes import Modes
+from streampca._math.moments import Moments
+from streampca._store.provenance import Provenance
 
 
 class Summary(NamedTuple):

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from streampca._core.arrays import Ints
 from streampca._labels.table import Table, coords_on
 from streampca._labels.times import calendar_of, microseconds
+from streampca._math.arrays import Ints
 
 
 class Coverage(NamedTuple):

@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from streampca._core.slabs import RowLabels
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims, Table
 from streampca._labels.times import MICROSECONDS_PER_DAY, calendar_of, microseconds
+from streampca._math.slabs import RowLabels
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from streampca._core.arrays import Ints
-from streampca._core.faults import GapsFound, InfinityFound, WeightMissing
 from streampca._errors import LayoutError, MissingDataError
 from streampca._labels.grid import Grid
+from streampca._math.arrays import Ints
+from streampca._math.faults import GapsFound, InfinityFound, WeightMissing
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from streampca._core.arrays import Ints
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims, Table, coords_on
+from streampca._math.arrays import Ints
 
 # These describe how values were stored, or their range, and are false of any result.
 _STALE = {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "coordinates"}

@@ -11,11 +11,11 @@ import scipy.sparse
 import xarray as xr
 from array_api_compat import is_cupy_array
 
-from streampca._core.arrays import Block, to_host
-from streampca._core.digest import digest
-from streampca._engine.scheduler import current_client
-from streampca._engine.source import ArraySource, Box, Source, as_dask
 from streampca._errors import LayoutError, listing
+from streampca._math.arrays import Block, to_host
+from streampca._math.digest import digest
+from streampca._matrix.source import ArraySource, Box, Source, as_dask
+from streampca._run.scheduler import current_client
 
 Labelled = xr.DataArray | xr.Dataset
 

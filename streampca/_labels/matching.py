@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca._core.arrays import Ints
 from streampca._errors import LayoutError, listing
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
 from streampca._labels.table import Table, check_fields
+from streampca._math.arrays import Ints
 
 
 def table_on(grid: Grid, data: Any) -> Table:

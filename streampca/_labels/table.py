@@ -8,9 +8,9 @@ from typing import Any
 
 import xarray as xr
 
-from streampca._engine.matrix import Part
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
+from streampca._matrix.matrix import Part
 from streampca._options import FitOptions
 
 Dims = tuple[Hashable, ...]

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from streampca._core.arrays import Floats
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, require_numbers
 from streampca._labels.matching import positions
+from streampca._math.arrays import Floats
 
 _NORTH = {"degrees_north", "degree_north", "degrees_n", "degree_n", "degreesn", "degreen"}
 _USUAL_NAMES = {"lat", "lats", "latitude", "nav_lat", "xlat", "ylat", "tlat", "ulat", "geolat"}

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from streampca._engine.source import Source
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.table import describing_names, is_bounds
+from streampca._matrix.source import Source
 
 
 class Stored(NamedTuple):

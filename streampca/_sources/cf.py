@@ -12,10 +12,10 @@ import scipy.sparse
 import xarray as xr
 from numpy.typing import NDArray
 
-from streampca._core.arrays import Block, dense
-from streampca._engine.source import CHUNK_BYTES, Box, Chunks, Source
 from streampca._errors import FormatError
 from streampca._labels.grid import lasting
+from streampca._math.arrays import Block, dense
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source
 from streampca._sources.catalog import Stored
 
 

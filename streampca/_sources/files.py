@@ -12,12 +12,12 @@ from typing import Any, BinaryIO
 
 from zarr.abc.store import Store
 
-from streampca._engine.source import Box, Source
 from streampca._errors import FormatError, PathNotFoundError, PlanError, StreamPCAError
-from streampca._store.bucket import SCHEMES, Bucket
-from streampca._store.location import Folder, Stamp, file_stamp
-from streampca._store.places import StorageOptions, is_url
-from streampca._store.secrets import cause_of, without_secrets
+from streampca._locations.bucket import SCHEMES, Bucket
+from streampca._locations.locate import StorageOptions, is_url
+from streampca._locations.location import Folder, Stamp, file_stamp
+from streampca._locations.secrets import cause_of, without_secrets
+from streampca._matrix.source import Box, Source
 
 _PATTERN = re.compile(r"[*?[]")
 

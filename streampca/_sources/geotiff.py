@@ -5,8 +5,8 @@ from typing import Any
 
 import xarray as xr
 
-from streampca._engine.source import Box
 from streampca._errors import FormatError, require
+from streampca._matrix.source import Box
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, FileSource
 

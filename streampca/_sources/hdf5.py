@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 import xarray as xr
 
-from streampca._engine.source import CHUNK_BYTES, Box, Chunks, Source, grown_chunks
 from streampca._errors import FormatError, require
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source, grown_chunks
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._sources.files import File, FileSource
 from streampca._sources.npy import Mapped

@@ -8,8 +8,8 @@ import netCDF4
 import scipy.io
 import xarray as xr
 
-from streampca._engine.source import Box
 from streampca._errors import FormatError, require
+from streampca._matrix.source import Box
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, FileSource
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streampca._engine.source import Box
 from streampca._errors import FormatError
+from streampca._matrix.source import Box
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._sources.files import File, FileSource
 

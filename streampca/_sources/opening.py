@@ -7,10 +7,12 @@ from typing import Any
 
 import xarray as xr
 
-from streampca._core.digest import digest
-from streampca._engine.source import as_dask
 from streampca._errors import FormatError, LayoutError
 from streampca._labels.inputs import require_numbers
+from streampca._locations.locate import StorageOptions, StoreLike, is_url
+from streampca._locations.secrets import without_secrets
+from streampca._math.digest import digest
+from streampca._matrix.source import as_dask
 from streampca._options import InputOptions
 from streampca._sources import cf
 from streampca._sources.catalog import Catalog, Stored
@@ -22,8 +24,6 @@ from streampca._sources.npy import read_npy
 from streampca._sources.parquet import read_parquet
 from streampca._sources.series import Opened, join
 from streampca._sources.zarr_stores import ZarrStore
-from streampca._store.places import StorageOptions, StoreLike, is_url
-from streampca._store.secrets import without_secrets
 
 Reader = Callable[[File, Sequence[str] | None], Catalog]
 _BY_SUFFIX: dict[str, Reader] = {

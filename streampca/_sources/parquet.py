@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from streampca._engine.source import CHUNK_BYTES, Box, Chunks
 from streampca._errors import FormatError, LayoutError, listing, require, suggestion
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, FileSource
 

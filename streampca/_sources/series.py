@@ -10,11 +10,11 @@ import pandas as pd
 import scipy.sparse
 import xarray as xr
 
-from streampca._core.arrays import Block, dense
-from streampca._engine.source import CHUNK_BYTES, Box, Chunks, Source
 from streampca._errors import LayoutError, listing
 from streampca._labels.matching import same_values
 from streampca._labels.times import calendar_of
+from streampca._math.arrays import Block, dense
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source
 from streampca._sources.catalog import Stored
 
 _ROW_DIMS = ("sample", "obs", "dim_0")  # What readers call rows that have no other name.

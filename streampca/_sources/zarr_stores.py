@@ -13,8 +13,6 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import ZipStore
 
-from streampca._core.digest import digest
-from streampca._engine.source import CHUNK_BYTES, ArraySource, Chunks, grown_chunks
 from streampca._errors import (
     FormatError,
     MissingDataError,
@@ -22,11 +20,13 @@ from streampca._errors import (
     StorageError,
     listing,
 )
+from streampca._locations.locate import StorageOptions, locate, open_zip
+from streampca._locations.location import Folder, Location
+from streampca._math.digest import digest
+from streampca._matrix.source import CHUNK_BYTES, ArraySource, Chunks, grown_chunks
+from streampca._matrix.zarr_reader import CheckedArray
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
-from streampca._store.checked import CheckedArray
 from streampca._store.draft import MARKER
-from streampca._store.location import Folder, Location
-from streampca._store.places import StorageOptions, locate, open_zip
 
 _ARRAY_KEYS = ("zarr.json", ".zarray")
 _REMOTE_READ_BYTES = 8 << 20  # zarr fetches the chunks of one read together, which hides latency.

@@ -10,10 +10,10 @@ import xarray as xr
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore
 
-from streampca._engine.source import grown_chunks
 from streampca._errors import FormatError, PathNotFoundError
+from streampca._locations.location import Folder, Location
+from streampca._matrix.source import grown_chunks
 from streampca._store.draft import MARKER, ROOT, SPARE, Draft, check_target, root_metadata
-from streampca._store.location import Folder, Location
 
 FORMAT_VERSION = 1
 KINDS = ("model", "statistics")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from streampca._core.state import State, from_arrays, to_arrays
 from streampca._errors import FormatError, PathExistsError, listing
-from streampca._store.location import Folder, Location
+from streampca._locations.location import Folder, Location
+from streampca._math.state import State, from_arrays, to_arrays
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

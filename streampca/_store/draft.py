@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streampca._errors import PathExistsError, listing
-from streampca._store.location import TEMPORARY, Folder, Location
+from streampca._locations.location import TEMPORARY, Folder, Location
 
 ROOT = "zarr.json"
 MARKER = "streampca-unfinished.json"

@@ -20,19 +20,19 @@ from dask.optimization import cull
 from dask.task_spec import DataNode, Task, TaskRef
 from zarr.storage import StorePath
 
-from streampca._core.arrays import Block, dense, to_host
-from streampca._core.digest import digest
-from streampca._engine import scheduler
-from streampca._engine.passes import optimized_graph
-from streampca._engine.progress import progress_bar
-from streampca._engine.source import grown_chunks
 from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError
 from streampca._labels.packing import jsonable, storable
+from streampca._locations.location import TEMPORARY, Folder, Location, failing_to
+from streampca._math.arrays import Block, dense, to_host
+from streampca._math.digest import digest
+from streampca._matrix.identity import Inputs, guarded
+from streampca._matrix.passes import optimized_graph
+from streampca._matrix.source import grown_chunks
+from streampca._run import scheduler
+from streampca._run.progress import progress_bar
 from streampca._store import draft as drafts
 from streampca._store.bundle import encoded
 from streampca._store.draft import Draft
-from streampca._store.inputs import Inputs, guarded
-from streampca._store.location import TEMPORARY, Folder, Location, failing_to
 
 KIND = "result"
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")

@@ -1,0 +1,166 @@
+"""The public functions."""
+
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from streampca._api.fitting import fit_data, fit_statistics, plan_statistics
+from streampca._api.job import Job
+from streampca._errors import PlanError
+from streampca._labels.coverage import Coverage
+from streampca._labels.faults import in_labels
+from streampca._locations.locate import StorageOptions, StoreLike, locate
+from streampca._math.baseline import Scaling
+from streampca._models.model import PCAModel, model_from_dataset
+from streampca._models.statistics import Statistics, statistics_from_dataset
+from streampca._options import FitOptions
+from streampca._run.plan import Plan
+from streampca._solvers import exact
+from streampca._store.bundle import load_bundle
+from streampca._store.output import write_result
+
+DimsLike = Hashable | Sequence[Hashable] | None
+
+
+def fit(
+    data: Any,
+    *,
+    sample_dims: DimsLike = None,
+    feature_dims: DimsLike = None,
+    n_components: int | None = None,
+    variance_fraction: float | None = None,
+    standardize: bool = False,
+    feature_weights: Any = None,
+    groupby: Any = None,
+    detrend: str | None = None,
+    missing: str = "raise",
+    ddof: int = 1,
+    solver: str = "auto",
+    precision: str = "auto",
+    tol: float | None = None,
+    max_passes: int | None = None,
+    seed: int = 0,
+    memory_limit: int | str | None = None,
+    checkpoint: StoreLike | None = None,
+    progress: bool | None = None,
+    device: str = "cpu",
+    storage_options: StorageOptions = None,
+) -> PCAModel:
+    """Find the principal components of data of any size.
+
+    The job runs on the current Dask client, or on local threads if there is none.
+
+    Parameters
+    ----------
+    data
+        A DataArray, Dataset or DataFrame; a Dask, NumPy, zarr, CuPy or SciPy sparse array; or
+        `Statistics`.
+    sample_dims, feature_dims
+        One of them: names, or axis numbers. 2-D data with neither is samples × features.
+    n_components, variance_fraction
+        How many modes to keep, or the share of variance to reach. With both, the first is a cap.
+    standardize
+        Scale each feature to unit variance.
+    feature_weights
+        Weights on variance: "coslat", a variable's name, or an array such as cell areas.
+    groupby, detrend
+        Remove the mean of each group, such as "time.month", and a trend along a coordinate.
+    missing
+        For scattered gaps: "raise", "drop_samples" or "fill_mean". Features and samples with no
+        value at all are always left out.
+    ddof
+        Variances divide by the sample count less this.
+    solver
+        "auto", "covariance", "svd", "gram" or "randomized". `plan` shows the choice.
+    precision
+        "double" multiplies float32 input in float64, as a fit on a GPU always does.
+    tol, max_passes, seed
+        For the randomized solver: the largest relative residual, the most reads, and the start.
+    memory_limit
+        Bytes, or text such as "8GB", for this process or for each worker.
+    checkpoint, storage_options
+        A folder or URL for the running state, and how to reach it. The same call resumes from it.
+    progress
+        Show a bar on standard error. By default, for long jobs at a terminal.
+    device
+        "gpu" moves each chunk to the GPU as it is read.
+    """
+    options = FitOptions.pick(locals())
+    if isinstance(data, Statistics):
+        return fit_statistics(data, options)
+    journal = None if checkpoint is None else locate(checkpoint, storage_options)
+    return fit_data(Job(data, options), journal, progress)
+
+
+def plan(data: Any, **options: Any) -> Plan:
+    """Return what `fit` would do with the same arguments. No data is read."""
+    for unused in ("checkpoint", "progress", "storage_options"):
+        options.pop(unused, None)
+    if isinstance(data, Statistics):
+        return plan_statistics(data, FitOptions(**options))
+    return Job(data, FitOptions(**options)).plan
+
+
+def accumulate(
+    data: Any,
+    *,
+    sample_dims: DimsLike = None,
+    feature_dims: DimsLike = None,
+    groupby: Any = None,
+    detrend: str | None = None,
+    missing: str = "raise",
+    solver: str = "auto",
+    precision: str = "auto",
+    memory_limit: int | str | None = None,
+    checkpoint: StoreLike | None = None,
+    progress: bool | None = None,
+    device: str = "cpu",
+    storage_options: StorageOptions = None,
+) -> Statistics:
+    """Read the data once, and return statistics that can be merged and then fitted.
+
+    The options are those of `fit` that bear on the pass. Give the others to `fit` later.
+    """
+    if solver in ("gram", "randomized") or missing == "fill_mean":
+        raise PlanError(
+            'Statistics merge only under solver="covariance" or "svd", and with missing="raise" '
+            'or "drop_samples": the others need all the data at once. Use fit.'
+        )
+    solver = "covariance" if solver == "auto" else solver
+    job = Job(data, FitOptions.pick({**locals(), "n_components": 1}), least_samples=1)
+    passes = job.passes(
+        None if checkpoint is None else locate(checkpoint, storage_options), progress
+    )
+    features = job.matrix.column_positions()
+    with in_labels(job.about.grid, features):
+        moments = exact.accumulate(passes, Scaling(), missing, solver == "svd")
+    moments = moments.reorder(np.argsort(features))
+    checksum = zlib.crc32(moments.spread.tobytes(), zlib.crc32(moments.origin.tobytes()))
+    fingerprint = f"{moments.n_rows}-{checksum}"
+    return Statistics(moments, job.with_facts(), (Coverage.of(job.table, fingerprint),))
+
+
+def load(store: StoreLike, *, storage_options: StorageOptions = None) -> Any:
+    """Return the `PCAModel` or `Statistics` that `save` wrote."""
+    dataset = load_bundle(locate(store, storage_options))
+    is_model = dataset.attrs["streampca"] == "model"
+    return model_from_dataset(dataset) if is_model else statistics_from_dataset(dataset)
+
+
+def write(
+    result: xr.DataArray | xr.Dataset,
+    store: StoreLike,
+    *,
+    overwrite: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Compute a result chunk by chunk into zarr, or into netCDF if the path ends in ".nc".
+
+    The output appears only when whole. After a crash, the same call writes what is left.
+    `overwrite` replaces only an earlier result of `write`, and never an input.
+    """
+    write_result(result, locate(store, storage_options), overwrite, progress)

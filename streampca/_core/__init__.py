@@ -1,1 +1,0 @@
-"""The numerics, on bare arrays: mergeable states, kernels and eigenproblems."""

@@ -1,1 +1,0 @@
-"""Run plans and projections as Dask graphs."""

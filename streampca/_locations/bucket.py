@@ -1,0 +1,148 @@
+"""S3, Google Cloud Storage and Azure, through obstore."""
+
+import configparser
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from zarr.abc.store import Store
+from zarr.storage import ObjectStore
+
+from streampca._errors import StorageError, require
+from streampca._locations.location import Location, Stamp
+from streampca._locations.secrets import without_secrets
+from streampca._options import switch
+
+SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
+# Users know these options by the names that xarray and fsspec give them.
+_RENAMED = {
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "anon": "skip_signature",
+    "endpoint_url": "endpoint",
+    "region_name": "region",
+    "requester_pays": "request_payer",
+}
+_BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5), "base": 2}
+_RETRIES = {"max_retries": 8, "backoff": _BACKOFF, "retry_timeout": timedelta(minutes=3)}
+
+
+class Bucket(Location):
+    """obstore retries timeouts, dropped connections and server errors by itself."""
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        stores = require("obstore.store", "cloud", f"Opening {url.partition(':')[0]}:// URLs")
+        self.name, self.options = without_secrets(url).rstrip("/"), options
+        with self.failing_to("open"):
+            self._store = stores.from_url(url, **_settings(url, options or {}))
+
+    @classmethod
+    def around(cls, store: Any) -> "Bucket":
+        """Wrap an obstore store that is already open."""
+        bucket = cls.__new__(cls)
+        bucket._store = store
+        scheme = {"S3Store": "s3", "GCSStore": "gs"}.get(type(store).__name__, "az")
+        config = getattr(store, "config", {})
+        name = config.get("bucket") or config.get("container_name")
+        bucket.name = f"{scheme}://{name}/{getattr(store, 'prefix', None) or ''}".rstrip("/")
+        return bucket
+
+    def get(self, key: str) -> bytes | None:
+        with self.failing_to("read"):
+            try:
+                return bytes(self._store.get(key).bytes())
+            except FileNotFoundError:
+                return None
+
+    def get_range(self, key: str, start: int, stop: int) -> bytes:
+        with self.failing_to("read"):
+            return bytes(self._store.get_range(key, start=start, end=stop))
+
+    def stamp(self, key: str) -> Stamp | None:
+        with self.failing_to("read"):
+            try:
+                return _stamp(self._store.head(key))
+            except FileNotFoundError:
+                return None
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        with self.failing_to("write"):
+            self._store.put(key, data)
+
+    def listing(self, prefix: str = "") -> dict[str, Stamp]:
+        with self.failing_to("list"):
+            found = self._store.list(prefix or None, chunk_size=1000).collect()
+        return {item["path"][len(prefix) + bool(prefix) :]: _stamp(item) for item in found}
+
+    def entries(self, prefix: str = "") -> list[str]:
+        with self.failing_to("list"):
+            found = self._store.list_with_delimiter(prefix or None)
+        # Some servers go on listing a folder whose keys are all gone.
+        folders = [
+            path
+            for path in found["common_prefixes"]
+            if next(self._store.list(path, chunk_size=1), None)
+        ]
+        paths = [*folders, *(item["path"] for item in found["objects"])]
+        return sorted(path.rpartition("/")[2] for path in paths if path)
+
+    def remove(self, keys: Iterable[str]) -> None:
+        with self.failing_to("write"):
+            self._store.delete(list(keys))
+
+    def zarr_store(self, *, read_only: bool) -> Store:
+        return ObjectStore(self._store, read_only=read_only)
+
+
+def _stamp(item: Mapping[str, Any]) -> Stamp:
+    return Stamp(item["size"], str(item["e_tag"] or item["last_modified"]))
+
+
+def _settings(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {**options.get("client_kwargs", {}), **options}
+    given.pop("client_kwargs", None)
+    if given.get("token") == "anon":  # As gcsfs has it.
+        given["anon"] = given.pop("token") == "anon"
+    settings = {_RENAMED.get(key, key).removeprefix("aws_"): value for key, value in given.items()}
+    client = dict(settings.pop("client_options", {}))
+    if url.startswith("s3"):
+        settings = _with_aws_defaults(settings)
+    if str(settings.get("endpoint")).startswith("http://"):
+        client.setdefault("allow_http", True)
+    return {"retry_config": _RETRIES, "client_options": client, **settings}
+
+
+def _with_aws_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Add what the AWS tools would find and obstore does not: the credentials file."""
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
+        settings.setdefault("endpoint", endpoint)
+    profile = settings.pop("profile", None)
+    if switch(settings.get("skip_signature", False)) or {"access_key_id", "credential_provider"} & {
+        *settings
+    }:
+        return settings
+    if profile is None and "AWS_ACCESS_KEY_ID" in os.environ:
+        return settings
+    path = Path(os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser()
+    profiles = configparser.ConfigParser(interpolation=None)
+    try:
+        profiles.read(path)
+    except configparser.Error:  # Its message would quote the line.
+        raise StorageError(f"{path} is not a valid AWS credentials file.") from None
+    name = profile or os.environ.get("AWS_PROFILE", "default")
+    if name in profiles:
+        keys = ("access_key_id", "secret_access_key", "session_token")
+        return {
+            k: profiles[name][f"aws_{k}"] for k in keys if f"aws_{k}" in profiles[name]
+        } | settings
+    if profile is not None:
+        raise StorageError(f"{path} has no profile {profile!r}.")
+    has_role = any(key.startswith(("AWS_WEB_IDENTITY", "AWS_CONTAINER")) for key in os.environ)
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not has_role:
+        raise StorageError(
+            "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+            "the storage option anon=true for a public bucket."
+        )
+    return settings

@@ -1,0 +1,148 @@
+"""A place that holds keys and bytes: a folder here, or a prefix of a remote store."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from zarr.abc.store import Store
+from zarr.storage import LocalStore
+
+from streampca._errors import StorageError, StreamPCAError
+from streampca._locations.secrets import cause_of
+
+TEMPORARY = ".partial"  # Ends the name of whatever is still being written, by us or by zarr.
+
+
+class Stamp(NamedTuple):
+    """What a listing says of a key. Some stores say nothing."""
+
+    size: int | None = None
+    version: str = ""
+
+
+@contextmanager
+def failing_to(
+    verb: str, name: str, advice: str, options: Mapping[str, Any] | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except StreamPCAError:
+        raise
+    except Exception as error:  # Each library has its own kinds.
+        raise StorageError(f"Cannot {verb} {name}: {cause_of(error, options)}. {advice}") from None
+
+
+class Location(ABC):
+    """Every failure is a `StorageError` that names the place and holds no credential."""
+
+    name: str
+    options: Mapping[str, Any] | None = None
+    advice: ClassVar[str] = "Check the address, the credentials and storage_options."
+    is_atomic: ClassVar[bool] = True  # Whether a key that exists is sure to be complete.
+
+    @abstractmethod
+    def get(self, key: str) -> bytes | None: ...
+
+    @abstractmethod
+    def put(self, key: str, data: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def listing(self, prefix: str = "") -> dict[str, Stamp]:
+        """Return every key under a folder of this place, relative to that folder."""
+
+    @abstractmethod
+    def entries(self, prefix: str = "") -> list[str]:
+        """Return the names directly in a folder of this place."""
+
+    @abstractmethod
+    def remove(self, keys: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def zarr_store(self, *, read_only: bool) -> Store: ...
+
+    def check_writable(self) -> None:
+        probe = f"{uuid.uuid4().hex}{TEMPORARY}"
+        self.put(probe, b"0")
+        self.remove([probe])
+
+    def failing_to(self, verb: str) -> AbstractContextManager[None]:
+        return failing_to(verb, self.name, self.advice, self.options)
+
+
+class Folder(Location):
+    """A local path. It is made absolute, since workers have their own working folders."""
+
+    advice = "Check the path, its permissions and the free space."
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.name = str(self.path)
+
+    def get(self, key: str) -> bytes | None:
+        with self.failing_to("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return (self.path / key).read_bytes()
+        return None
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        target = self.path / key
+        temporary = target.with_name(target.name + TEMPORARY)
+        with self.failing_to("write"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with temporary.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                temporary.replace(target)
+            finally:
+                temporary.unlink(missing_ok=True)
+
+    def listing(self, prefix: str = "") -> dict[str, Stamp]:
+        found = {}
+
+        def walk(folder: str, key: str) -> None:
+            for entry in os.scandir(folder):
+                if entry.is_dir():
+                    walk(entry.path, f"{key}{entry.name}/")
+                else:
+                    with suppress(FileNotFoundError):  # A dangling link reads as absent.
+                        found[key + entry.name] = file_stamp(entry.stat())
+
+        with self.failing_to("list"):
+            if (self.path / prefix).is_dir():
+                walk(str(self.path / prefix), "")
+        return found
+
+    def entries(self, prefix: str = "") -> list[str]:
+        with self.failing_to("list"):
+            folder = self.path / prefix
+            return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+
+    def remove(self, keys: Iterable[str]) -> None:
+        with self.failing_to("write"):
+            for key in keys:
+                (self.path / key).unlink(missing_ok=True)
+
+    def remove_whole(self) -> None:
+        with self.failing_to("remove"):
+            if self.path.exists():
+                shutil.rmtree(self.path)
+
+    def zarr_store(self, *, read_only: bool) -> Store:
+        return LocalStore(self.path, read_only=read_only)
+
+    def check_writable(self) -> None:
+        with self.failing_to("write"):
+            existing = next(folder for folder in self.path.parents if folder.exists())
+            with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
+                probe.write(b"0")
+
+
+def file_stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, str(status.st_mtime_ns))

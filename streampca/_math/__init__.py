@@ -1,0 +1,1 @@
+"""Numerics on bare arrays. No Dask, and no global state."""

@@ -1,0 +1,89 @@
+"""The eigenproblems that the exact solvers end in."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from streampca._math.arrays import EPSILON, Floats, Ints, Mask
+
+
+class Eigenpairs(NamedTuple):
+    """Leading eigenpairs of ZᵀZ, or of ZZᵀ. Vectors are rows."""
+
+    values: Floats  # (k,)
+    vectors: Floats  # (k, size)
+    noise: Floats  # (k,) how much of each value rounding could account for
+    following: tuple[float, ...] = ()  # The next value, if known.
+
+    def leading(self, k: int) -> "Eigenpairs":
+        following = tuple(self.values[k : k + 1].tolist()) or self.following
+        return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k], following)
+
+
+def of_symmetric(matrix: Floats, k: int, rounding: float) -> Eigenpairs:
+    """Solve for the leading k pairs only. The matrix is overwritten.
+
+    `rounding` is the machine epsilon of the products that made the matrix.
+    """
+    order = len(matrix)
+    k = min(k, order)
+    if k == 0:
+        return Eigenpairs(np.zeros(0), np.zeros((0, order)), np.zeros(0))
+    diagonal = matrix.diagonal().copy()
+    values, vectors = scipy.linalg.eigh(
+        matrix.T, subset_by_index=(order - k, order - 1), overwrite_a=True, check_finite=False
+    )
+    values, vectors = values[::-1], np.ascontiguousarray(vectors.T[::-1])
+    # A product's error is relative to its own two features, so a mode that lives on features
+    # of small variance stays accurate. LAPACK's error is relative to the largest eigenvalue.
+    spread = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
+    noise = rounding * (4 + np.sqrt(order) / 4) * spread + 8 * EPSILON * values[0]
+    return Eigenpairs(values, vectors, noise)
+
+
+def of_root(root: Floats, k: int) -> Eigenpairs:
+    """Solve by the SVD of an R with RᵀR = ZᵀZ, which never squares the condition number."""
+    if 0 in root.shape:
+        return Eigenpairs(np.zeros(0), np.zeros((0, root.shape[1])), np.zeros(0))
+    _, singular, vectors = np.linalg.svd(root, full_matrices=False)
+    values = singular[:k] ** 2
+    return Eigenpairs(values, vectors[:k], np.full(len(values), (32 * EPSILON) ** 2 * values[0]))
+
+
+def widen(vectors: Floats, active: Mask) -> Floats:
+    """Spread rows over all features, with zeros on those that are not active."""
+    if active.all():
+        return vectors
+    wide = np.zeros((len(vectors), len(active)))
+    wide[:, active] = vectors
+    return wide
+
+
+def orthonormal_rows(rows: Floats) -> Floats:
+    """Orthonormalise rows in order, keeping directions. Null rows become unit vectors too."""
+    q, r = scipy.linalg.qr(rows.T, mode="economic", overwrite_a=True, check_finite=False)
+    q *= np.where(r.diagonal() < 0, -1, 1)
+    return q.T
+
+
+def modes_for(values: Floats, total: float, fraction: float | None) -> int:
+    """Return how many of the leading values it takes to reach a share of the total."""
+    if fraction is None:
+        return len(values)
+    needed = np.searchsorted(np.cumsum(np.maximum(values, 0)), fraction * total * (1 - 1e-12)) + 1
+    return min(int(needed), len(values))
+
+
+def signs(components: Floats, order: Ints) -> Floats:
+    """Return ±1 for each row, to make its first near-largest entry in `order` positive.
+
+    A plain argmax would let rounding choose between entries of equal size.
+    """
+    result = np.ones(len(components))
+    for mode, component in enumerate(components):
+        ordered = np.nan_to_num(component[order])
+        size = np.abs(ordered)
+        if ordered[np.argmax(size >= size.max() * (1 - 1e-6))] < 0:
+            result[mode] = -1
+    return result

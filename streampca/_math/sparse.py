@@ -1,0 +1,163 @@
+"""Statistics and products of sparse slabs, without making them dense."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from streampca._math.arrays import Block, Floats, Ints
+from streampca._math.centring import FLOAT64_LARGEST, Centred, Coverage
+from streampca._math.slabs import Slab, spans
+
+# Above these shares of stored values, dense BLAS is quicker.
+_DENSE_ENOUGH = 0.15
+_DENSE_ENOUGH_FOR_SCIPY = 0.04
+_PAIRS_WORTH_COMPILING = 1e6  # In one slab. Compiling takes a second.
+_CACHED_VALUES = 1 << 18
+
+
+def as_sparse(slab: Slab) -> Block | None:
+    """Return a slab as float64 CSR, or None if the dense kernels should take it."""
+    block = slab.stored
+    if not scipy.sparse.issparse(block) or slab.has_labels:
+        return None
+    if block.nnz > _DENSE_ENOUGH * block.shape[0] * block.shape[1]:
+        return None
+    block = scipy.sparse.csr_array(block, dtype=np.float64)
+    if not block.has_canonical_format:
+        block = block.copy()  # It shares its indices with the caller's matrix.
+        block.sum_duplicates()
+    largest = max(block.data.max(initial=0), -block.data.min(initial=0))
+    return block if largest < FLOAT64_LARGEST else None
+
+
+def as_near_zero(slab: Slab) -> Block | None:
+    """Like `as_sparse`, if the mean can be subtracted after a product at the cost of one digit.
+
+    That holds when a hundredth of every column is zero, as its mean is then within ten
+    deviations of zero.
+    """
+    block = as_sparse(slab)
+    return None if block is None or _stored(block).max() > 0.99 * block.shape[0] else block
+
+
+def mean_and_squares(block: Block) -> tuple[Floats, Floats]:
+    """Return each column's mean, and its scatter about that."""
+    n_rows, n_columns = block.shape
+    mean = block.sum(axis=0) / n_rows
+    squares = np.bincount(block.indices, (block.data - mean[block.indices]) ** 2, n_columns)
+    return mean, squares + (n_rows - _stored(block)) * mean**2
+
+
+class SparseScatter:
+    """The sum of the scatters of sparse slabs, each about its own mean.
+
+    XᵀX - count·mean·meanᵀ loses at most one bit in a column that is under half full,
+    since the mean's square is then at most the variance. Fuller columns are centred first.
+    """
+
+    def __init__(self, n_features: int) -> None:
+        self._upper = np.zeros((n_features, n_features))  # Below the diagonal is scrap.
+        self._means: list[Floats] = []  # √count · mean, not yet subtracted.
+
+    @staticmethod
+    def suits(block: Block) -> bool:
+        is_thin = block.nnz <= _DENSE_ENOUGH_FOR_SCIPY * block.shape[0] * block.shape[1]
+        return is_thin or _is_worth_compiling(block)
+
+    def add(self, block: Block) -> tuple[Coverage, Centred]:
+        n_rows, n_columns = block.shape
+        origin, offset = np.zeros(n_columns), block.sum(axis=0) / n_rows
+        is_full = _stored(block) * 2 > n_rows
+        self._means.append(np.where(is_full, 0, offset * np.sqrt(n_rows)))
+        if is_full.any():
+            values = block[:, is_full].toarray()
+            residuals = values - values[0]
+            origin[is_full], offset[is_full] = values[0], residuals.mean(axis=0)
+            residuals -= offset[is_full]
+            thin = np.where(is_full[block.indices], 0, block.data)
+            block = scipy.sparse.csr_array((thin, block.indices, block.indptr), block.shape)
+            cross = block.T @ residuals
+            cross[is_full] = residuals.T @ residuals / 2  # Added twice below.
+            self._upper[:, is_full] += cross
+            self._upper[is_full] += cross.T
+        self._add_products(block)
+        if len(self._means) >= 256:
+            self._subtract_means()
+        centred = Centred(None, np.array([0]), np.array([n_rows]), origin[None], offset[None])
+        return Coverage.whole(n_rows, n_columns), centred
+
+    def finish(self) -> Floats:
+        self._subtract_means()
+        for i, row in enumerate(self._upper):
+            row[:i] = self._upper[:i, i]
+        return self._upper
+
+    def _add_products(self, block: Block) -> None:
+        if not _is_worth_compiling(block):
+            pairs = (block.T.tocsr() @ block).tocoo()
+            self._upper[pairs.coords] += pairs.data
+            return
+        n_rows, n_columns = block.shape
+        for rows in spans(n_rows, max(n_rows * _CACHED_VALUES // block.nnz, 1)):
+            edges = block.indptr[rows.start : rows.stop + 1]
+            held = slice(edges[0], edges[-1])
+            columns = block.indices[held].astype(np.uint32)
+            counts = np.bincount(columns, minlength=n_columns)
+            _compiled()(
+                (edges - edges[0]).astype(np.uint32),
+                columns,
+                block.data[held],
+                counts.cumsum() - counts,
+                np.empty((len(columns), 2), np.uint32),
+                self._upper,
+            )
+
+    def _subtract_means(self) -> None:
+        if self._means:
+            rows, self._means = np.array(self._means), []
+            self._upper -= rows.T @ rows
+
+
+def _stored(block: Block) -> Ints:
+    return np.bincount(block.indices, minlength=block.shape[1])
+
+
+def _is_worth_compiling(block: Block) -> bool:
+    return block.nnz**2 > _PAIRS_WORTH_COMPILING * block.shape[0] and bool(find_spec("numba"))
+
+
+@cache
+def _compiled() -> Callable[..., None]:
+    import numba
+
+    return numba.njit(_add_upper_products, nogil=True)
+
+
+def _add_upper_products(
+    edges: NDArray[Any],
+    columns: NDArray[Any],
+    values: Floats,
+    next_free: Ints,
+    tails: NDArray[Any],
+    upper: Floats,
+) -> None:
+    """Add XᵀX on and above the diagonal, for CSR rows with sorted columns.
+
+    Each value multiplies the tail of its row. The tails are first sorted by the column that
+    they start in, so that one row of `upper` at a time stays in the nearest cache.
+    """
+    for row in range(len(edges) - 1):
+        for at in range(edges[row], edges[row + 1]):
+            place = next_free[columns[at]]
+            tails[place, 0], tails[place, 1] = at, edges[row + 1]
+            next_free[columns[at]] += 1
+    for place in range(len(tails)):
+        start, stop = np.uint64(tails[place, 0]), np.uint64(tails[place, 1])
+        value, sums = values[start], upper[columns[start]]
+        for at in range(start, stop):
+            sums[columns[at]] += value * values[at]

@@ -1,0 +1,1 @@
+"""The lazy samples × features matrix: the only way to read data."""

@@ -1,0 +1,40 @@
+"""Several chunked dims read as one axis of the matrix, chunk after chunk."""
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from streampca._math.arrays import Ints
+from streampca._matrix.source import Box, Chunks
+
+
+class Axis:
+    """Chunks are numbered in C order, and each is ravelled in C order."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        lengths = [np.asarray(along, np.int64) for along in chunks]
+        self.counts = tuple(map(len, chunks))
+        self.shape = tuple(int(along.sum()) for along in lengths)
+        self.sizes: Ints = reduce(np.multiply.outer, lengths, np.ones(1, np.int64)).ravel()
+        self._edges = [np.append(0, along.cumsum()) for along in lengths]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def index(self, chunk: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(chunk, self.counts)))
+
+    def box(self, chunk: int) -> Box:
+        return tuple(
+            slice(int(edges[i]), int(edges[i + 1]))
+            for edges, i in zip(self._edges, self.index(chunk))
+        )
+
+    def positions(self) -> Ints:
+        """Return where each entry would lie if the dims were ravelled whole."""
+        whole = np.arange(math.prod(self.shape))
+        if all(count == 1 for count in self.counts[1:]):
+            return whole
+        whole = whole.reshape(self.shape)
+        return np.concatenate([whole[self.box(chunk)].ravel() for chunk in range(len(self))])

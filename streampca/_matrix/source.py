@@ -1,0 +1,90 @@
+"""Arrays that a task can read any part of by itself, and the chunks that suit them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import normalize_chunks
+
+from streampca._math.arrays import Block, dense
+
+CHUNK_BYTES = 32 << 20
+Chunks = tuple[tuple[int, ...], ...]
+Box = tuple[slice, ...]
+
+
+class Source:
+    """An array behind `read`. Dask can index it, and passes read it with no graph at all."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        unit: Sequence[int] | None = None,
+        *,
+        is_fixed: bool = False,
+    ) -> None:
+        self.shape, self.ndim, self.dtype = tuple(map(int, shape)), len(shape), np.dtype(dtype)
+        self.unit = tuple(unit or (1,) * self.ndim)  # The least that can be read on its own.
+        self.is_fixed = is_fixed  # Whether to read one unit at a time, whatever the job.
+        self.density: float | None = None  # The share of values stored, if blocks are sparse.
+        self.files: tuple[str, ...] = ()  # What it reads, other than through zarr.
+
+    def read(self, box: Box) -> Block:
+        """Return the values in a box whose slices have a start, a stop and no step."""
+        raise NotImplementedError
+
+    def __getitem__(self, key: Any) -> Block:
+        key = key if isinstance(key, tuple) else (key,)
+        box: list[slice] = []
+        within: list[int | slice] = []
+        for index, size in zip((*key, *[slice(None)] * self.ndim), self.shape):
+            picked = range(size)[index]
+            ends = [picked] if isinstance(picked, int) else [*picked[:1], *picked[-1:]]
+            box.append(slice(min(ends, default=0), max(ends, default=-1) + 1))
+            within.append(0 if isinstance(picked, int) else slice(None, None, picked.step))
+        return dense(self.read(tuple(box)))[tuple(within)]
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        """Return chunks of whole units, grown along `axes` in turn; by default, last axis first."""
+        if self.is_fixed:
+            n_bytes = 0
+        return grown_chunks(self.shape, self.unit, n_bytes / self.dtype.itemsize, axes)
+
+
+class ArraySource(Source):
+    """Anything that can be sliced: a NumPy, CuPy, SciPy, HDF5 or zarr array."""
+
+    def __init__(self, array: Any, unit: Sequence[int] | None = None, **kwargs: bool) -> None:
+        super().__init__(array.shape, array.dtype, unit, **kwargs)
+        self.array = array
+        if hasattr(array, "nnz"):
+            self.density = array.nnz / max(math.prod(self.shape), 1)
+
+    def read(self, box: Box) -> Block:
+        return self.array[box]
+
+
+def grown_chunks(
+    shape: Sequence[int], unit: Sequence[int], values: float, axes: Sequence[int] | None = None
+) -> Chunks:
+    chunk = [max(min(step, size), 1) for step, size in zip(unit, shape)]
+    for axis in reversed(range(len(shape))) if axes is None else axes:
+        units = max(math.ceil(shape[axis] / chunk[axis]), 1)
+        pieces = math.ceil(units / max(values // math.prod(chunk), 1))
+        chunk[axis] = max(min(chunk[axis] * math.ceil(units / pieces), shape[axis]), 1)
+    return normalize_chunks(tuple(chunk), tuple(shape))
+
+
+def as_dask(source: Source, token: str, chunks: Chunks | None = None, meta: Any = None) -> da.Array:
+    """Wrap a source. `token` must change whenever its values or its chunks could."""
+    return da.from_array(
+        source,
+        chunks or source.chunks(),
+        name=f"streampca-{token}",
+        meta=np.empty((0,) * source.ndim, source.dtype) if meta is None else meta,
+        asarray=False,
+        fancy=False,
+    )

@@ -1,0 +1,195 @@
+"""Read a zarr array so that damage is named, never mistaken for fill values."""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numcodecs
+import numpy as np
+import zarr
+from numpy.typing import NDArray
+from zarr.storage import LocalStore, StorePath
+
+from streampca._errors import FormatError, StorageError
+from streampca._locations.secrets import cause_of, without_secrets
+from streampca._math.buffers import empty_bytes
+
+_ATTEMPTS = 4
+_COMPRESSORS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc}
+Index = tuple[int, ...]
+
+
+class CheckedArray:
+    """Stands in for a `zarr.Array`.
+
+    Plain local chunks are decoded straight into the result, with none of zarr's copies.
+    """
+
+    def __init__(self, array: zarr.Array) -> None:
+        self.folder: Path | None = None
+        if type(array.store) is LocalStore:
+            # A worker would look for a relative path in its own folder, and find only fill.
+            store = LocalStore(array.store.root.resolve(), read_only=True)
+            array = zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
+            self.folder = store.root / array.path
+        self.array = array
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self.unit: Index = array.shards or array.chunks  # What one key holds.
+        self._compressor: Any
+        self._is_plain, self._compressor = _plain_codec(array) if self.folder else (False, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "array":
+            raise AttributeError(name)
+        return getattr(self.array, name)
+
+    @property
+    def where(self) -> str:
+        return str(self.folder or without_secrets(str(self.array.store_path)))
+
+    def key(self, index: Index) -> str:
+        return self.array.metadata.encode_chunk_key(index)
+
+    def __getitem__(self, key: Any) -> Any:
+        box = self._as_box(key)
+        if box is None:
+            return self.array[key]
+        indices = list(self._indices(box))
+        sizes = [self._stored_size(index) for index in indices] if self.folder else []
+        if not self._is_plain or None in sizes:
+            return self._through_zarr(box, indices)
+        if len(indices) == 1:
+            return self._decode(indices[0])[self._overlap(indices[0], box)[0]]
+        values = np.empty([span.stop - span.start for span in box], self.dtype)
+        for index in indices:
+            in_chunk, in_box = self._overlap(index, box)
+            values[in_box] = self._decode(index)[in_chunk]
+        return values
+
+    def _as_box(self, key: Any) -> tuple[slice, ...] | None:
+        key = key if isinstance(key, tuple) else (key,)
+        if not 0 < len(key) == self.ndim or not all(isinstance(part, slice) for part in key):
+            return None
+        ranges = [range(size)[part] for part, size in zip(key, self.shape)]
+        is_box = all(each.step == 1 and len(each) for each in ranges)
+        return tuple(slice(each.start, each.stop) for each in ranges) if is_box else None
+
+    def _indices(self, box: tuple[slice, ...]) -> Iterator[Index]:
+        along = (range(s.start // step, -(-s.stop // step)) for s, step in zip(box, self.unit))
+        return itertools.product(*along)
+
+    def _overlap(self, index: Index, box: tuple[slice, ...]) -> tuple[tuple[slice, ...], ...]:
+        """Return the part of a chunk that lies in a box: within the chunk, and within the box."""
+        in_chunk, in_box = [], []
+        for i, step, span in zip(index, self.unit, box):
+            start, stop = max(span.start, i * step), min(span.stop, (i + 1) * step)
+            in_chunk.append(slice(start - i * step, stop - i * step))
+            in_box.append(slice(start - span.start, stop - span.start))
+        return tuple(in_chunk), tuple(in_box)
+
+    def _stored_size(self, index: Index) -> int | None:
+        assert self.folder is not None
+        try:
+            size = (self.folder / self.key(index)).stat().st_size
+        except FileNotFoundError:
+            if not any((self.folder / name).exists() for name in ("zarr.json", ".zarray")):
+                raise StorageError(
+                    f"The process {os.getpid()} that reads {self.where} cannot see it. Keep the "
+                    "data where every worker finds it under the same path, or in an object store."
+                ) from None
+            return None
+        if size == 0:
+            raise self.corrupt(self.key(index), "it is empty")
+        return size
+
+    def _decode(self, index: Index) -> NDArray[Any]:
+        assert self.folder is not None
+        n_bytes = math.prod(self.unit) * self.dtype.itemsize
+        with (self.folder / self.key(index)).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            stored = empty_bytes(max(size, n_bytes))[:size]
+            stored = stored[: file.readinto(stored.data)]
+        try:
+            if self._compressor is None:
+                return stored.view(self.dtype).reshape(self.unit)
+            if _declared_size(self._compressor, stored) != n_bytes:
+                decoded = np.frombuffer(self._compressor.decode(stored), self.dtype).copy()
+                return decoded.reshape(self.unit)
+            chunk = empty_bytes(n_bytes).view(self.dtype).reshape(self.unit)
+            self._compressor.decode(stored, out=chunk)
+        except (RuntimeError, ValueError) as error:
+            raise self.corrupt(self.key(index), error) from None
+        return chunk
+
+    def _through_zarr(self, box: tuple[slice, ...], indices: list[Index]) -> Any:
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                return self.array[box]
+            except MemoryError:
+                raise
+            except Exception as error:  # Each store and codec has its own kinds.
+                cause = cause_of(error)
+                if not _is_transport(error):
+                    raise self.corrupt(self.key(self._first_unreadable(indices)), cause) from None
+                if attempt < _ATTEMPTS:
+                    time.sleep(0.1 * 3**attempt)
+        raise StorageError(
+            f"Cannot read {self.where} after {_ATTEMPTS} attempts: {cause}. Run the job again "
+            "when the store is back; with a checkpoint it goes on from here."
+        )
+
+    def _first_unreadable(self, indices: list[Index]) -> Index:
+        for index in indices[:-1]:
+            try:
+                self.array[tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, self.unit))]
+            except Exception:
+                return index
+        return indices[-1]
+
+    def corrupt(self, key: str, cause: object) -> FormatError:
+        return FormatError(
+            f"Chunk {key} of {self.where} is corrupt ({cause}). Restore it, or select the "
+            "samples around it."
+        )
+
+
+def _is_transport(error: Exception) -> bool:
+    library = type(error).__module__.partition(".")[0]
+    is_ours = library in ("obstore", "pyo3_object_store", "aiohttp", "botocore")
+    return is_ours or (isinstance(error, OSError) and library not in ("gzip", "bz2"))
+
+
+def _plain_codec(array: zarr.Array) -> tuple[bool, Any]:
+    """Return whether chunks are C-ordered native values under at most one known compressor."""
+    metadata: Any = array.metadata.to_dict()
+    if array.dtype.kind not in "fiu" or not array.dtype.isnative or not np.little_endian:
+        return False, None
+    if metadata["zarr_format"] == 2:
+        names = [codec.codec_id for codec in array.compressors]  # type: ignore[union-attr]
+        is_raw = metadata["order"] == "C" and not metadata["filters"]
+    else:
+        first, *rest = metadata["codecs"]
+        names = [codec["name"] for codec in rest]
+        is_raw = first["name"] == "bytes" and first.get("configuration", {}).get("endian") != "big"
+    if not is_raw or len(names) > 1 or not set(names) <= _COMPRESSORS.keys():
+        return False, None
+    return True, _COMPRESSORS[names[0]]() if names else None
+
+
+def _declared_size(compressor: Any, stored: NDArray[np.uint8]) -> int | None:
+    """Read the decoded size from a frame's header. A short frame would leave `out` part unset."""
+    header = stored[:18].tobytes()
+    if isinstance(compressor, numcodecs.Blosc):  # Blosc trusts its header, even past the end.
+        if len(header) < 16 or int.from_bytes(header[12:16], "little") > len(stored):
+            raise ValueError("it is cut short")
+        return int.from_bytes(header[4:8], "little")
+    if len(header) < 18:
+        return None
+    # RFC 8878, 3.1.1.1: flags, an optional window byte, a dictionary id, then the size.
+    width, is_single, id_width = header[4] >> 6, header[4] >> 5 & 1, (0, 1, 2, 4)[header[4] & 3]
+    start = 6 - is_single + id_width
+    return int.from_bytes(header[start : start + (1 << width)], "little") if width > 1 else None

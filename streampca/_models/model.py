@@ -1,0 +1,281 @@
+"""Fitted models: the PCA itself, and its varimax rotation."""
+
+import warnings
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from streampca._display import plots, summary
+from streampca._errors import ConvergenceWarning, PlanError
+from streampca._locations.locate import StorageOptions, StoreLike, locate
+from streampca._math import eigen
+from streampca._math.arrays import Floats
+from streampca._math.baseline import Baseline
+from streampca._math.modes import Modes
+from streampca._math.varimax import varimax
+from streampca._models.applying import Applier
+from streampca._options import checked, integer, positive
+from streampca._store.bundle import save_bundle
+from streampca._store.provenance import Provenance
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Labelled = Any  # A DataArray, or a Dataset if one was fitted.
+
+
+class _ModeSet:
+    """What a PCA and its rotation can both do."""
+
+    def __init__(self, modes: Modes, about: Provenance) -> None:
+        for array in (*modes, *modes.baseline):
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False
+        self._modes, self._about = modes, about
+
+    @property
+    def components(self) -> Labelled:
+        """(mode, *features) unit vectors, in the space of scaled and weighted anomalies."""
+        return self._maps(self._modes.components, "components")
+
+    @property
+    def patterns(self) -> Labelled:
+        """(mode, *features) in data units: data ≈ baseline + scores @ patterns."""
+        return self._maps(self._modes.patterns, "patterns", has_units=True)
+
+    @property
+    def mean(self) -> Labelled:
+        """The mean of each feature; with `groupby`, of each group."""
+        groups, mean = self._about.group_coord(), self._modes.baseline.mean
+        return self._about.grid.wrap(
+            (mean if groups else mean[0]).copy(), "mean", groups, has_units=True
+        )
+
+    @property
+    def explained_variance(self) -> xr.DataArray:
+        """The variance of each mode's scores."""
+        return self._per_mode(self._modes.variance, "explained_variance")
+
+    @property
+    def explained_variance_ratio(self) -> xr.DataArray:
+        """Each mode's share of the exact total variance."""
+        ratio = self._modes.variance / (self._modes.total_variance or 1)
+        return self._per_mode(ratio, "explained_variance_ratio")
+
+    @property
+    def total_variance(self) -> float:
+        """The variance of all features together, after scaling and weighting."""
+        return float(self._modes.total_variance)
+
+    @property
+    def n_samples(self) -> int:
+        """How many samples the fit used."""
+        return int(self._modes.n_samples)
+
+    def transform(
+        self, data: Any, *, whiten: bool = False, groupby: Any = None, device: str = "cpu"
+    ) -> xr.DataArray:
+        """Return (*samples, mode) scores; lazily, for chunked data.
+
+        Features are matched by label. A sample that lacks a fitted feature gets NaN, unless the
+        model was fitted with ``missing="fill_mean"``. `whiten` gives scores of unit variance.
+        `groupby` supplies group labels that the data does not carry itself.
+        """
+        return self._applier.transform(data, whiten, groupby, device)
+
+    def inverse_transform(self, scores: Any, *, groupby: Any = None) -> Labelled:
+        """Return the data that scores stand for. Scores selected by `mode` rebuild those modes."""
+        return self._applier.inverse_transform(scores, groupby)
+
+    def reconstruct(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> Labelled:
+        """Return the part of the data that the modes explain, with its baseline put back."""
+        return self._applier.reconstruct(data, groupby, device)
+
+    def covariance_maps(self) -> Labelled:
+        """Return the covariance of each unit-variance score with the unweighted anomalies."""
+        return self._maps(self._covariances, "covariance", has_units=True)
+
+    def correlation_maps(self) -> Labelled:
+        """Return the correlation of each score with the anomalies; 0 for constant features."""
+        deviation = np.sqrt(self._modes.feature_variance)
+        correlation = self._covariances / np.where(deviation == 0, np.inf, deviation)
+        return self._maps(np.clip(correlation, -1, 1), "correlation")
+
+    def plot_modes(self, k: int = 4) -> "Figure":
+        """Draw the first k covariance maps, or correlation maps of a standardised fit.
+
+        They appear as maps, curves or bars, by what the features are.
+        """
+        first = slice(0, checked("k", integer(1), k))
+        ratio = self.explained_variance_ratio[first]
+        maps = (
+            self.correlation_maps()
+            if self._about.options["standardize"]
+            else self.covariance_maps()
+        )
+        return plots.modes(maps.isel(mode=first), ratio)
+
+    def plot_scores(self, scores: xr.DataArray, k: int = 4) -> "Figure":
+        """Draw the first k modes' scores: as series, as images on a raster, or as a scatter."""
+        return plots.scores(scores.isel(mode=slice(0, checked("k", integer(1), k))))
+
+    def __repr__(self) -> str:
+        return self._summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().as_html()
+
+    def _summary(self) -> summary.Summary:
+        return summary.of_modes(type(self).__name__, self._modes, self._about, None)
+
+    @property
+    def _covariances(self) -> Floats:
+        return self._modes.patterns * np.sqrt(self._modes.variance)[:, None]
+
+    @property
+    def _to_scores(self) -> Floats:
+        """The (n, k) matrix that takes anomalies to scores."""
+        return np.nan_to_num(self._modes.components * self._modes.factor).T
+
+    @property
+    def _applier(self) -> Applier:
+        return Applier(self._modes, self._to_scores, self._about)
+
+    @cached_property
+    def _numbers(self) -> range:
+        return range(1, len(self._modes.variance) + 1)
+
+    def _maps(self, values: Floats, name: str, has_units: bool = False) -> Labelled:
+        leading = {"mode": np.array(self._numbers)}
+        return self._about.grid.wrap(values.copy(), name, leading, has_units=has_units)
+
+    def _per_mode(self, values: Floats, name: str) -> xr.DataArray:
+        return xr.DataArray(values.copy(), {"mode": np.array(self._numbers)}, "mode", name)
+
+
+class PCAModel(_ModeSet):
+    """A fitted PCA, from `fit` or `load`. It never changes, and does not hold its input."""
+
+    def truncate(self, k: int) -> "PCAModel":
+        """Return the model of the first k modes."""
+        k = checked("k", integer(1), k)
+        if k > len(self._numbers):
+            raise PlanError(
+                f"The model has {len(self._numbers)} modes, not {k}. Fit again with "
+                f"n_components={k}."
+            )
+        return PCAModel(self._modes.select(np.arange(k)), self._about)
+
+    def north_errors(self, effective_samples: float | None = None) -> xr.DataArray:
+        """Return each eigenvalue's sampling error, λ√(2/N), by North et al. (1982).
+
+        The coordinate `separated` is False where a mode's error bar meets a neighbour's. Give
+        `effective_samples` if samples are not independent.
+        """
+        count = self.n_samples if effective_samples is None else effective_samples
+        variance = self._modes.variance
+        errors = variance * np.sqrt(2 / checked("effective_samples", positive, count))
+        # The mode after the last is unknown unless the fit computed it.
+        following = self._about.facts["variances"][len(variance) :][:1]
+        values = np.append(variance, following)
+        spread = np.sqrt(2 / count)
+        is_apart = values[:-1] * (1 - spread) > values[1:] * (1 + spread)
+        is_apart = np.concatenate([[True], is_apart, [True]])[: len(variance) + 1]
+        separated = is_apart[:-1] & is_apart[1:] & (variance > 0)
+        return self._per_mode(errors, "north_errors").assign_coords(separated=("mode", separated))
+
+    def varimax(self, k: int, *, normalize: bool = True) -> "RotatedModel":
+        """Rotate the first k modes. `normalize` is Kaiser's normalisation of each feature."""
+        kept = self.truncate(k)
+        if not (kept._modes.variance > 0).all():
+            useful = np.count_nonzero(kept._modes.variance)
+            raise PlanError(f"Only {useful} modes have any variance. Rotate at most that many.")
+        return RotatedModel(kept, normalize)
+
+    def plot_scree(self, effective_samples: float | None = None) -> "Figure":
+        """Draw each mode's share of the variance, with North's error bars."""
+        errors = self.north_errors(effective_samples) / (self.total_variance or 1)
+        return plots.scree(self.explained_variance_ratio, errors)
+
+    def to_dataset(self) -> xr.Dataset:
+        """Return the whole model as the Dataset that `save` writes."""
+        modes, baseline = self._modes, self._modes.baseline
+        is_grouped = self._about.design.groupby is not None
+        per_feature = {
+            "components": (("mode",), modes.components),
+            "patterns": (("mode",), modes.patterns),
+            "mean": (("group",), baseline.mean) if is_grouped else ((), baseline.mean[0]),
+            "factor": ((), modes.factor),
+            "feature_variance": ((), modes.feature_variance),
+        }
+        others = xr.Dataset(
+            {
+                "explained_variance": self.explained_variance,
+                "explained_variance_ratio": self.explained_variance_ratio,
+                "total_variance": self.total_variance,
+                "n_samples": self.n_samples,
+            }
+        )
+        if baseline.slope is not None:
+            per_feature["slope"], others["time_origin"] = ((), baseline.slope), baseline.origin
+        if modes.residual is not None:
+            others["residual"] = ("mode", modes.residual)
+        return self._about.to_dataset("model", per_feature, others).copy(deep=True)
+
+    def save(
+        self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
+    ) -> None:
+        """Write the model as a zarr group. `overwrite` replaces only an earlier model."""
+        save_bundle(self.to_dataset(), locate(store, storage_options), overwrite)
+
+    def _summary(self, effective_samples: float | None = None) -> summary.Summary:
+        errors = self.north_errors(effective_samples)
+        return summary.of_modes("PCAModel", self._modes, self._about, errors)
+
+
+def model_from_dataset(dataset: xr.Dataset) -> PCAModel:
+    about, arrays = Provenance.from_dataset(dataset)
+    origin = float(dataset.get("time_origin", 0.0))
+    modes = Modes(
+        dataset["explained_variance"].values,
+        arrays["components"],
+        arrays["patterns"],
+        Baseline(np.atleast_2d(arrays["mean"]), arrays.get("slope"), origin),
+        arrays["factor"],
+        arrays["feature_variance"],
+        float(dataset["total_variance"]),
+        int(dataset["n_samples"]),
+        dataset["residual"].values if "residual" in dataset.data_vars else None,
+    )
+    return PCAModel(modes, about)
+
+
+class RotatedModel(_ModeSet):
+    """Varimax-rotated modes. Scores stay uncorrelated; components are no longer orthogonal."""
+
+    def __init__(self, model: PCAModel, normalize: bool) -> None:
+        modes = model._modes
+        deviation = np.sqrt(modes.variance)
+        loadings = modes.components * deviation[:, None]
+        rotation, has_converged = varimax(np.nan_to_num(loadings.T), normalize)
+        if not has_converged:
+            warnings.warn("Varimax has not converged; rotate fewer modes.", ConvergenceWarning, 3)
+        variance = (rotation**2).T @ modes.variance
+        order = np.argsort(-variance, kind="stable")
+        rotation, variance = rotation[:, order], variance[order]
+        rotation *= eigen.signs(rotation.T @ loadings, model._about.grid.canonical_order())
+        mixing = (rotation * deviation[:, None] / np.sqrt(variance)).T
+        rotated = modes._replace(
+            variance=variance,
+            components=mixing @ modes.components,
+            patterns=mixing @ modes.patterns,
+            residual=None,
+        )
+        super().__init__(rotated, model._about)
+        self._matrix = model._to_scores / deviation @ rotation * np.sqrt(variance)
+
+    @property
+    def _to_scores(self) -> Floats:
+        return self._matrix

@@ -1,0 +1,227 @@
+"""The result of a pass alone: it can be stored, merged with others, and fitted later."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from streampca._display import summary
+from streampca._errors import LayoutError, PlanError, listing
+from streampca._labels.coverage import Coverage
+from streampca._labels.faults import in_labels
+from streampca._labels.matching import feature_numbers
+from streampca._locations.locate import StorageOptions, StoreLike, locate
+from streampca._math.faults import GapsFound
+from streampca._math.moments import Moments
+from streampca._options import checked, integer
+from streampca._solvers.exact import tally_of
+from streampca._solvers.survey import require_samples
+from streampca._store.bundle import save_bundle
+from streampca._store.provenance import Provenance
+
+Labelled = Any  # A DataArray, or a Dataset if one was read.
+
+
+class Statistics:
+    """Counts, means and the scatter of some samples, from `accumulate`, `merge` or `load`."""
+
+    def __init__(self, moments: Moments, about: Provenance, coverage: tuple[Coverage, ...]) -> None:
+        tally = tally_of(moments)
+        if about.options["missing"] == "raise" and tally.n_complete < tally.n_rows:
+            with in_labels(about.grid):
+                raise GapsFound(*tally, True)
+        self._moments, self._about, self._coverage = moments, about, coverage
+
+    @property
+    def count(self) -> int:
+        """How many complete samples there are."""
+        return int(self._moments.counts.sum())
+
+    @property
+    def mean(self) -> Labelled:
+        """The mean of each feature; with `groupby`, of each group."""
+        groups, mean = self._about.group_coord(), self._moments.finish()[0].baseline.mean
+        mean = np.where(self._moments.counts[:, None] > 0, mean, np.nan)
+        return self._about.grid.wrap(mean if groups else mean[0], "mean", groups, has_units=True)
+
+    def covariance(self, ddof: int = 1) -> xr.DataArray:
+        """Return the covariance of the anomalies, on the feature dims and their twins, "DIM_2".
+
+        For a Dataset the dims are `feature` and `feature_2`, labelled by variable and position.
+        """
+        require_samples(self.count, checked("ddof", integer(0), ddof))
+        moments, grid = self._moments, self._about.grid
+        spread = moments.finish()[1]
+        matrix = np.full((grid.size, grid.size), np.nan)
+        matrix[np.ix_(moments.seen, moments.seen)] = (
+            spread.T @ spread if moments.is_root else spread
+        )
+        matrix /= self.count - ddof
+        side = (
+            _flat_features(self._about) if grid.is_dataset else next(iter(grid.templates.values()))
+        )
+        twin = side.rename(
+            {name: f"{name}_2" for name in (*side.dims, *side.coords) if side[name].ndim}
+        )
+        values = matrix.reshape(side.shape * 2)
+        covariance = xr.DataArray(values, side.coords, (*side.dims, *twin.dims), "covariance")
+        return covariance.assign_coords(twin.coords)
+
+    def save(
+        self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
+    ) -> None:
+        """Write the statistics as a zarr group. `overwrite` replaces only earlier statistics."""
+        moments = self._moments
+        runs = [each for part in self._coverage for each in part.runs.values()]
+        others = xr.Dataset(
+            {
+                "count": ("group", moments.counts),
+                "origin": (("group", "column"), moments.origin),
+                "offset": (("group", "column"), moments.offset),
+                "root" if moments.is_root else "scatter": (("row", "column"), moments.spread),
+                "n_rows": moments.n_rows,
+                "coverage": (("run", "end"), np.concatenate([np.zeros((0, 2), np.int64), *runs])),
+            }
+        )
+        parts = [
+            part._asdict() | {"runs": {name: len(each) for name, each in part.runs.items()}}
+            for part in self._coverage
+        ]
+        about = replace(self._about, facts=self._about.facts | {"parts": parts})
+        dataset = about.to_dataset("statistics", {"present": ((), moments.present)}, others)
+        save_bundle(dataset, locate(store, storage_options), overwrite)
+
+    def __repr__(self) -> str:
+        return self._summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().as_html()
+
+    def _summary(self) -> summary.Summary:
+        return summary.of_statistics(self._moments, self._about, [p.extent for p in self._coverage])
+
+
+def statistics_from_dataset(dataset: xr.Dataset) -> Statistics:
+    about, arrays = Provenance.from_dataset(dataset)
+    is_root = "root" in dataset.data_vars and dataset["root"].dims == ("row", "column")
+    moments = Moments(
+        arrays["present"],
+        int(dataset["n_rows"]),
+        dataset["count"].values,
+        dataset["origin"].values,
+        dataset["offset"].values,
+        dataset["root" if is_root else "scatter"].values,
+        is_root,
+    )
+    coverage, runs = [], dataset["coverage"].values
+    for part in about.facts.pop("parts"):
+        found = {}
+        for name, length in part["runs"].items():
+            found[name], runs = runs[:length], runs[length:]
+        coverage.append(
+            Coverage(found, tuple(part["distinct"]), part["fingerprint"], part["extent"])
+        )
+    return Statistics(moments, about, tuple(coverage))
+
+
+def merge(statistics: Iterable[Statistics]) -> Statistics:
+    """Return the statistics of several disjoint sets of samples, as if read together.
+
+    Overlapping samples, differing grids and differing baselines are refused.
+    """
+    total, coverage = None, list[tuple[int, Coverage]]()
+    for number, part in enumerate(statistics if isinstance(statistics, Iterable) else [None], 1):
+        if not isinstance(part, Statistics):
+            raise PlanError(
+                "merge takes a list of what accumulate returns; models cannot be merged."
+            )
+        for earlier, old in coverage:
+            if any(old.overlaps(new) for new in part._coverage):
+                raise LayoutError(
+                    f"Parts {earlier} and {number} share samples ({old.extent}; and "
+                    f"{part._coverage[0].extent}), which would count twice. Accumulate disjoint "
+                    "selections, or add a coordinate, such as a member, that tells them apart."
+                )
+        coverage += [(number, each) for each in part._coverage]
+        total = part if total is None else pooled(total, part)
+    if total is None:
+        raise PlanError("There is nothing to merge. Give at least one set of statistics.")
+    return total
+
+
+def pooled(a: Statistics, b: Statistics) -> Statistics:
+    """Merge two parts whose samples are known to be disjoint."""
+    _check_alike(a._about, b._about)
+    left, right = a._moments, b._moments.reorder(_features_in(b._about, a._about))
+    design = a._about.design
+    if design.groups is not None:
+        ours, theirs = pd.Index(design.groups), pd.Index(b._about.design.groups)
+        groups = ours.union(theirs)
+        left = left.regroup(groups.get_indexer(ours), len(groups))
+        right = right.regroup(groups.get_indexer(theirs), len(groups))
+        design = replace(design, groups=groups.to_numpy())
+    if left.is_root != right.is_root:
+        left, right = (
+            side._replace(spread=side.spread.T @ side.spread, is_root=False)
+            if side.is_root
+            else side
+            for side in (left, right)
+        )
+    about = replace(
+        a._about,
+        design=design,
+        source=a._about.source if a._about.source == b._about.source else None,
+        facts={key: max(value, b._about.facts[key]) for key, value in a._about.facts.items()}
+        | {"n_offered": a._about.facts["n_offered"] + b._about.facts["n_offered"]},
+    )
+    return Statistics(left.merge(right), about, a._coverage + b._coverage)
+
+
+def _check_alike(a: Provenance, b: Provenance) -> None:
+    settings = {
+        "groupby": (a.design.groupby, b.design.groupby),
+        "detrend": (a.design.detrend, b.design.detrend),
+        "calendar": (a.design.calendar, b.design.calendar),
+        "missing": (a.options["missing"], b.options["missing"]),
+        "variables": tuple(sorted(each.grid.templates, key=str) for each in (a, b)),
+    }
+    if settings["variables"][0] == settings["variables"][1]:
+        for name, ours in a.grid.templates.items():
+            theirs = b.grid.templates[name]
+            settings[f"dims of {name!r}"] = tuple(sorted(x.dims, key=str) for x in (ours, theirs))
+            if "units" in ours.attrs and "units" in theirs.attrs:
+                settings[f"units of {name!r}"] = (ours.attrs["units"], theirs.attrs["units"])
+    for name, (first, second) in settings.items():
+        if first != second:
+            raise LayoutError(
+                f"The parts differ in {name}: {listing([first, second])}. Accumulate each "
+                "from the same kind of data, with the same options."
+            )
+
+
+def _features_in(other: Provenance, ours: Provenance) -> Any:
+    """Return, for each of our features, its number in the other grid."""
+    numbers = feature_numbers(other.grid, ours.grid.templates, "The parts have different grids")
+    by_name = dict(zip(other.grid.templates, numbers))
+    return np.concatenate([by_name[name].ravel() for name in ours.grid.templates])
+
+
+def _flat_features(about: Provenance) -> xr.DataArray:
+    frames = [
+        each.rename("zero")
+        .reset_coords(drop=True)
+        .to_dataframe()
+        .reset_index()
+        .assign(variable=name)
+        if each.ndim
+        else pd.DataFrame({"zero": [0.0], "variable": [name]})
+        for name, each in about.grid.templates.items()
+    ]
+    table = pd.concat(frames, ignore_index=True).rename(columns={"feature": "feature_label"})
+    coords = {
+        name: ("feature", column.to_numpy()) for name, column in table.items() if name != "zero"
+    }
+    return xr.DataArray(table["zero"].to_numpy(), coords, "feature")

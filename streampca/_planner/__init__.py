@@ -1,1 +1,0 @@
-"""Shape, chunks and memory in; a plan out. Nothing here touches data."""

@@ -1,0 +1,1 @@
+"""Plans, passes, schedulers and devices."""
