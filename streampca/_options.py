@@ -219,6 +219,10 @@ class FitOptions(Record):
         if self.sample_dims is not None and self.feature_dims is not None:
             raise PlanError("Give sample_dims or feature_dims, not both: each implies the other.")
 
+    @property
+    def most_passes(self) -> int:
+        return self.max_passes or 20
+
     def summary(self) -> dict[str, Any]:
         """Return the options as JSON values, with arrays reduced to a word."""
 

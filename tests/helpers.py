@@ -124,18 +124,19 @@ class CountingStore(WrapperStore):
 
 def cut_finely(monkeypatch):
     """Plan a region for each chunk, up to five tasks, and three or more slabs to a region."""
-    from streampca._run import costs as sweeps
+    from streampca._run import costs
 
-    planned = sweeps._region
+    planned = costs._region
 
-    def region(problem, effort, work):
-        down, across, length, height, width = planned(problem, effort, work)
-        if work.whole == "columns":
-            return down, 1, int(max(min(length, problem.widths.max() // 3), 2)), height, width
-        return 1, across, int(max(min(length, problem.heights.max() // 3), 2)), height, width
+    def region(budget, whole, *sizes):
+        down, across, length, height, width = planned(budget, whole, *sizes)
+        chunks = budget.problem.widths if whole == "columns" else budget.problem.heights
+        length = int(max(min(length, chunks.max() // 3), 2))
+        steps = (down, 1) if whole == "columns" else (1, across)
+        return *steps, length, height, width
 
-    monkeypatch.setattr(sweeps, "_region", region)
-    monkeypatch.setattr(sweeps, "_count_tasks", lambda *_: 5)
+    monkeypatch.setattr(costs, "_region", region)
+    monkeypatch.setattr(costs, "_count_tasks", lambda *_: 5)
 
 
 def calls_of(monkeypatch, owner, name):

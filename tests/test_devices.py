@@ -11,12 +11,16 @@ from helpers import SOLVERS, assert_variances, decaying, field, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import MissingDataError, PlanError, fit, open_data, write
-from streampca._math import kernels
-from streampca._math.baseline import Baseline, Scaling
-from streampca._math.projection import Expander, Projector
-from streampca._math.slabs import Panel, RowLabels, Slab
-from streampca._math.state import to_arrays
+from streampca._math import products
+from streampca._math.baseline import Baseline
+from streampca._math.moments import Moments
+from streampca._math.scale import Scaling
+from streampca._math.scatter import Root
+from streampca._math.slab import Samples, Slab
+from streampca._math.steps import EmptyRows, MarkPresent, RemoveBaseline, TakeColumns
+from streampca._matrix.slabs import slabs_of
 from streampca._run import gpu
+from streampca._store.checkpoint_formats import result_to_arrays
 
 needs_gpu = pytest.mark.skipif(gpu.absence() is not None, reason="needs a GPU and CuPy")
 RNG = np.random.default_rng(0)
@@ -35,54 +39,34 @@ def test_kernels_use_only_the_array_api(holes, has_labels, dtype):
     x = decaying(600, 6, offset=5, dtype=dtype)
     x[:, 2] = x[:, 2] if holes == "none" else np.nan
     x[7, 0] = np.nan if holes == "gaps" else x[7, 0]
-    labels = RowLabels(np.arange(600) % 3, np.arange(600.0)) if has_labels else RowLabels()
-    groups = 3 if has_labels else 1
-    baseline = Baseline(
-        np.tile(x[0].astype(float), (groups, 1)), np.full(6, 1e-3) if has_labels else None
-    )
-    anomalies, tall, thin = (
-        kernels.Anomalies(baseline, True),
-        RNG.random((600, 2)),
-        RNG.random((6, 2)),
-    )
-    moments = partial(kernels.moments, n_features=6, n_groups=groups, has_trend=has_labels)
-    by_axis = [
-        (0, partial(moments, is_root=False)),
-        (0, partial(kernels.filled_moments, anomalies=anomalies, is_root=False)),
-        (0, partial(kernels.census, n_groups=groups, refuse_gaps=False)),
-        (0, partial(kernels.times, anomalies=anomalies, matrix=thin)),
-        (0, partial(kernels.transpose_times, anomalies=anomalies, matrix=tall)),
-        (0, partial(kernels.scatter_times, anomalies=anomalies, matrix=thin)),
-        (1, partial(kernels.gram_times, anomalies=anomalies, factor=np.ones(6), matrix=tall)),
-        (
-            1,
-            partial(
-                kernels.census_and_gram,
-                n_groups=groups,
-                refuse_gaps=False,
-                scaling=Scaling(True),
-                basis=None,
-            ),
-        ),
-        *[(0, partial(moments, is_root=True))] * (dtype == "float64"),
+    samples, p = Samples(), 2 * has_labels
+    if has_labels:
+        samples = Samples(np.arange(600) % 3, RNG.random((600, p)), 1 + RNG.random(600))
+    mean = np.tile(x[0].astype(float), (samples.n_groups, 1))
+    baseline = Baseline(mean, np.full((p, 6), 1e-3), np.zeros(p))
+    fill, keep = RemoveBaseline(baseline, True), RemoveBaseline(baseline, False)
+    tall, thin = RNG.random((600, 2)), RNG.random((6, 2))
+    gram = partial(products.feature_moments_and_gram, refuses_gaps=False, scaling=Scaling(True))
+    passes = [
+        (0, [EmptyRows(np.array([3]))], Moments.of),
+        (0, [fill, TakeColumns(baseline.seen)], Moments.of),
+        (0, [], partial(products.feature_moments, refuses_gaps=False)),
+        (0, [keep], partial(products.times, matrix=thin)),
+        (0, [MarkPresent()], partial(products.times, matrix=thin)),
+        (0, [fill], partial(products.transpose_times, matrix=tall)),
+        (0, [fill], partial(products.scatter_times, matrix=thin)),
+        (1, [fill], partial(products.gram_times, factor=np.ones(6), matrix=tall)),
+        (1, [], partial(gram, basis=None)),
+        (1, [], partial(gram, basis=tall)),
+        *[(0, [], partial(Moments.of, form=Root))] * (dtype == "float64"),
     ]
 
     def results(xp):
-        panel = Panel([[xp.asarray(x[:250])], [xp.asarray(x[250:])]])
-        for axis, kernel in by_axis:
-            cut = panel.cut(axis, 4 if axis else 300)
-            slabs = (
-                Slab(block, dtype, labels.take(rows), rows, columns)
-                for rows, columns, block, _ in cut
-            )
-            yield from to_arrays(kernel(slabs)).values()
-        for fills_gaps in (False, True):
-            yield np.from_dlpack(
-                Projector(baseline, thin.astype(dtype), fills_gaps)(xp.asarray(x), labels)
-            )
-        yield np.from_dlpack(
-            Expander(baseline, thin.T.astype(dtype), (6,))(xp.asarray(tall), labels)
-        )
+        chunks, whole = [[xp.asarray(x[:250])], [xp.asarray(x[250:])]], Slab(None, dtype, samples)
+        for axis, steps, statistic in passes:
+            result = statistic(slabs_of(chunks, whole, axis, 4 if axis else 300, steps))
+            yield from (v for k, v in result_to_arrays(result).items() if "double" not in k)
+        yield np.from_dlpack(baseline.restore(xp.asarray(x, copy=True), samples))
 
     with np.errstate(all="ignore"):
         for strict, plain in zip(results(array_api_strict), results(np), strict=True):
@@ -100,7 +84,7 @@ def test_threads_take_turns_on_the_device_and_a_failure_ends_a_turn(solver, monk
     monkeypatch.setattr(gpu, "is_cupy_array", lambda block: True)
     values, had_turn = Slab.values, []
     monkeypatch.setattr(
-        Slab, "values", lambda slab: had_turn.append(gpu._turn.locked()) or values(slab)
+        Slab, "values", lambda slab: had_turn.append(gpu._lock.locked()) or values(slab)
     )
     x = decaying(400, 30)
     model = fit(da.from_array(x, (50, 10)), n_components=3, solver=solver, missing="fill_mean")
@@ -111,8 +95,8 @@ def test_threads_take_turns_on_the_device_and_a_failure_ends_a_turn(solver, monk
     x[123, 4] = np.inf
     with pytest.raises(MissingDataError) as failure:  # Its traceback keeps the task's frames.
         fit(x, n_components=3, solver=solver)
-    assert "infinity" in str(failure.value) and gpu._turn.acquire(timeout=30)
-    gpu._turn.release()
+    assert "infinity" in str(failure.value) and gpu._lock.acquire(timeout=30)
+    gpu._lock.release()
 
 
 @needs_gpu

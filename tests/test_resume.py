@@ -14,7 +14,7 @@ import xarray as xr
 from helpers import SOLVERS, CountingStore, decaying, field, to_zarr
 
 from streampca import FormatError, accumulate, fit, load, open_data, write
-from streampca._matrix.zarr_reader import CheckedArray
+from streampca._matrix.zarr_reader import ZarrReader
 
 N_CHUNKS, SEGMENT = 16, 2
 SETTINGS = {"scheduler": "sync", "streampca.segment-tasks": SEGMENT}
@@ -36,9 +36,9 @@ def a_task_for_each_chunk(monkeypatch):
 
 def run_until_killed(job, folder, solver, events):
     """Do a job, logging chunk reads. SIGKILL comes at the given read, write or rename."""
-    from streampca._run import costs as sweeps
+    from streampca._run import costs
 
-    sweeps._count_tasks = lambda *_: N_CHUNKS
+    costs._count_tasks = lambda *_: N_CHUNKS
     dask.config.set(SETTINGS)
     remaining = iter(range(events, -1, -1))
 
@@ -52,7 +52,7 @@ def run_until_killed(job, folder, solver, events):
 
         return wrapper
 
-    CheckedArray.__getitem__ = counted(CheckedArray.__getitem__, "r")
+    ZarrReader.__getitem__ = counted(ZarrReader.__getitem__, "r")
     os.fsync = counted(os.fsync)
     for name in ("replace", "rename", "unlink"):
         setattr(Path, name, counted(getattr(Path, name)))

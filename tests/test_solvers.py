@@ -11,10 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from streampca import ConvergenceWarning, MissingDataError, fit, plan
-from streampca._math.moments import Accumulator
-from streampca._math.slabs import RowLabels, Slab
-from streampca._run import planner as choose
+from streampca import ConvergenceWarning, MissingDataError, _solvers, fit, plan
 
 pytestmark = pytest.mark.usefixtures("every_cut")
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
@@ -67,17 +64,18 @@ def test_answer_depends_on_neither_chunks_nor_dim_order(solver, rows, lat, lon, 
     )
 
 
-@pytest.mark.parametrize("whole", ["rows", "columns", "neither"])
+@pytest.mark.parametrize("whole", ["rows", "columns", None])
 @pytest.mark.parametrize("shape", [(700, 500), (500, 700)])
 def test_randomized_converges_on_every_layout(whole, shape, monkeypatch):
     x = decaying(*shape, offset=50)
-    chunks = {"rows": (50, -1), "columns": (-1, 50), "neither": (100, 100)}[whole]
-    ways = choose.candidates
-    monkeypatch.setattr(
-        choose, "candidates", lambda *job: (w for w in ways(*job) if w.strategy.whole == whole)
+    chunks = {"rows": (50, -1), "columns": (-1, 50), None: (100, 100)}[whole]
+    solver = _solvers.SOLVERS["randomized"]
+    only = solver._replace(
+        costs=lambda b: (c for c in solver.costs(b) if c.schedule.whole == whole)
     )
+    monkeypatch.setitem(_solvers.SOLVERS, "randomized", only)
     data, options = da.from_array(x, chunks), {"n_components": 10, "solver": "randomized"}
-    assert plan(data, **options)._strategy.whole == whole
+    assert plan(data, **options)._schedule.whole == whole
 
     model = fit(data, **options)
 
@@ -307,15 +305,6 @@ def test_large_sparse_slabs_agree_with_an_svd(solver, has_numba, fullest, monkey
     assert_variances(model, expected, 1e-6 if solver == "randomized" else 1e-12)
     assert_allclose(model.mean, x.mean(axis=0), rtol=1e-12)
     assert_array_equal(matrix.indices, before)
-
-
-def test_many_sparse_slabs_in_one_task_agree_with_an_svd():
-    x = scipy.sparse.random_array((1500, 40), density=0.01, rng=0).toarray()
-    accumulator = Accumulator(40, 1, has_trend=False, is_root=False)
-    for block in np.split(x, 300):
-        slab = Slab(scipy.sparse.csr_array(block), "float64", RowLabels(), slice(0), slice(0, 40))
-        accumulator.add(slab)
-    assert_allclose(accumulator.result().spread / 1499, np.cov(x.T), rtol=0, atol=1e-15)
 
 
 @every_solver

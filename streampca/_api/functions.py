@@ -1,25 +1,19 @@
 """The public functions."""
 
-import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
-from streampca._api.fitting import fit_data, fit_statistics, plan_statistics
+from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
 from streampca._api.job import Job
-from streampca._errors import PlanError
-from streampca._labels.coverage import Coverage
-from streampca._labels.faults import in_labels
 from streampca._locations.locate import StorageOptions, StoreLike, locate
-from streampca._math.baseline import Scaling
-from streampca._models.model import PCAModel, model_from_dataset
-from streampca._models.statistics import Statistics, statistics_from_dataset
+from streampca._models.model import PCAModel
+from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
 from streampca._run.plan import Plan
-from streampca._solvers import exact
 from streampca._store.bundle import load_bundle
+from streampca._store.formats import model_from_dataset, statistics_from_dataset
 from streampca._store.output import write_result
 
 DimsLike = Hashable | Sequence[Hashable] | None
@@ -91,17 +85,20 @@ def fit(
     options = FitOptions.pick(locals())
     if isinstance(data, Statistics):
         return fit_statistics(data, options)
-    journal = None if checkpoint is None else locate(checkpoint, storage_options)
-    return fit_data(Job(data, options), journal, progress)
+    location = None if checkpoint is None else locate(checkpoint, storage_options)
+    return fit_data(Job(data, options, location), progress)
 
 
 def plan(data: Any, **options: Any) -> Plan:
     """Return what `fit` would do with the same arguments. No data is read."""
-    for unused in ("checkpoint", "progress", "storage_options"):
-        options.pop(unused, None)
+    checkpoint, storage_options = (
+        options.pop(key, None) for key in ("checkpoint", "storage_options")
+    )
+    options.pop("progress", None)
     if isinstance(data, Statistics):
         return plan_statistics(data, FitOptions(**options))
-    return Job(data, FitOptions(**options)).plan
+    location = None if checkpoint is None else locate(checkpoint, storage_options)
+    return Job(data, FitOptions(**options), location).plan
 
 
 def accumulate(
@@ -124,30 +121,17 @@ def accumulate(
 
     The options are those of `fit` that bear on the pass. Give the others to `fit` later.
     """
-    if solver in ("gram", "randomized") or missing == "fill_mean":
-        raise PlanError(
-            'Statistics merge only under solver="covariance" or "svd", and with missing="raise" '
-            'or "drop_samples": the others need all the data at once. Use fit.'
-        )
-    solver = "covariance" if solver == "auto" else solver
-    job = Job(data, FitOptions.pick({**locals(), "n_components": 1}), least_samples=1)
-    passes = job.passes(
-        None if checkpoint is None else locate(checkpoint, storage_options), progress
-    )
-    features = job.matrix.column_positions()
-    with in_labels(job.about.grid, features):
-        moments = exact.accumulate(passes, Scaling(), missing, solver == "svd")
-    moments = moments.reorder(np.argsort(features))
-    checksum = zlib.crc32(moments.spread.tobytes(), zlib.crc32(moments.origin.tobytes()))
-    fingerprint = f"{moments.n_rows}-{checksum}"
-    return Statistics(moments, job.with_facts(), (Coverage.of(job.table, fingerprint),))
+    options = FitOptions.pick(locals())
+    location = None if checkpoint is None else locate(checkpoint, storage_options)
+    return accumulate_data(data, options, location, progress)
 
 
 def load(store: StoreLike, *, storage_options: StorageOptions = None) -> Any:
     """Return the `PCAModel` or `Statistics` that `save` wrote."""
     dataset = load_bundle(locate(store, storage_options))
-    is_model = dataset.attrs["streampca"] == "model"
-    return model_from_dataset(dataset) if is_model else statistics_from_dataset(dataset)
+    if dataset.attrs["streampca"] == "model":
+        return PCAModel(*model_from_dataset(dataset))
+    return Statistics(*statistics_from_dataset(dataset))
 
 
 def write(

@@ -1,35 +1,36 @@
-"""One job on labelled data: lay it out, plan it, and set up its passes."""
+"""One job on labelled data: lay it out as a matrix, plan it, and set up its passes."""
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from array_api_compat import is_cupy_array
 
-from streampca._errors import listing
+from streampca._api import resuming
 from streampca._labels.design import Design
+from streampca._labels.faults import in_labels
 from streampca._labels.grid import Grid
-from streampca._labels.inputs import content_token
-from streampca._labels.packing import jsonable
+from streampca._labels.metadata import Metadata
 from streampca._labels.table import as_table
 from streampca._labels.weights import feature_weights
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
-from streampca._math.digest import digest
-from streampca._matrix.identity import Inputs, guarded
-from streampca._matrix.matrix import Matrix, Part, cut_alike
-from streampca._matrix.passes import Passes
+from streampca._matrix.derived import Derived
+from streampca._matrix.fields import cut_alike
+from streampca._matrix.matrix import Matrix
 from streampca._matrix.source import CHUNK_BYTES
 from streampca._options import FitOptions
 from streampca._run import scheduler
-from streampca._run.plan import Plan, plan_from_json, plan_to_json
+from streampca._run.passes import Passes
+from streampca._run.plan import Plan
 from streampca._run.planner import make_plan
-from streampca._solvers.survey import require_samples
+from streampca._solvers import SOLVERS
+from streampca._solvers.gaps import require_samples
 from streampca._store.checkpoint import Checkpoint
-from streampca._store.draft import refuse_inputs
-from streampca._store.provenance import Provenance
+from streampca._store.draft import input_name, refuse_inputs
 
 
 class Job:
@@ -38,101 +39,89 @@ class Job:
     matrix: Matrix
     plan: Plan
 
-    def __init__(self, data: Any, options: FitOptions, least_samples: int = 2) -> None:
-        self.options, self._least_samples = options, least_samples
+    def __init__(
+        self, data: object, options: FitOptions, checkpoint: Location | None, least_samples: int = 2
+    ) -> None:
+        self.options, self._checkpoint, self._least_samples = options, checkpoint, least_samples
         self.table = table = as_table(data, options)
         grid = Grid.of(table)
-        design, self._labels = Design.of(table, options.groupby, options.detrend)
-        parts = [part._replace(array=guarded(part.array)) for part in table.parts()]
-        self._inputs = Inputs((part.array for part in parts), table.source)
-        source = without_secrets(table.source or ", ".join(self._inputs.names[:3])) or None
-        summary = options.summary() | {"groupby": design.groupby}
-        self.about = Provenance(grid, design, summary, source)
+        design, self._samples = Design.of(table, options.groupby, options.detrend)
         self.weights = feature_weights(options.feature_weights, grid, table.holder)
-        self._on_gpu = options.device == "gpu" or any(is_cupy_array(part.meta) for part in parts)
+        self._fields = table.chunked()
+        is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
+        self._on_gpu = options.device == "gpu" or is_on_gpu
         self._resources = scheduler.resources(options.memory_limit, self._on_gpu)
-        self._lay_out(parts)
+        self._make_plan()
 
-    def passes(self, checkpoint: Location | None, progress: bool | None) -> Passes:
-        """Make sure that the job can run, and return its passes. None has started."""
-        inputs = self._inputs
-        scheduler.check_workers(inputs.local_paths, needs_gpu=self.options.device == "gpu")
-        if self.plan._strategy is None:
-            parts = self.matrix.parts
-            self._lay_out(
-                [part._replace(array=part.array.copy().compute_chunk_sizes()) for part in parts]
-            )
-        journal = None
-        if checkpoint is not None:
-            refuse_inputs(checkpoint, inputs.names)
-            journal = Checkpoint(checkpoint, self._identity(inputs))
-            # The stored plan fixes the order of every sum, whatever cluster resumes it.
-            self.plan = plan_from_json(journal.plan) if journal.plan else self.plan
-            journal.begin(plan_to_json(self.plan))
-        assert self.plan._strategy is not None
-        to_gpu = self.options.device == "gpu"
-        return Passes(
-            self.matrix, self.plan._strategy, to_gpu=to_gpu, journal=journal, progress=progress
-        )
-
-    def with_facts(self) -> Provenance:
-        """Return the provenance, with what the layout says of rounding and size."""
-        facts = {
+        dtypes = [field.array.dtype for field in self._fields]
+        findings = {
             "product_rounding": float(np.finfo(self.matrix.precision).eps),
-            "stored_rounding": self.matrix.stored_rounding,
-            "n_offered": self.plan.n_samples or 0,
+            "stored_rounding": max(float(np.finfo(t).eps) if t.kind == "f" else 0 for t in dtypes),
         }
-        return replace(self.about, facts=facts)
+        source = without_secrets(table.source or ", ".join([*self.matrix.identity.inputs][:3]))
+        summary = options.summary() | {"groupby": design.groupby}
+        self._metadata = Metadata(grid, design, summary, source or None, findings)
 
-    def _lay_out(self, parts: list[Part]) -> None:
-        options = self.options
-        # A power of two, so that a slightly different limit cuts the data the same way.
-        chunk_bytes = min(CHUNK_BYTES, 1 << int(math.log2(max(self._resources.memory / 16, 1))))
-        # cuBLAS sums a long float32 product in one run, which loses more than 1e-6.
-        is_double = options.precision == "double" or options.solver == "svd" or self._on_gpu
-        by_rows = {"covariance": True, "svd": True, "gram": False}.get(options.solver)
-        parts = cut_alike(parts, chunk_bytes, by_rows=by_rows)
-        self.matrix = Matrix(parts, self._labels, self.about.design.n_groups, is_double)
-        problem = self.matrix.problem(self._on_gpu)
-        if problem.is_counted and problem.shape[0] < max(self._least_samples, 1):
-            require_samples(problem.shape[0], options.ddof)
-        self.plan = make_plan(problem, self._resources, options)
+    @property
+    def metadata(self) -> Metadata:
+        offered = {"n_offered": self.plan.n_samples or 0}
+        return replace(self._metadata, findings=self._metadata.findings | offered)
 
-    def _identity(self, inputs: Inputs) -> dict[str, Any]:
-        """Return all that the state of a pass depends on."""
-        arrays = [part.array for part in self.matrix.parts]
-        version = inputs.version()
-        data = [
-            (field.data.name, version)
-            if field.chunks is not None and self.table.is_lazy
-            else content_token(array)
-            for field, array in zip(self.table.fields.values(), arrays)
-        ]
-        free = ("memory_limit", "max_passes", "tol")
-        options = {key: value for key, value in self.about.options.items() if key not in free}
-        return jsonable(
-            {
-                "data": digest(data),
-                "shape": [array.shape for array in arrays],
-                "chunks": digest([array.chunks for array in arrays]),
-                "weights and labels": digest(self.weights, *self._labels),
-                **options,
-            }
+    @contextmanager
+    def running(self, progress: bool | None) -> Iterator[Matrix]:
+        """Make sure that the job can run, and yield its matrix. Faults are put in its labels."""
+        identity, journal = self.matrix.identity, None
+        scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
+        if self.plan._schedule is None:
+            counted = (x._replace(array=x.array.copy().compute_chunk_sizes()) for x in self._fields)
+            self._fields = list(counted)
+            self._make_plan()
+        if self._checkpoint is not None:
+            refuse_inputs(self._checkpoint, [*identity.inputs, *input_name(self.table.source)])
+            journal = self._resume(Checkpoint(self._checkpoint))
+        for text in self.plan._warnings:
+            warnings.warn(text, stacklevel=5)
+        assert self.plan._schedule is not None
+        passes = Passes(self.plan._schedule, journal, progress, len(self._derived.reductions))
+        with in_labels(self._metadata.grid, self.matrix.grid.column_positions()):
+            yield self.matrix.run_by(passes, self._derived)
+
+    def _resume(self, checkpoint: Checkpoint) -> Checkpoint:
+        """A stored plan fixes the order of every sum, whatever cluster resumes it."""
+        if checkpoint.plan is not None:
+            self._lay_out(checkpoint.plan.memory_limit)
+        key = resuming.checked_key(
+            checkpoint, self.table, self.matrix, self.weights, self._metadata.options
         )
+        if checkpoint.plan is not None:
+            plan = resuming.within_memory(checkpoint, self._resources)
+            self.plan = replace(plan, _warnings=self.plan._warnings)
+        checkpoint.begin(key, self.plan)
+        return checkpoint
 
+    def _lay_out(self, memory: int) -> None:
+        options, solver = self.options, SOLVERS.get(self.options.solver)
+        # A power of two, so that a slightly different limit cuts the data the same way.
+        chunk_bytes = min(CHUNK_BYTES, 1 << int(math.log2(max(memory / 16, 1))))
+        by_rows = solver.whole == "rows" if solver and solver.whole else None
+        fields = cut_alike(self._fields, chunk_bytes, by_rows=by_rows)
+        # cuBLAS sums a long float32 product in one run, which loses more than 1e-6.
+        is_double = (
+            options.precision == "double" or self._on_gpu or bool(solver and solver.is_double)
+        )
+        to_gpu = options.device == "gpu"
+        self.matrix = Matrix(fields, self._samples, is_double=is_double, to_gpu=to_gpu)
+        arrays = [field.array for field in fields]
+        self._derived = Derived(arrays, memory, is_in_segments=self._checkpoint is not None)
 
-def mixed_units_warning(about: Provenance, standardize: bool) -> list[str]:
-    units = {
-        name: str(x.attrs["units"])
-        for name, x in about.grid.templates.items()
-        if "units" in x.attrs
-    }
-    if standardize or len(set(units.values())) < 2:
-        return []
-    text = (
-        f"The variables have different units ({listing(f'{k}: {v}' for k, v in units.items())}), "
-        "so the one with the largest numbers will dominate. Pass standardize=True, or "
-        "feature_weights."
-    )
-    warnings.warn(text, stacklevel=4)
-    return [text]
+    def _make_plan(self) -> None:
+        self._lay_out(self._resources.memory)
+        labels = sum(values.nbytes for values in self._samples if values is not None)
+        problem = self.matrix.problem._replace(
+            source_bytes=self._derived.source_bytes,
+            held_bytes=self._derived.held_bytes + labels,
+            reads_before=len(self._derived.reductions),
+        )
+        if problem.is_counted and problem.shape[0] < max(self._least_samples, 1):
+            require_samples(problem.shape[0], self.options.ddof)
+        self.plan = make_plan(problem, self._resources, self.options, list(SOLVERS.values()))

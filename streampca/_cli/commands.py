@@ -91,7 +91,7 @@ def plan(settings: Settings) -> None:
 
 def info(settings: Settings) -> None:
     loaded = api.load(settings.arguments.model, **_remote(settings))
-    about, is_model = loaded._about, isinstance(loaded, PCAModel)
+    metadata, is_model = loaded._metadata, isinstance(loaded, PCAModel)
     effective = settings.arguments.effective_samples
     if not settings.arguments.json:
         print((loaded._summary(effective) if is_model else loaded._summary()).as_text(most_rows=50))
@@ -99,10 +99,10 @@ def info(settings: Settings) -> None:
     found = {
         "version": 1,
         "kind": "model" if is_model else "statistics",
-        "source": about.source,
+        "source": metadata.source,
         "n_samples": loaded.n_samples if is_model else loaded.count,
-        "n_features": about.grid.size,
-        "options": about.options,
+        "n_features": metadata.grid.size,
+        "options": metadata.options,
     }
     if is_model:
         errors = loaded.north_errors(effective)
@@ -115,8 +115,8 @@ def info(settings: Settings) -> None:
         found |= {array.name: array.values.tolist() for array in per_mode}
         found |= {
             "total_variance": loaded.total_variance,
-            "solver": about.facts["solver"],
-            "warnings": about.facts["warnings"],
+            "solver": metadata.findings["solver"],
+            "warnings": metadata.findings["warnings"],
         }
     print(json.dumps(found, indent=2))
 
@@ -160,7 +160,7 @@ def merge(settings: Settings) -> None:
 def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
     arguments = settings.arguments
     model: Any = _load_model(settings)
-    design, fitted = model._about.design, list(model._about.grid.templates)
+    design, fitted = model._metadata.design, list(model._metadata.grid.templates)
     model = model.truncate(arguments.modes) if arguments.modes else model
     model = model.varimax(arguments.varimax) if arguments.varimax else model
     data = inputs.open_input(settings, (design.groupby, design.detrend), fitted)

@@ -54,7 +54,7 @@ def write_page(
         version=VERSION,
         summary=summary,
         rotated=rotated and rotated._summary(),
-        options={key: value for key, value in model._about.options.items() if value is not None},
+        options={key: value for key, value in model._metadata.options.items() if value is not None},
         scree=_png(model.plot_scree(arguments.effective_samples)),
         modes=_png((rotated or model).plot_modes(k)),
         scores=None if scores is None else _png(model.plot_scores(scores, k)),

@@ -6,20 +6,20 @@ from typing import NamedTuple
 import xarray as xr
 
 from streampca._errors import listing
+from streampca._labels.metadata import Metadata
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
-from streampca._store.provenance import Provenance
 
 
 class Summary(NamedTuple):
     title: str
-    facts: dict[str, str]
+    details: dict[str, str]
     table: list[list[str]]  # The first row is the header.
     warnings: list[str]
 
     def as_text(self, most_rows: int = 10) -> str:
-        width = max(map(len, self.facts)) + 2
-        lines = [self.title, *(f"  {name:{width}}{value}" for name, value in self.facts.items())]
+        width = max(map(len, self.details)) + 2
+        lines = [self.title, *(f"  {name:{width}}{value}" for name, value in self.details.items())]
         rows = self.table[: most_rows + 1]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines += [""] * bool(rows)
@@ -34,32 +34,32 @@ class Summary(NamedTuple):
         def row(cells: list[str], tag: str = "td") -> str:
             return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-        facts = "".join(row([name, value]) for name, value in self.facts.items())
+        details = "".join(row([name, value]) for name, value in self.details.items())
         modes = "".join(
             row(cells, "td" if i else "th") for i, cells in enumerate(self.table[: most_rows + 1])
         )
         warnings = "".join(f"<p>Warning: {escape(warning)}</p>" for warning in self.warnings)
         return (
-            f"<div><b>{escape(self.title)}</b><table>{facts}</table><table>{modes}"
+            f"<div><b>{escape(self.title)}</b><table>{details}</table><table>{modes}"
             f"</table>{warnings}</div>"
         )
 
 
-def of_modes(kind: str, modes: Modes, about: Provenance, errors: xr.DataArray | None) -> Summary:
-    found, options, live = about.facts, about.options, modes.baseline.live
+def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray | None) -> Summary:
+    found, options, seen = metadata.findings, metadata.options, modes.baseline.seen
     title = (
         f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
-        f"{_count(len(live), 'feature')}"
+        f"{_count(len(seen), 'feature')}"
     )
     scaling = ["standardised"] * options["standardize"]
     scaling += [f"weighted by {options['feature_weights']}"] * bool(options["feature_weights"])
     left_out = {
-        "feature{} with no values": int((~live).sum()),
+        "feature{} with no values": int((~seen).sum()),
         "sample{} with no values": found["empty_samples"],
         "sample{} with gaps": found["dropped_samples"],
     }
     constant = int((modes.feature_variance == 0).sum())
-    facts = _layout_facts(about) | {
+    details = _layout_details(metadata) | {
         "scaling": ", ".join(scaling),
         "solver": f"{found['solver']}, {_count(found['reads'], 'read')}"
         if found["reads"]
@@ -84,25 +84,28 @@ def of_modes(kind: str, modes: Modes, about: Provenance, errors: xr.DataArray | 
     if modes.residual is not None:
         columns["residual"] = [f"{value:.1e}" for value in modes.residual]
     table = [list(columns), *map(list, zip(*columns.values()))]
-    return Summary(title, {k: v for k, v in facts.items() if v}, table, found["warnings"])
+    return Summary(title, {k: v for k, v in details.items() if v}, table, found["warnings"])
 
 
-def of_statistics(moments: Moments, about: Provenance, extents: list[str]) -> Summary:
-    count = int(moments.counts.sum())
-    title = f"Statistics: {_count(count, 'sample')} × {_count(len(moments.present), 'feature')}"
-    facts = _layout_facts(about) | {
+def of_statistics(moments: Moments, metadata: Metadata, extents: list[str]) -> Summary:
+    count = moments.counts.n_complete
+    title = (
+        f"Statistics: {_count(count, 'sample')} × {_count(len(moments.counts.present), 'feature')}"
+    )
+    details = _layout_details(metadata) | {
         "parts": listing(extents, 4),
-        "left out": f"{moments.n_rows - count:,} samples with gaps" * (moments.n_rows > count),
+        "left out": f"{moments.counts.n_rows - count:,} samples with gaps"
+        * (moments.counts.n_rows > count),
     }
-    return Summary(title, {k: v for k, v in facts.items() if v}, [], [])
+    return Summary(title, {k: v for k, v in details.items() if v}, [], [])
 
 
-def _layout_facts(about: Provenance) -> dict[str, str]:
-    design = about.design
+def _layout_details(metadata: Metadata) -> dict[str, str]:
+    design = metadata.design
     variables = [
         ("" if name is None else f"{name} ")
         + f"({', '.join(f'{d}: {n}' for d, n in each.sizes.items())})"
-        for name, each in about.grid.templates.items()
+        for name, each in metadata.grid.templates.items()
     ]
     removed = (
         f"the mean of {design.n_groups:,} groups by {design.groupby}"
@@ -110,9 +113,9 @@ def _layout_facts(about: Provenance) -> dict[str, str]:
         else "the mean"
     )
     return {
-        "source": about.source or "",
+        "source": metadata.source or "",
         "features": "; ".join(variables),
-        "samples": ", ".join(map(str, about.grid.sample_dims)),
+        "samples": ", ".join(map(str, metadata.grid.sample_dims)),
         "removed": removed + (f", and a trend along {design.detrend}" if design.detrend else ""),
     }
 

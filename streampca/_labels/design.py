@@ -12,7 +12,7 @@ from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims, Table
 from streampca._labels.times import MICROSECONDS_PER_DAY, calendar_of, microseconds
-from streampca._math.slabs import RowLabels
+from streampca._math.slab import Samples
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Design:
     calendar: str | None = None
 
     @classmethod
-    def of(cls, table: Table, groupby: Any, detrend: str | None) -> "tuple[Design, RowLabels]":
+    def of(cls, table: Table, groupby: Any, detrend: str | None) -> "tuple[Design, Samples]":
         holder, dims = table.holder, table.sample_dims
         name = groups = calendar = None
         if groupby is not None:
@@ -35,13 +35,13 @@ class Design:
         if detrend is not None:
             calendar = calendar_of(_per_sample(detrend, holder, dims, "detrend"))
         design = cls(name, groups, detrend, calendar)
-        return design, design.labels(holder, dims, groupby)
+        return design, design.samples(holder, dims, groupby)
 
     @property
     def n_groups(self) -> int:
         return 1 if self.groups is None else max(len(self.groups), 1)
 
-    def labels(self, holder: Labelled, dims: Dims, groupby: Any = None) -> RowLabels:
+    def samples(self, holder: Labelled, dims: Dims, groupby: Any = None) -> Samples:
         """Return group numbers and times, each with `dims` at full length or length one."""
         group = time = None
         if self.groups is not None:
@@ -61,10 +61,10 @@ class Design:
         elif groupby is not None:
             raise LayoutError("The model was fitted with no groups, so takes no groupby.")
         if self.detrend is not None:
-            time = self._time(_per_sample(self.detrend, holder, dims, "detrend"))
-        return RowLabels(group, time)
+            time = self._time(_per_sample(self.detrend, holder, dims, "detrend"))[..., None]
+        return Samples(group, time)
 
-    def label_coords(self, holder: Labelled, dims: Dims, labels: RowLabels) -> dict[str, Any]:
+    def label_coords(self, holder: Labelled, dims: Dims, samples: Samples) -> dict[str, Any]:
         """Return what scores must carry, beside the sample coordinates, to be inverted."""
         names = [name.partition(".")[0] for name in (self.groupby, self.detrend) if name]
         variables = holder.data_vars if isinstance(holder, xr.Dataset) else {}
@@ -72,8 +72,8 @@ class Design:
             name: holder[name].variable for name in names if name in variables
         }
         if self.groupby and "." not in self.groupby:
-            assert self.groups is not None and labels.group is not None
-            used = xr.Variable(dims, np.asarray(self.groups[labels.group], self.groups.dtype))
+            assert self.groups is not None and samples.group is not None
+            used = xr.Variable(dims, np.asarray(self.groups[samples.group], self.groups.dtype))
             sizes = holder.sizes
             coords[self.groupby] = used.squeeze([d for d in dims if used.sizes[d] != sizes[d]])
         return coords

@@ -1,4 +1,4 @@
-"""Reword what the kernels find wrong, in the user's own labels."""
+"""Reword what the numerics find wrong, in the user's own labels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from streampca._math.faults import GapsFound, InfinityFound, WeightMissing
 
 @contextmanager
 def in_labels(grid: Grid, features: Ints | None = None) -> Iterator[None]:
-    """`features` holds the grid's number for each column that the kernels see."""
+    """`features` holds the grid's number for each column of the matrix."""
     numbers = np.arange(grid.size) if features is None else features
     try:
         yield
@@ -32,7 +32,8 @@ def in_labels(grid: Grid, features: Ints | None = None) -> Iterator[None]:
         ) from None
 
 
-def _gaps_text(gaps: GapsFound, grid: Grid, numbers: Ints) -> str:
+def _gaps_text(found: GapsFound, grid: Grid, numbers: Ints) -> str:
+    gaps = found.counts
     gappy = np.flatnonzero((gaps.present > 0) & (gaps.present < gaps.n_rows))
     first = gappy[numbers[gappy].argmin()]
     seen = (
@@ -40,7 +41,7 @@ def _gaps_text(gaps: GapsFound, grid: Grid, numbers: Ints) -> str:
         "samples"
     )
     fill = 'missing="fill_mean" to fill them with the mean'
-    if not gaps.is_final:
+    if not found.is_final:
         return (
             f"The data has gaps; one is {seen} in the part that showed it. Fill the gaps, or pass "
             f'missing="drop_samples" to fit the complete samples, or {fill}.'

@@ -21,10 +21,10 @@ def template(
     shape: tuple[int, ...], dims: Dims, coords: Any, attrs: Mapping[Any, Any]
 ) -> xr.DataArray:
     """Return an array that has labels and takes no memory."""
-    return xr.DataArray(np.broadcast_to(0.0, shape), coords, dims, attrs=lasting(attrs))
+    return xr.DataArray(np.broadcast_to(0.0, shape), coords, dims, attrs=without_stale(attrs))
 
 
-def lasting(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
+def without_stale(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in attrs.items() if key not in _STALE}
 
 

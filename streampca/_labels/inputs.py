@@ -12,7 +12,7 @@ import xarray as xr
 from array_api_compat import is_cupy_array
 
 from streampca._errors import LayoutError, listing
-from streampca._math.arrays import Block, to_host
+from streampca._math.arrays import Array
 from streampca._math.digest import digest
 from streampca._matrix.source import ArraySource, Box, Source, as_dask
 from streampca._run.scheduler import current_client
@@ -26,10 +26,11 @@ class VariableSource(Source):
     def __init__(self, variable: xr.Variable) -> None:
         stored = variable.encoding.get("preferred_chunks", {})
         super().__init__(variable.shape, variable.dtype, [stored.get(d, 1) for d in variable.dims])
-        self.variable = variable.to_base_variable()
+        # xarray has no public way to a lazy array that does not load it.
+        self.array, self._dims = variable.to_base_variable()._data, variable.dims
 
-    def read(self, box: Box) -> Block:
-        return self.variable[box].data
+    def read(self, box: Box) -> Array:
+        return xr.Variable(self._dims, self.array)[box].data
 
 
 def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
@@ -60,8 +61,9 @@ def _as_array(data: Any) -> tuple[Any, bool]:
     if hasattr(data, "chunks") and hasattr(data, "dtype"):  # zarr or HDF5
         require_numbers(np.dtype(data.dtype), "The data")
         unit = getattr(data, "shards", None) or data.chunks
-        is_zarr = hasattr(data, "store_path")
-        token = digest(str(data.store_path), data.shape) if is_zarr else uuid.uuid4().hex
+        where = getattr(data, "store_path", None) or getattr(data, "name", None) or uuid.uuid4()
+        file = getattr(getattr(data, "file", None), "filename", "")
+        token = digest(f"{file}{where}", data.shape)
         return as_dask(ArraySource(data, unit), token), True
     if isinstance(data, np.ndarray) and not isinstance(data, np.matrix):
         return data, False
@@ -128,9 +130,3 @@ def as_chunked(field: xr.DataArray) -> da.Array:
         return da.from_array(field.data, source.chunks(), name=False)  # Each chunk travels once.
     corner = source.read((slice(0, 0),) * field.ndim) if "source" not in field.encoding else None
     return as_dask(source, uuid.uuid4().hex, meta=corner if is_cupy_array(corner) else None)
-
-
-def content_token(array: da.Array) -> str:
-    """Hash an array's values, for data whose name says nothing of them."""
-    blocks = (block.compute(scheduler="sync") for block in array.blocks.ravel())
-    return digest([digest(to_host(block)) for block in blocks])

@@ -10,7 +10,8 @@ import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
-from streampca._matrix.matrix import Part
+from streampca._matrix.fields import Field
+from streampca._matrix.graph import with_zarr_readers
 from streampca._options import FitOptions
 
 Dims = tuple[Hashable, ...]
@@ -32,10 +33,10 @@ class Table:
     def feature_dims(self, name: Hashable) -> Dims:
         return tuple(dim for dim in self.fields[name].dims if dim not in self.sample_dims)
 
-    def parts(self) -> list[Part]:
+    def chunked(self) -> list[Field]:
         return [
-            Part(
-                as_chunked(field),
+            Field(
+                with_zarr_readers(as_chunked(field)),
                 field.get_axis_num(self.sample_dims),
                 field.get_axis_num(self.feature_dims(name)),
             )

@@ -3,6 +3,7 @@
 import configparser
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,11 @@ class Bucket(Location):
         with self.failing_to("list"):
             found = self._store.list(prefix or None, chunk_size=1000).collect()
         return {item["path"][len(prefix) + bool(prefix) :]: _stamp(item) for item in found}
+
+    def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
+        with suppress(StorageError):  # Reading a bucket and listing it are separate rights.
+            return self.listing(prefix) or {prefix: self.stamp(prefix) or Stamp()}
+        return None
 
     def entries(self, prefix: str = "") -> list[str]:
         with self.failing_to("list"):

@@ -1,15 +1,18 @@
 """Find the `Location` of a path, a URL or a zarr store."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from fsspec.asyn import get_loop, sync
+from fsspec.implementations.local import LocalFileSystem
 from zarr.abc.store import Store
 from zarr.buffer import default_buffer_prototype
-from zarr.storage import FsspecStore, LocalStore, ObjectStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipStore
 
-from streampca._errors import MissingExtraError, PlanError
+from streampca._errors import MissingExtraError, PlanError, StorageError
 from streampca._locations.bucket import SCHEMES, Bucket
 from streampca._locations.location import Folder, Location, Stamp
 from streampca._locations.secrets import without_secrets
@@ -23,8 +26,8 @@ def is_url(path: Any) -> bool:
 
 
 def locate(store: StoreLike, options: StorageOptions = None) -> Location:
-    if isinstance(store, LocalStore) and type(store) is LocalStore:
-        return Folder(store.root)
+    if folder := plain_folder(store):
+        return folder
     if isinstance(store, ObjectStore) and hasattr(store.store, "config"):
         return Bucket.around(store.store)
     if isinstance(store, Store):
@@ -49,6 +52,30 @@ def locate(store: StoreLike, options: StorageOptions = None) -> Location:
             raise MissingExtraError(without_secrets(text, options)) from None
 
     return OtherStore(open_store(False), url, options, open_store)
+
+
+def plain_folder(store: Any) -> Folder | None:
+    """Return the folder of a store that does nothing but hold its files."""
+    if type(store) is FsspecStore and type(getattr(store.fs, "sync_fs", None)) is LocalFileSystem:
+        return Folder(store.path)
+    return Folder(store.root) if type(store) is LocalStore else None
+
+
+def locate_input(store: Store) -> Location | None:
+    """Return where the keys of a store really lie, or None if it could be anywhere."""
+    # A LocalStore's text is its URL, and a wrapper only adds a word such as "logging-".
+    if local := re.fullmatch(r"(?:\w+-)*file://(.+)", str(store)):
+        return Folder(local[1])
+    if isinstance(store, ZipStore):
+        return Folder(store.path)
+    if isinstance(store, FsspecStore):
+        files = getattr(store.fs, "sync_fs", store.fs)
+        if isinstance(files, LocalFileSystem):
+            return Folder(store.path)
+        url = files.unstrip_protocol(store.path).replace("gcs://", "gs://")
+        is_final = url.partition(":")[0] in (*SCHEMES, "http", "https", "memory")
+        return OtherStore(store, url.replace("memory:///", "memory://")) if is_final else None
+    return locate(store) if isinstance(store, ObjectStore | MemoryStore) else None
 
 
 def open_zip(path: str) -> Store:
@@ -83,6 +110,18 @@ class OtherStore(Location):
         folder = prefix + "/" * bool(prefix)
         keys = self._call("list", _collect, self._store.list_prefix(folder))
         return {key.lstrip("/").removeprefix(folder): Stamp() for key in keys}
+
+    def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
+        """zarr's interface has none, but a bucket behind fsspec does."""
+        store = self._store
+        if isinstance(store, FsspecStore) and self.name.startswith(SCHEMES):
+            with suppress(StorageError), self.failing_to("list"):
+                # An asynchronous file system belongs to zarr's event loop, so make another.
+                files = type(store.fs)(**store.fs.storage_options | {"asynchronous": False})
+                found = files.find(f"{store.path}/{prefix}".rstrip("/"), detail=True)
+                tags = {key: info.get("ETag") or info["etag"] for key, info in found.items()}
+                return {key: Stamp(found[key]["size"], tag) for key, tag in tags.items()}
+        return None
 
     def entries(self, prefix: str = "") -> list[str]:
         return sorted(set(self._call("list", _collect, self._store.list_dir(prefix))) - {""})

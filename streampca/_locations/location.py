@@ -66,6 +66,10 @@ class Location(ABC):
     @abstractmethod
     def zarr_store(self, *, read_only: bool) -> Store: ...
 
+    def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
+        """Return a listing that changes when any key is rewritten, or None if there is none."""
+        return self.listing(prefix)
+
     def check_writable(self) -> None:
         probe = f"{uuid.uuid4().hex}{TEMPORARY}"
         self.put(probe, b"0")
@@ -73,6 +77,17 @@ class Location(ABC):
 
     def failing_to(self, verb: str) -> AbstractContextManager[None]:
         return failing_to(verb, self.name, self.advice, self.options)
+
+
+class Input(NamedTuple):
+    """A file, or a zarr array, that a job reads."""
+
+    location: Location
+    path: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.location.name}/{self.path}".rstrip("/")
 
 
 class Folder(Location):
@@ -118,6 +133,9 @@ class Folder(Location):
             if (self.path / prefix).is_dir():
                 walk(str(self.path / prefix), "")
         return found
+
+    def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
+        return {"": file_stamp(self.path.stat())} if self.path.is_file() else self.listing(prefix)
 
     def entries(self, prefix: str = "") -> list[str]:
         with self.failing_to("list"):

@@ -1,5 +1,7 @@
 """The few array operations that differ between NumPy, CuPy and sparse blocks."""
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -7,45 +9,45 @@ import scipy.sparse
 from array_api_compat import array_namespace, is_cupy_array
 from numpy.typing import NDArray
 
-from streampca._math.buffers import empty_slab
-
-Block = Any  # An array of any array-API library, wherever it lives.
+Array = Any  # An array of any array-API library, wherever it lives.
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 EPSILON = float(np.finfo(np.float64).eps)
 _RUN = 256  # Terms summed in the block's own precision before float64 takes over.
+_CACHED_VALUES = 1 << 16
 
 
-def namespace(block: Block) -> Any:
+def namespace(block: Array) -> Any:
     is_host = isinstance(block, np.ndarray) or scipy.sparse.issparse(block)
     return np if is_host else array_namespace(block)
 
 
-def to_host(block: Block) -> NDArray[Any]:
+def to_host(block: Array) -> NDArray[Any]:
     """Return a result as a NumPy array. Nothing else leaves the device."""
     if isinstance(block, np.ndarray):
         return block
     return block.get() if is_cupy_array(block) else np.from_dlpack(block)
 
 
-def like(host: NDArray[Any], block: Block) -> Block:
+def like(host: NDArray[Any], block: Array) -> Array:
     """Return a host array on the block's device and in its precision."""
     return namespace(block).asarray(host, dtype=block.dtype)
 
 
-def dense(block: Block) -> Block:
+def dense(block: Array) -> Array:
     return block.toarray() if scipy.sparse.issparse(block) else block
 
 
-def as_float(block: Block, precision: str) -> Block:
+def as_float(block: Array, precision: str) -> Array:
     """Return the block in "float32" or "float64", without a copy if it already is."""
     xp = namespace(block)
     return xp.astype(block, getattr(xp, precision), copy=False)
 
 
-def take(block: Block, index: NDArray[Any], axis: int) -> Block:
+def take(block: Array, index: NDArray[Any], axis: int) -> Array:
     """Select along an axis by host positions, or by a host mask."""
     if index.dtype == bool:
         if index.all():
@@ -55,7 +57,7 @@ def take(block: Block, index: NDArray[Any], axis: int) -> Block:
     return xp.take(block, xp.asarray(index), axis=axis)
 
 
-def column_sums(block: Block) -> Block:
+def column_sums(block: Array) -> Array:
     """Sum each column to float64, at the speed of BLAS."""
     xp = namespace(block)
     n_rows, n_columns = block.shape
@@ -70,7 +72,7 @@ def column_sums(block: Block) -> Block:
     return total
 
 
-def column_squares(block: Block) -> Block:
+def column_squares(block: Array) -> Array:
     """Sum the squares of each column to float64."""
     n_rows, n_columns = block.shape
     if n_rows % _RUN or not (isinstance(block, np.ndarray) and block.flags.c_contiguous):
@@ -79,25 +81,59 @@ def column_squares(block: Block) -> Block:
     return np.einsum("rij,rij->rj", runs, runs).sum(axis=0, dtype=np.float64, keepdims=True)
 
 
-def minus_row(block: Block, row: Block, *, in_place: bool = False) -> Block:
-    """Subtract a (1, n) row from every row of a block."""
+def minus_row(block: Array, row: Array, empty: Allocator | None) -> Array:
+    """Subtract a (1, n) row from every row: into memory from `empty`, or else in place."""
     xp = namespace(block)
     shape = block.shape
     # NumPy pays a fixed price for each row, so short rows are laid end to end.
     fold = int(np.gcd(shape[0], 1 << (2048 // shape[1]).bit_length()))
     if fold > 1 and xp is np and block.flags.c_contiguous:
         block, row = block.reshape(-1, fold * shape[1]), np.tile(row, fold)
-    if in_place:
+    if empty is None:
         block -= row
     elif xp is np and block.flags.c_contiguous:
-        block = np.subtract(block, row, out=empty_slab(block.shape, np.result_type(block, row)))
+        block = np.subtract(block, row, out=empty(block.shape, np.result_type(block, row)))
     else:
         block = block - row
     return xp.reshape(block, shape)
 
 
-def triangular_factor(block: Block) -> Block:
+def triangular_factor(block: Array) -> Array:
     """Return R of the QR decomposition."""
     if isinstance(block, np.ndarray) or is_cupy_array(block):
         return np.linalg.qr(block, mode="r")  # The standard has no way to skip Q.
     return namespace(block).linalg.qr(block)[1]
+
+
+def empty_like(block: Array, empty: Allocator) -> Array:
+    xp = namespace(block)
+    return empty(block.shape, block.dtype) if xp is np else xp.empty_like(block)
+
+
+def divide(numerator: Any, denominator: Any) -> Floats:
+    """Divide, with zero where the denominator is zero."""
+    return numerator / np.where(denominator == 0, np.inf, denominator)
+
+
+def widen(values: NDArray[Any], kept: Mask) -> NDArray[Any]:
+    """Spread the last axis over all features, with zeros on those that are not kept."""
+    if kept.all():
+        return values
+    wide = np.zeros((*values.shape[:-1], len(kept)), values.dtype)
+    wide[..., kept] = values
+    return wide
+
+
+def spans(size: int, longest: int) -> list[slice]:
+    """Split a range evenly, at multiples of 64 where they are short next to a span."""
+    count = -(-size // longest)
+    unit = 64 if longest >= 1024 else 1
+    edges = [size * i // count // unit * unit for i in range(count)]
+    return [slice(start, stop) for start, stop in pairwise([*edges, size])]
+
+
+def cached_rows(values: Array, fewest: int = 1) -> list[slice]:
+    """Split rows so that temporaries stay in the CPU's cache. A GPU takes them all at once."""
+    n_rows, n_columns = values.shape
+    rows = max(_CACHED_VALUES // max(n_columns, 1), fewest)
+    return spans(n_rows, rows if isinstance(values, np.ndarray) else max(n_rows, 1))

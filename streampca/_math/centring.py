@@ -1,4 +1,4 @@
-"""Find what a slab lacks, and remove its own means and trend before any product is taken."""
+"""Find what a slab lacks, and remove its own baseline before any product is taken."""
 
 from typing import NamedTuple
 
@@ -6,179 +6,162 @@ import numpy as np
 import scipy.sparse
 
 from streampca._math.arrays import (
-    Block,
+    Array,
     Floats,
     Ints,
-    Mask,
     as_float,
+    cached_rows,
     column_sums,
+    divide,
+    empty_like,
     like,
     minus_row,
     namespace,
     take,
     to_host,
 )
-from streampca._math.buffers import empty_slab
+from streampca._math.counts import Counts
 from streampca._math.faults import InfinityFound
-from streampca._math.slabs import RowLabels, Slab, cache_pieces
+from streampca._math.regression import Means, Regression
+from streampca._math.slab import Slab
 
-# Deviations outside this range overflow or underflow when float32 squares and sums them.
-_FLOAT32_RANGE = (1e-15, 1e12)
-FLOAT64_LARGEST = 1e140
+LARGEST_VALUE = 1e140  # float64 can square and sum values up to this.
 _FEW_GROUPS = 40  # With more, their indicators are quicker to multiply as a sparse matrix.
 
 
-class Trend(NamedTuple):
-    """A slab's times, and the slope of each feature against them."""
-
-    origin: Floats  # (g,) the time of each group's first row
-    offset: Floats  # (g,) its mean time, less that
-    squares: float  # Scatter of time about its group means.
-    slope: Floats  # (n,)
-
-
 class Centred(NamedTuple):
-    """The least-squares fit of group means and one slope to a complete slab."""
+    """A slab's complete samples, over the features that it has seen."""
 
-    residuals: Block  # (rows, n). A new array, which the caller may modify.
-    groups: Ints  # (g,) the groups that occur
-    counts: Ints  # (g,)
-    origin: Floats  # (g, n) each group's first row
-    offset: Floats  # (g, n) its mean, less that: a free gauge of the data's scale
-    trend: Trend | None = None
+    counts: Counts
+    per_row: Ints  # (rows,) values in each sample of the slab, or (1,) if all have as many
+    regression: Regression
+    residuals: Array  # Times √weight. A new array, which the caller may modify.
 
 
-class Coverage(NamedTuple):
-    """Which values of a slab are there."""
-
-    present: Ints  # (n,) samples with a value
-    n_rows: int  # samples with any value
-    per_row: Ints  # (rows,) values in each sample, or (1,) if all have as many
-
-    @classmethod
-    def whole(cls, n_rows: int, n_columns: int) -> "Coverage":
-        return cls(np.full(n_columns, n_rows), n_rows, np.array([n_columns]))
-
-    @property
-    def seen(self) -> Mask:
-        return self.present > 0
-
-    @property
-    def has_gaps(self) -> bool:
-        return bool((self.present[self.seen] < self.n_rows).any())
-
-
-def centre_complete(slab: Slab) -> tuple[Coverage, Centred | None]:
-    """Centre the samples of a slab that have every feature the slab has seen.
-
-    NaN and infinity show in the means, so a clean slab is never scanned for them.
-    """
+def centre(slab: Slab) -> Centred:
+    """NaN and infinity show in the means, so a clean slab is never scanned for them."""
     values = slab.values()
     xp = namespace(values)
     n_rows, n_columns = values.shape
     if not bool(xp.any(xp.isnan(values[0, :]))):
-        centred = centre(values, slab.labels)
-        if _is_in_range(centred):
-            return Coverage.whole(n_rows, n_columns), centred
-        del centred  # The next try reuses its memory.
+        regression, residuals = _regress(values, slab)
+        if _is_finite(regression):
+            full = Counts.full(n_rows, n_columns)
+            return Centred(full, np.array([n_columns]), regression, residuals)
+        del residuals  # The next try reuses its memory.
 
-    coverage = _cover(values)
-    if coverage.has_gaps:
+    counts, per_row = _count(values)
+    if counts.has_gaps:
         refuse_infinity(values, slab.columns.start)
-    complete = np.broadcast_to(coverage.per_row == coverage.seen.sum(), n_rows)
-    if coverage.n_rows == 0 or not complete.any():
-        return coverage, None
-    part = take(take(values, complete, axis=0), coverage.seen, axis=1)
-    centred = centre(part, slab.labels.take(complete))
-    if not _is_in_range(centred):
-        del centred
+    complete = np.broadcast_to((per_row == counts.seen.sum()) & (per_row > 0), n_rows)
+    part = take(take(values, complete, axis=0), counts.seen, axis=1)
+    if not counts.n_complete:
+        empty = Regression.empty(slab.samples.n_covariates, part.shape[1])
+        return Centred(counts, per_row, empty, part)
+    slab = slab._replace(samples=slab.samples.take(complete))
+    regression, residuals = _regress(part, slab)
+    if not _is_finite(regression):
+        del residuals
         refuse_infinity(values, slab.columns.start)
-        centred = centre(as_float(part, "float64"), slab.labels.take(complete))
-    return coverage, centred
+        regression, residuals = _regress(as_float(part, "float64"), slab)
+    return Centred(counts, per_row, regression, residuals)
 
 
-def centre(values: Block, labels: RowLabels) -> Centred:
-    """Fit and remove the baseline of a slab that has no gaps.
+def mean_only(n_rows: int, origin: Floats, offset: Floats) -> Regression:
+    """Return the regression of like samples, whose mean is the (1, n) origin plus offset."""
+    means = Means(np.full((1, 1), float(n_rows)), origin, offset, *np.zeros((2, 0, 1, 1)))
+    return Regression(np.array([0]), means, np.zeros((0, 0, 1)), np.zeros((0, origin.shape[1])))
+
+
+def _regress(values: Array, slab: Slab) -> tuple[Regression, Array]:
+    """Fit and remove the baseline of values that have no gaps.
 
     A row of the data is subtracted first. That is exact for nearby numbers, so a large
     offset costs no digits, and a constant feature becomes exactly zero.
     """
-    if labels.group is not None or labels.time is not None:
-        return _centre_by_regression(values, labels)
-    n_rows = values.shape[0]
-    first = values[:1, :]
-    residuals = minus_row(values, first)
+    if not slab.samples.are_alike:
+        return _regress_on_design(values, slab)
+    n_rows, first = values.shape[0], values[:1, :]
+    residuals = minus_row(values, first, slab.empty)
     offset = column_sums(residuals) / n_rows
+    residuals = minus_row(residuals, namespace(values).astype(offset, values.dtype), None)
+    return mean_only(n_rows, to_host(first).astype(float), to_host(offset)), residuals
+
+
+def _regress_on_design(values: Array, slab: Slab) -> tuple[Regression, Array]:
+    n_rows, (group, covariates, weight) = values.shape[0], slab.samples
+    groups, firsts, member, _ = np.unique_all(np.zeros(n_rows, int) if group is None else group)
+    covariates = np.zeros((0, n_rows)) if covariates is None else covariates.T
+    sizes = np.bincount(member, weight).astype(float)
+    weights = np.ones(n_rows) if weight is None else weight
+
+    # The design is the groups' indicators, then an orthonormal basis of the covariates about
+    # their group means. So each coefficient is one dot product.
+    origins = covariates[:, firsts]
+    covariates = covariates - origins[:, member]
+    offsets = np.reshape(
+        [np.bincount(member, weights * c) / sizes for c in covariates], origins.shape
+    )
+    covariates -= offsets[:, member]
+    basis = _orthonormal(covariates, weights)
+    design = _design(member, basis, values)
+    weighted = design if weight is None else design * like(weight, values)
+
+    first, residuals = take(values, firsts, axis=0), empty_like(values, slab.empty)
+    products, parts = 0, cached_rows(values, fewest=4 * len(groups))
+    for rows in parts:
+        shifted = values[rows, :] - take(first, member[rows], axis=0)
+        residuals[rows, :], products = shifted, products + weighted[:, rows] @ shifted
+    coefficients = products / like(np.append(sizes, np.ones(len(basis)))[:, None], values)
+    for rows in parts:
+        residuals[rows, :] -= design[:, rows].T @ coefficients
+    if weight is not None:
+        residuals *= like(np.sqrt(weight)[:, None], values)
+
+    offset, cross = np.split(to_host(coefficients).astype(float), [len(groups)])
+    origin = to_host(first).astype(float)
+    means = Means(sizes[:, None], origin, offset, origins[..., None], offsets[..., None])
+    in_basis = (covariates * weights) @ basis.T
+    return Regression.of(groups, means, in_basis[..., None], cross)[0], residuals
+
+
+def _orthonormal(covariates: Floats, weights: Floats) -> Floats:
+    """Return a basis of the rows. In a short slab, some may be constant or collinear."""
+    root = np.sqrt(weights)
+    rows = divide(covariates * root, np.linalg.norm(covariates * root, axis=1, keepdims=True))
+    _, singular, basis = np.linalg.svd(rows, full_matrices=False)
+    return basis[singular > 1e-9] / root
+
+
+def _design(member: Ints, basis: Floats, values: Array) -> Array:
+    n_groups, n_rows = int(member.max()) + 1, len(member)
+    if n_groups > _FEW_GROUPS and isinstance(values, np.ndarray):
+        indicators = scipy.sparse.csc_array((np.ones(n_rows), member, np.arange(n_rows + 1)))
+        return scipy.sparse.vstack([indicators, scipy.sparse.csc_array(basis)], "csc", values.dtype)
+    return like(np.vstack([np.arange(n_groups)[:, None] == member, basis]), values)
+
+
+def refuse_infinity(values: Array, first_feature: int) -> None:
     xp = namespace(values)
-    residuals = minus_row(residuals, xp.astype(offset, values.dtype), in_place=True)
-    origin = to_host(first).astype(np.float64)
-    return Centred(residuals, np.array([0]), np.array([n_rows]), origin, to_host(offset))
-
-
-def _centre_by_regression(values: Block, labels: RowLabels) -> Centred:
-    n_rows = values.shape[0]
-    group = np.zeros(n_rows, np.int64) if labels.group is None else labels.group
-    groups, firsts, member, count = np.unique_all(group)
-    # Indicators, then time about its group means. The columns are orthogonal, so each
-    # coefficient is one dot product.
-    n_groups = len(groups)
-    design = np.zeros((n_groups + (labels.time is not None), n_rows))
-    design[member, np.arange(n_rows)] = 1
-    norms = count.astype(float)
-    if labels.time is not None:
-        time = labels.time - labels.time[firsts][member]
-        time_offset = np.bincount(member, time) / count
-        time -= time_offset[member]
-        time_squares = float(time @ time)
-        design[-1] = time / (np.sqrt(time_squares) or 1)
-        norms = np.append(norms, 1)
-
-    xp = namespace(values)
-    first, regressors = take(values, firsts, axis=0), like(design, values)
-    if n_groups > _FEW_GROUPS and xp is np:
-        regressors = scipy.sparse.csc_array(regressors)
-    residuals = empty_slab(values.shape, values.dtype) if xp is np else xp.empty_like(values)
-    products = 0
-    pieces = cache_pieces(values, shortest=4 * n_groups)
-    for rows in pieces:
-        piece = values[rows, :] - take(first, member[rows], axis=0)
-        residuals[rows, :], products = piece, products + regressors[:, rows] @ piece
-    coefficients = products / like(norms[:, None], values)
-    for rows in pieces:
-        residuals[rows, :] -= regressors[:, rows].T @ coefficients
-
-    fitted = to_host(coefficients).astype(np.float64)
-    trend = None
-    if labels.time is not None:
-        slope = fitted[-1] / (np.sqrt(time_squares) or 1)
-        trend = Trend(labels.time[firsts], time_offset, time_squares, slope)
-    origin = to_host(first).astype(np.float64)
-    return Centred(residuals, groups, count, origin, fitted[:n_groups], trend)
-
-
-def refuse_infinity(values: Block, first_feature: int) -> None:
-    xp = namespace(values)
-    too_large = to_host(xp.any(xp.abs(as_float(values, "float64")) > FLOAT64_LARGEST, axis=0))
+    too_large = to_host(xp.any(xp.abs(as_float(values, "float64")) > LARGEST_VALUE, axis=0))
     if too_large.any():
         raise InfinityFound(first_feature + int(too_large.argmax()))
 
 
-def _is_in_range(centred: Centred) -> bool:
-    """Whether the residuals are finite, and their precision can square them."""
-    size = np.abs(centred.offset)
-    if centred.residuals.dtype == namespace(centred.residuals).float64:
-        return bool(size.max() < FLOAT64_LARGEST and np.abs(centred.origin).max() < FLOAT64_LARGEST)
-    smallest, largest = _FLOAT32_RANGE
-    return bool(size.max() < largest and size.min(where=size > 0, initial=1) > smallest)
+def _is_finite(regression: Regression) -> bool:
+    fitted = (regression.means.origin, regression.means.offset, regression.cross)
+    return all(abs(values).max(initial=0) < LARGEST_VALUE for values in fitted)
 
 
-def _cover(values: Block) -> Coverage:
+def _count(values: Array) -> tuple[Counts, Ints]:
     xp = namespace(values)
     absent = xp.isnan(values)
     n_rows = values.shape[0]
     if bool(xp.all(absent == absent[:1, :])):  # A fixed mask, such as land, needs no counting.
         seen = ~to_host(absent[0, :])
-        return Coverage(seen * n_rows, n_rows * bool(seen.any()), np.array([seen.sum()]))
+        n_rows *= bool(seen.any())
+        return Counts(seen * n_rows, n_rows, n_rows), np.array([seen.sum()])
     present = n_rows - to_host(xp.count_nonzero(absent, axis=0))
     per_row = values.shape[1] - to_host(xp.count_nonzero(absent, axis=1))
-    return Coverage(present, int(np.count_nonzero(per_row)), per_row)
+    n_complete = int(np.count_nonzero(per_row == np.count_nonzero(present)))
+    return Counts(present, int(np.count_nonzero(per_row)), n_complete), per_row

@@ -12,7 +12,7 @@ def digest(*parts: Any) -> str:
 
     def plain(value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
-            return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+            return [value.dtype.str, value.shape, hashlib.sha256(value.ravel().data).hexdigest()]
         return str(value)
 
     return hashlib.sha256(json.dumps(parts, default=plain).encode()).hexdigest()[:32]

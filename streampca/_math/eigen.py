@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from streampca._math.arrays import EPSILON, Floats, Ints, Mask
+from streampca._math.arrays import EPSILON, Floats, Ints
 
 
 class Eigenpairs(NamedTuple):
@@ -14,11 +14,11 @@ class Eigenpairs(NamedTuple):
     values: Floats  # (k,)
     vectors: Floats  # (k, size)
     noise: Floats  # (k,) how much of each value rounding could account for
-    following: tuple[float, ...] = ()  # The next value, if known.
+    next_values: tuple[float, ...] = ()  # The one after the last, if it is known.
 
     def leading(self, k: int) -> "Eigenpairs":
-        following = tuple(self.values[k : k + 1].tolist()) or self.following
-        return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k], following)
+        next_values = tuple(self.values[k : k + 1].tolist()) or self.next_values
+        return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k], next_values)
 
 
 def of_symmetric(matrix: Floats, k: int, rounding: float) -> Eigenpairs:
@@ -37,8 +37,8 @@ def of_symmetric(matrix: Floats, k: int, rounding: float) -> Eigenpairs:
     values, vectors = values[::-1], np.ascontiguousarray(vectors.T[::-1])
     # A product's error is relative to its own two features, so a mode that lives on features
     # of small variance stays accurate. LAPACK's error is relative to the largest eigenvalue.
-    spread = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
-    noise = rounding * (4 + np.sqrt(order) / 4) * spread + 8 * EPSILON * values[0]
+    scale = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
+    noise = rounding * (4 + np.sqrt(order) / 4) * scale + 8 * EPSILON * values[0]
     return Eigenpairs(values, vectors, noise)
 
 
@@ -49,15 +49,6 @@ def of_root(root: Floats, k: int) -> Eigenpairs:
     _, singular, vectors = np.linalg.svd(root, full_matrices=False)
     values = singular[:k] ** 2
     return Eigenpairs(values, vectors[:k], np.full(len(values), (32 * EPSILON) ** 2 * values[0]))
-
-
-def widen(vectors: Floats, active: Mask) -> Floats:
-    """Spread rows over all features, with zeros on those that are not active."""
-    if active.all():
-        return vectors
-    wide = np.zeros((len(vectors), len(active)))
-    wide[:, active] = vectors
-    return wide
 
 
 def orthonormal_rows(rows: Floats) -> Floats:

@@ -1,16 +1,14 @@
-"""What a kernel can find wrong with values. The API rewords these in the user's labels."""
+"""What the numerics can find wrong with values. The API rewords these in the user's labels."""
 
-from streampca._math.arrays import Ints
+from streampca._math.counts import Counts
 
 
 class GapsFound(Exception):
     """Some samples lack features that others have."""
 
-    def __init__(self, present: Ints, n_rows: int, n_complete: int, is_final: bool) -> None:
-        super().__init__(present, n_rows, n_complete, is_final)  # So that it pickles.
-        self.present = present  # Samples with a value, for each feature from the first on.
-        self.n_rows = n_rows  # Samples with any value.
-        self.n_complete = n_complete
+    def __init__(self, counts: Counts, is_final: bool) -> None:
+        super().__init__(counts, is_final)  # So that it pickles.
+        self.counts = counts  # For each feature from the first on.
         self.is_final = is_final  # Whether the counts cover all the data.
 
 

@@ -1,7 +1,7 @@
 """Statistics and products of sparse slabs, without making them dense."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,33 +9,34 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from streampca._math.arrays import Block, Floats, Ints
-from streampca._math.centring import FLOAT64_LARGEST, Centred, Coverage
-from streampca._math.slabs import Slab, spans
+from streampca._math.arrays import Array, Floats, Ints, spans
+from streampca._math.centring import LARGEST_VALUE, mean_only
+from streampca._math.scatter import Scatter
+from streampca._math.slab import Slab
 
 # Above these shares of stored values, dense BLAS is quicker.
-_DENSE_ENOUGH = 0.15
+DENSE_ENOUGH = 0.15
 _DENSE_ENOUGH_FOR_SCIPY = 0.04
 _PAIRS_WORTH_COMPILING = 1e6  # In one slab. Compiling takes a second.
 _CACHED_VALUES = 1 << 18
 
 
-def as_sparse(slab: Slab) -> Block | None:
-    """Return a slab as float64 CSR, or None if the dense kernels should take it."""
+def as_sparse(slab: Slab) -> Array | None:
+    """Return a slab as float64 CSR, or None if it should be made dense."""
     block = slab.stored
-    if not scipy.sparse.issparse(block) or slab.has_labels:
+    if not scipy.sparse.issparse(block) or slab.shift is not None or not slab.samples.are_alike:
         return None
-    if block.nnz > _DENSE_ENOUGH * block.shape[0] * block.shape[1]:
+    if block.nnz > DENSE_ENOUGH * block.shape[0] * block.shape[1]:
         return None
     block = scipy.sparse.csr_array(block, dtype=np.float64)
     if not block.has_canonical_format:
         block = block.copy()  # It shares its indices with the caller's matrix.
         block.sum_duplicates()
     largest = max(block.data.max(initial=0), -block.data.min(initial=0))
-    return block if largest < FLOAT64_LARGEST else None
+    return block if largest < LARGEST_VALUE else None
 
 
-def as_near_zero(slab: Slab) -> Block | None:
+def as_near_zero(slab: Slab) -> Array | None:
     """Like `as_sparse`, if the mean can be subtracted after a product at the cost of one digit.
 
     That holds when a hundredth of every column is zero, as its mean is then within ten
@@ -45,7 +46,7 @@ def as_near_zero(slab: Slab) -> Block | None:
     return None if block is None or _stored(block).max() > 0.99 * block.shape[0] else block
 
 
-def mean_and_squares(block: Block) -> tuple[Floats, Floats]:
+def mean_and_squares(block: Array) -> tuple[Floats, Floats]:
     """Return each column's mean, and its scatter about that."""
     n_rows, n_columns = block.shape
     mean = block.sum(axis=0) / n_rows
@@ -60,44 +61,64 @@ class SparseScatter:
     since the mean's square is then at most the variance. Fuller columns are centred first.
     """
 
-    def __init__(self, n_features: int) -> None:
-        self._upper = np.zeros((n_features, n_features))  # Below the diagonal is scrap.
-        self._means: list[Floats] = []  # √count · mean, not yet subtracted.
-
-    @staticmethod
-    def suits(block: Block) -> bool:
-        is_thin = block.nnz <= _DENSE_ENOUGH_FOR_SCIPY * block.shape[0] * block.shape[1]
-        return is_thin or _is_worth_compiling(block)
-
-    def add(self, block: Block) -> tuple[Coverage, Centred]:
+    def __init__(self, block: Array) -> None:
+        """Find the means only. The products wait until it is known whose sum they go to."""
         n_rows, n_columns = block.shape
         origin, offset = np.zeros(n_columns), block.sum(axis=0) / n_rows
         is_full = _stored(block) * 2 > n_rows
-        self._means.append(np.where(is_full, 0, offset * np.sqrt(n_rows)))
-        if is_full.any():
-            values = block[:, is_full].toarray()
-            residuals = values - values[0]
-            origin[is_full], offset[is_full] = values[0], residuals.mean(axis=0)
+        # √count · mean, not yet subtracted.
+        self._means: list[Floats] = [np.where(is_full, 0, offset * np.sqrt(n_rows))]
+        residuals = block[:, is_full].toarray() if is_full.any() else None
+        if residuals is not None:
+            origin[is_full] = residuals[0]
+            residuals -= origin[is_full]
+            offset[is_full] = residuals.mean(axis=0)
             residuals -= offset[is_full]
             thin = np.where(is_full[block.indices], 0, block.data)
             block = scipy.sparse.csr_array((thin, block.indices, block.indptr), block.shape)
-            cross = block.T @ residuals
-            cross[is_full] = residuals.T @ residuals / 2  # Added twice below.
-            self._upper[:, is_full] += cross
-            self._upper[is_full] += cross.T
-        self._add_products(block)
+        self.regression = mean_only(n_rows, origin[None], offset[None])
+        self._waiting = [(block, is_full, residuals)]
+
+    @classmethod
+    def of(cls, slab: Slab) -> "SparseScatter | None":
+        """Return None if dense BLAS would be quicker."""
+        if (block := as_sparse(slab)) is None:
+            return None
+        is_thin = block.nnz <= _DENSE_ENOUGH_FOR_SCIPY * block.shape[0] * block.shape[1]
+        return cls(block) if is_thin or _is_worth_compiling(block) else None
+
+    def add(self, *others: "SparseScatter") -> "SparseScatter":
+        for other in others:
+            self._waiting += other._waiting
+            self._means += other._means
+        while self._waiting:
+            block, is_full, residuals = self._waiting.pop()
+            if residuals is not None:
+                cross = block.T @ residuals
+                cross[is_full] = residuals.T @ residuals / 2  # Added twice below.
+                self._upper[:, is_full] += cross
+                self._upper[is_full] += cross.T
+            self._add_products(block)
         if len(self._means) >= 256:
             self._subtract_means()
-        centred = Centred(None, np.array([0]), np.array([n_rows]), origin[None], offset[None])
-        return Coverage.whole(n_rows, n_columns), centred
+        return self
 
-    def finish(self) -> Floats:
-        self._subtract_means()
+    def add_rows(self, rows: Floats) -> "SparseScatter":
+        self._upper += rows.T @ rows
+        return self
+
+    def on_host(self) -> Scatter:
+        self.add()._subtract_means()
         for i, row in enumerate(self._upper):
             row[:i] = self._upper[:i, i]
-        return self._upper
+        return Scatter(self._upper)
 
-    def _add_products(self, block: Block) -> None:
+    @cached_property
+    def _upper(self) -> Floats:
+        """Below the diagonal is scrap."""
+        return np.zeros((self.regression.cross.shape[1],) * 2)
+
+    def _add_products(self, block: Array) -> None:
         if not _is_worth_compiling(block):
             pairs = (block.T.tocsr() @ block).tocoo()
             self._upper[pairs.coords] += pairs.data
@@ -123,11 +144,11 @@ class SparseScatter:
             self._upper -= rows.T @ rows
 
 
-def _stored(block: Block) -> Ints:
+def _stored(block: Array) -> Ints:
     return np.bincount(block.indices, minlength=block.shape[1])
 
 
-def _is_worth_compiling(block: Block) -> bool:
+def _is_worth_compiling(block: Array) -> bool:
     return block.nnz**2 > _PAIRS_WORTH_COMPILING * block.shape[0] and bool(find_spec("numba"))
 
 

@@ -1,46 +1,120 @@
-"""The stored arrays that a Dask array starts from.
+"""What can be seen of a Dask array's graph.
 
-`dask.array.from_array`, which xarray and `from_zarr` use, keeps its array in a layer of its
-own. Where a graph is not of that form these functions find nothing, and Dask does the reading.
+Dask and xarray do not promise its form. Only `layers` and `_wrapped` rely on it, and
+`tests/test_identity.py` fails when it changes. What they do not recognise is unknown, and so is
+read through Dask and trusted with nothing.
 """
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import partial
+from typing import Any, NamedTuple
 
 import dask.array as da
+import zarr
+from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task
 
-_ORIGINAL = "original-"
-# Arrays of these names slice their origin and do nothing else.
-_PLAIN = ("open_dataset-", "from-zarr-", "xarray-", "streampca-")
+from streampca._matrix.source import Source
+from streampca._matrix.zarr_reader import ZarrReader
+
+OPERAND = "streampca-operand-"  # Starts the name of our own arrays of objects.
 
 
-def origins(array: da.Array) -> dict[str, Any]:
-    layers = array.dask.layers
-    return {
-        name: layer[name]
-        for name, layer in layers.items()
-        if name.startswith(_ORIGINAL) and name in layer
-    }
+class Layer(NamedTuple):
+    parents: set[str]
+    shape: tuple[float, ...] | None  # None unless it is an array.
+    chunk_bytes: float
+    n_bytes: float
+    holds: list[Any]  # With no parents: what its chunks are read from, or made by, or are.
+    origin: Any = None  # The array that it holds for another layer to cut up.
+    cuts_origin: bool = False  # Whether it cuts up its parent's origin, and does nothing else.
+
+
+def layers(array: da.Array) -> dict[str, Layer]:
+    graph, found = array.dask, {}
+    for name, layer in graph.layers.items():
+        parents, notes = set(graph.dependencies[name]), layer.collection_annotations or {}
+        holds: list[Any] = []
+        if not parents and isinstance(layer, Blockwise):  # Its tasks are made on demand.
+            inlined = [value for value, index in layer.indices if index is None]
+            holds = inlined or [layer.task]
+        elif not parents and not name.startswith(OPERAND):
+            holds = [x.value if isinstance(x, DataNode) else x for x in layer.values()]
+        holds = [x.func if isinstance(x, Task) else x for x in holds]
+        size = getattr(notes.get("dtype"), "itemsize", 0)
+        found[name] = Layer(
+            parents,
+            notes.get("shape"),
+            size * math.prod(notes.get("chunksize", ())),
+            size * math.prod(notes.get("shape", ())),
+            [x.func if isinstance(x, partial) else x for x in holds],
+            layer.get(name) if name.startswith("original-") else None,
+            parents == {f"original-{name}"}
+            and name.startswith(("open_dataset-", "from-zarr-", "xarray-", "streampca-")),
+        )
+    return found
+
+
+def _wrapped(origin: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+    """Return what one of xarray's lazy wrappers or ours holds, and how to wrap another like it."""
+
+    def rewrap(array: Any) -> Any:
+        wrapper = copy(origin)
+        wrapper.array = array
+        return wrapper
+
+    if type(origin).__name__ == "ZarrArrayWrapper":
+        return origin.get_array(), type(origin)
+    is_wrapper = isinstance(origin, Source) or type(origin).__module__.startswith("xarray.")
+    return (origin.array, rewrap) if is_wrapper and hasattr(origin, "array") else None
+
+
+def stored_behind(origin: Any) -> list[Any]:
+    """Return the arrays, and the names of the files, that something reads from."""
+    if inside := _wrapped(origin):
+        return stored_behind(inside[0])
+    if isinstance(origin, Source):
+        return [leaf for each in origin.inputs for leaf in stored_behind(each)]
+    return [origin]
 
 
 def plain_origin(array: da.Array) -> Any:
     """Return the array whose slices are this one's chunks, or None."""
-    if array.name.startswith(_PLAIN) and len(array.dask.layers) == 2:
-        origin = origins(array).get(_ORIGINAL + array.name)
-        if getattr(origin, "shape", None) == array.shape:
-            return origin
+    found = layers(array) if len(array.dask.layers) == 2 else {}
+    if array.name in found and found[array.name].cuts_origin:
+        [origin] = (found[parent].origin for parent in found[array.name].parents)
+        return origin if getattr(origin, "shape", None) == array.shape else None
     return None
 
 
-def with_origins(array: da.Array, replace: Callable[[Any], Any]) -> da.Array:
-    """Return the array reading from `replace(origin)`, which must hold the same values."""
-    replaced = {name: (old, replace(old)) for name, old in origins(array).items()}
-    changed: dict[str, Any] = {
-        name: {name: new} for name, (old, new) in replaced.items() if new is not old
-    }
+def with_zarr_readers(array: da.Array) -> da.Array:
+    """Return the same values, read from any zarr array through a `ZarrReader`."""
+
+    def reading(origin: Any) -> Any:
+        if isinstance(origin, zarr.Array):
+            return ZarrReader(origin)
+        inside = _wrapped(origin)
+        return inside[1](new) if inside and (new := reading(inside[0])) is not None else None
+
+    readers = {name: reading(layer.origin) for name, layer in layers(array).items()}
+    changed = {name: {name: new} for name, new in readers.items() if new is not None}
+    return with_layers(array, changed)
+
+
+def with_layers(array: da.Array, changed: Mapping[str, Any]) -> da.Array:
+    """Return an array with some layers replaced by others of the same values and no parents."""
     if not changed:
         return array
-    graph = array.dask
-    graph = HighLevelGraph({**graph.layers, **changed}, graph.dependencies)
+    parents = {**array.dask.dependencies, **{name: set() for name in changed}}
+    graph = HighLevelGraph({**array.dask.layers, **changed}, parents)
     return da.Array(graph, array.name, array.chunks, meta=da.utils.meta_from_array(array))
+
+
+def optimized_graph(arrays: Sequence[da.Array], keys: list[Any] | None = None) -> dict[Any, Any]:
+    """Return one graph that computes some keys, or else every chunk, of the arrays."""
+    graph = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
+    keys = keys or [array.__dask_keys__() for array in arrays]
+    return dict(arrays[0].__dask_optimize__(graph, keys))

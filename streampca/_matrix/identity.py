@@ -1,97 +1,124 @@
-"""Find the stores behind a Dask array: to read them with care, and to know when they change."""
+"""What some Dask arrays read: so that it is never overwritten, and a change to it is noticed."""
 
-import gc
-import io
-import pickle
-from collections.abc import Iterable
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import dask.array as da
+import numpy as np
+import scipy.sparse
 import zarr
+from array_api_compat import is_cupy_array
+from dask.task_spec import Task, TaskRef
 
-from streampca._locations.locate import locate
-from streampca._locations.location import Folder, file_stamp
+from streampca._locations.locate import locate_input
+from streampca._locations.location import Folder, Input
+from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
-from streampca._matrix.graph import origins, with_origins
-from streampca._matrix.source import Source
-from streampca._matrix.zarr_reader import CheckedArray
+from streampca._matrix.graph import layers, optimized_graph, stored_behind
+from streampca._matrix.zarr_reader import ZarrReader
+from streampca._run import scheduler
+
+_FILLERS = ("dask.array.wrap", "dask.array.chunk", "dask.array.creation")  # zeros, arange, ...
 
 
-def _inside(origin: Any, kinds: type | tuple[type, ...]) -> list[Any]:
-    """Search through xarray's lazy wrappers, and ours, without relying on their attributes."""
-    found, queue, seen = [], [origin], set()
-    while queue:
-        item = queue.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, kinds):
-            found.append(item)
-        is_wrapper = type(item).__module__.startswith(("xarray.", "streampca."))
-        if (is_wrapper or type(item) in (dict, list, tuple)) and not isinstance(item, CheckedArray):
-            queue += gc.get_referents(item)
-    return found
+class Identity:
+    """Functions in a graph are taken to depend on their arguments alone, as Dask takes them."""
 
-
-def guarded(array: da.Array) -> da.Array:
-    """Return the same array, reading every zarr array behind it through a `CheckedArray`."""
-    return with_origins(array, _with_checked_arrays)
-
-
-def _with_checked_arrays(origin: Any) -> Any:
-    """Copy the wrappers in memory, swapping the arrays. xarray cuts `copy.deepcopy` short."""
-    swaps = {id(each): CheckedArray(each) for each in _inside(origin, zarr.Array)}
-    if not swaps:
-        return origin
-
-    class Packer(cloudpickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
-            return id(item) if id(item) in swaps else None
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> CheckedArray:
-            return swaps[key]
-
-    buffer = io.BytesIO()
-    Packer(buffer).dump(origin)
-    return Unpacker(io.BytesIO(buffer.getvalue())).load()
-
-
-class Inputs:
-    """The zarr arrays and files that some guarded Dask arrays read."""
-
-    def __init__(self, arrays: Iterable[da.Array], source: str | None = None) -> None:
-        behind = [origin for array in arrays for origin in origins(array).values()]
-        self._arrays = {each.where: each for each in _inside(behind, CheckedArray)}
-        files = {file for each in _inside(behind, Source) for file in each.files}
-        # xarray holds the name of a netCDF file among the arguments that reopen it.
-        paths = map(Path, _inside(behind, str))
-        files |= {str(path) for path in paths if path.is_absolute() and path.is_file()}
-        self._files = sorted(files | ({source} if source else set()))
-
-    @property
-    def names(self) -> list[str]:
-        stores = [
-            f"{locate(each.store).name}/{each.path}".rstrip("/") for each in self._arrays.values()
-        ]
-        return [*stores, *(name if "://" in name else Folder(name).name for name in self._files)]
+    def __init__(self, arrays: Sequence[da.Array]) -> None:
+        self.inputs: dict[str, Input] = {}
+        self.zarr_arrays: dict[str, Any] = {}
+        self.is_known = True  # Whether `inputs` is all that is read.
+        self._in_memory: list[Array] = []
+        self._has_stamps = True
+        for array in arrays:
+            found = [
+                self._add(each, layer.shape, array.ndim)
+                for layer in layers(array).values()
+                for held in layer.holds
+                for each in stored_behind(held)
+            ]
+            # With no values to start from, some function must be loading them.
+            self.is_known &= any(found) or len(array.dask.layers) == 1
 
     @property
     def local_paths(self) -> list[str]:
         """What every worker must be able to see."""
-        folders = [str(each.folder) for each in self._arrays.values() if each.folder]
-        return [
-            *folders,
-            *(name for name in self._files if Path(name).is_absolute() and Path(name).is_file()),
-        ]
+        local = [(name, x.location) for name, x in self.inputs.items()]
+        return [x.name if x.path.is_file() else name for name, x in local if isinstance(x, Folder)]
 
-    def version(self) -> str:
-        """Return a token that changes when a chunk or a file is rewritten."""
-        chunks = [
-            sorted(locate(each.store).listing(each.path).items())
-            for _, each in sorted(self._arrays.items())
+    def version(self) -> str | None:
+        """Return a token that changes when any value does, or None if a change might not show."""
+        if not (self.is_known and self._has_stamps):
+            return None
+        listings = [each.location.stamps(each.path) for _, each in sorted(self.inputs.items())]
+        if None in listings:
+            return None
+        checksums = [
+            zlib.crc32(_plain(values).ravel().view(np.uint8)) for values in self._in_memory
         ]
-        files = [file_stamp(Path(name).stat()) for name in self._files if Path(name).is_file()]
-        return digest(chunks, files)
+        return digest([sorted((each or {}).items()) for each in listings], sorted(checksums))
+
+    def _add(self, source: Any, shape: tuple[float, ...] | None, ndim: int) -> bool:
+        """Record one thing that a graph starts from. Return whether it supplies data."""
+        module = getattr(source, "__module__", None) or ""
+        if found := _input_of(source):
+            self.inputs[found.name] = found
+            if isinstance(source, zarr.Array | ZarrReader):
+                self.zarr_arrays[found.name] = source
+            elif module.startswith("h5py."):
+                self._has_stamps &= is_settled_hdf5(source)
+        elif _is_in_memory(source):
+            self._in_memory.append(source)
+            return len(shape or source.shape) >= min(ndim, 2)  # Not mere numbers of chunks.
+        elif isinstance(source, TaskRef):  # Persisted on a cluster.
+            self._has_stamps = False
+        elif module in _FILLERS:
+            return False
+        elif module != "dask.array.random":  # Whose values follow from the array's name.
+            self.is_known = False
+        return True
+
+
+def is_settled_hdf5(dataset: Any) -> bool:
+    """Whether an h5py dataset's values cannot change unless its file's stamp does."""
+    return dataset.file.mode == "r" and not (dataset.is_virtual or dataset.external)
+
+
+def content_token(array: da.Array) -> str:
+    """Read an array, and return a hash of its values."""
+    chunks = [(array.name, *index) for index in np.ndindex(array.numblocks)]
+    keys = [(f"digest-{array.name}", *chunk[1:]) for chunk in chunks]
+    tasks = {key: Task(key, _digest_chunk, TaskRef(chunk)) for key, chunk in zip(keys, chunks)}
+    return digest(list(scheduler.run(optimized_graph([array]) | tasks, keys)))
+
+
+def _digest_chunk(chunk: Array) -> str:
+    return digest(_plain(chunk))
+
+
+def _plain(chunk: Array) -> Any:
+    return np.asarray(np.ma.filled(to_host(dense(chunk))))
+
+
+def _is_in_memory(source: Any) -> bool:
+    is_array = isinstance(source, np.ndarray) and source.dtype.kind != "O"
+    if is_array and getattr(source, "filename", None):
+        return False
+    return is_array or scipy.sparse.issparse(source) or is_cupy_array(source)
+
+
+def _input_of(source: Any) -> Input | None:
+    if isinstance(source, Input):
+        return source
+    if isinstance(source, zarr.Array | ZarrReader):
+        location = locate_input(source.store)
+        return None if location is None else Input(location, source.path)
+    with suppress(AttributeError, TypeError, OSError):
+        is_hdf5 = type(source).__module__.startswith("h5py.")
+        opened = source.file if is_hdf5 else source.datastore.ds  # xarray's netCDF engines.
+        path = opened.filepath() if hasattr(opened, "filepath") else opened.filename
+        return Input(Folder(path)) if Path(path).is_file() else None
+    return None

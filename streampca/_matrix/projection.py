@@ -1,7 +1,8 @@
-"""Apply a model lazily. Each chunk of features gets its own share of it, as one graph node."""
+"""Multiply lazily, for scores and back. Each chunk of features has its share as one graph node."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import dask.array as da
@@ -11,144 +12,144 @@ from dask.base import tokenize
 from dask.task_spec import DataNode
 
 from streampca._errors import MissingDataError
-from streampca._math.arrays import Block, Floats, Ints, namespace, to_host
+from streampca._math.arrays import Array, Floats, Ints, as_float, dense, like, namespace, to_host
 from streampca._math.baseline import Baseline
+from streampca._math.centring import refuse_infinity
 from streampca._math.faults import InfinityFound
-from streampca._math.projection import Expander, Projector
-from streampca._math.slabs import RowLabels
+from streampca._math.slab import Samples, Slab
+from streampca._math.steps import Step
 from streampca._matrix.axis import Axis
-from streampca._matrix.matrix import Part, as_tile
+from streampca._matrix.chunks import ChunkGrid
+from streampca._matrix.fields import Field, ravel_chunk
+from streampca._matrix.graph import OPERAND
+from streampca._matrix.slabs import slabs_of
 from streampca._matrix.source import Chunks
 from streampca._run import gpu
-from streampca._run.blas import kernel_conditions
+from streampca._run.blas import in_task
+
+_SLAB_VALUES = 1 << 19
 
 
 def project(
-    parts: Sequence[Part],
-    features: Sequence[Ints],
-    labels: RowLabels,
-    baseline: Baseline,
-    matrix: Floats,
-    *,
-    fills_gaps: bool,
-    to_gpu: bool,
+    fields: Sequence[Field], grid: ChunkGrid, steps: Sequence[Step], matrix: Floats, to_gpu: bool
 ) -> da.Array:
-    """Return (*samples, k) scores, in the dtype of the (n, k) matrix.
-
-    `features` holds, on each part's own grid, the row of `matrix` for each of its features.
-    """
-    k = matrix.shape[1]
-
-    def projector(rows: Ints) -> Projector:
-        return Projector(baseline.take(rows.ravel()), matrix[rows.ravel()], fills_gaps)
-
-    shares = []
-    for part, rows in zip(parts, features):
-        axes, mode = tuple(range(part.array.ndim)), part.array.ndim
-        like = part.meta if is_cupy_array(part.meta) else np.empty(0)
-        share = da.blockwise(
-            _project_block,
-            (*part.sample_axes, *part.feature_axes, mode),
-            *(part.array, axes),
-            *(_nodes(projector, part.chunks(part.feature_axes), rows), part.feature_axes),
-            *_label_arguments(labels, part.chunks(part.sample_axes), part.sample_axes),
-            axes=part[1:],
+    """Return (*samples, k) products, in the dtype of the (n, k) matrix."""
+    spans = map(slice, grid.column_edges[:-1], grid.column_edges[1:])
+    products = []
+    for field, columns in zip(fields, grid.columns):
+        shares = [
+            ([step.for_columns(span) for step in steps], matrix[span])
+            for _, span in zip(range(len(columns)), spans)
+        ]
+        array, mode = field.array, field.array.ndim
+        meta = field.meta if is_cupy_array(field.meta) else np.empty(0)
+        product = da.blockwise(
+            _project_chunk,
+            (*field.sample_axes, *field.feature_axes, mode),
+            *(array, tuple(range(mode))),
+            *(_nodes(columns, shares), field.feature_axes),
+            *_sample_arguments(grid.all_samples, grid.rows, field.sample_axes),
+            axes=field[1:],
             to_gpu=to_gpu,
-            new_axes={mode: k + fills_gaps},
-            adjust_chunks=dict.fromkeys(part.feature_axes, 1),
+            new_axes={mode: matrix.shape[1]},
+            adjust_chunks=dict.fromkeys(field.feature_axes, 1),
             align_arrays=False,
-            meta=np.empty_like(like, matrix.dtype, shape=(0,) * (mode + 1)),
+            meta=np.empty_like(meta, matrix.dtype, shape=(0,) * (mode + 1)),
             token="project",
         )
-        summed = tuple(range(len(part.sample_axes), mode))
-        is_one = all(share.numblocks[axis] == 1 for axis in summed)
-        shares.append(
-            share[(..., *[0] * len(summed), slice(None))] if is_one else share.sum(summed)
-        )
-    scores = sum(shares[1:], shares[0])
-    return da.where(scores[..., k:] > 0, scores[..., :k], np.nan) if fills_gaps else scores
+        summed = tuple(range(len(field.sample_axes), mode))
+        is_one = len(columns) == 1
+        products.append(product[..., *[0] * len(summed), :] if is_one else product.sum(summed))
+    return sum(products[1:], products[0])
 
 
 def expand(
     scores: da.Array,
     feature_chunks: Chunks,
     features: Ints,
-    labels: RowLabels,
+    samples: Samples,
     baseline: Baseline,
     patterns: Floats,
 ) -> da.Array:
-    """Return (*samples, *features) data, in the dtype of the (k, n) patterns."""
+    """Return (*samples, *features) data, in the dtype of the (k, n) patterns.
+
+    `features` holds, on the result's own grid, the column of `patterns` for each feature.
+    """
     sample_axes, mode = tuple(range(scores.ndim - 1)), -1
     feature_axes = tuple(range(scores.ndim - 1, scores.ndim - 1 + features.ndim))
-
-    def expander(columns: Ints) -> Expander:
-        return Expander(baseline.take(columns.ravel()), patterns[:, columns.ravel()], columns.shape)
-
-    like = da.utils.meta_from_array(scores)
+    columns = Axis(feature_chunks)
+    numbers = (np.asarray(features[columns.box(chunk)]) for chunk in range(len(columns)))
+    shares = [(baseline.take(x.ravel()), patterns[:, x.ravel()], x.shape) for x in numbers]
+    rows = None if samples.are_alike else Axis(scores.chunks[:-1])
+    meta = da.utils.meta_from_array(scores)
     return da.blockwise(
-        _expand_block,
+        _expand_chunk,
         (*sample_axes, *feature_axes),
         *(scores.rechunk({scores.ndim - 1: -1}), (*sample_axes, mode)),
-        *(_nodes(expander, feature_chunks, features), feature_axes),
-        *_label_arguments(labels, scores.chunks[:-1], sample_axes),
+        *(_nodes(columns, shares), feature_axes),
+        *_sample_arguments(samples, rows, sample_axes),
         adjust_chunks=dict(zip(feature_axes, feature_chunks)),
         align_arrays=False,
-        meta=np.empty_like(like, patterns.dtype, shape=(0,) * (len(sample_axes) + features.ndim)),
+        meta=np.empty_like(meta, patterns.dtype, shape=(0,) * (len(sample_axes) + features.ndim)),
         token="reconstruct",
     )
 
 
-def _nodes(make: Callable[[Ints], Any], chunks: Chunks, features: Ints) -> da.Array:
-    """Return an array with one block for each chunk of features, holding `make` of them."""
-    axis = Axis(chunks)
-    made = [make(np.asarray(features[axis.box(chunk)])) for chunk in range(len(axis))]
-    name = f"model-{tokenize(chunks, [tuple(share) for share in made])}"
+def _nodes(axis: Axis, values: list[Any]) -> da.Array:
+    """Return an array that holds one object for each chunk of an axis."""
+    name = OPERAND + tokenize(axis.counts, values)
     keys = [(name, *axis.index(chunk)) for chunk in range(len(axis))]
-    graph = {key: DataNode(key, share) for key, share in zip(keys, made)}
+    graph = {key: DataNode(key, value) for key, value in zip(keys, values)}
     return da.Array(graph, name, tuple((1,) * count for count in axis.counts), dtype=object)
 
 
-def _label_arguments(labels: RowLabels, chunks: Chunks, axes: tuple[int, ...]) -> list[Any]:
-    arguments: list[Any] = []
-    for values in labels:
-        if values is None:
-            arguments += [None, None]
-        else:
-            cut = tuple(1 if size == 1 else along for size, along in zip(values.shape, chunks))
-            arguments += [da.from_array(values, cut), axes]
-    return arguments
+def _sample_arguments(samples: Samples, rows: Axis | None, axes: tuple[int, ...]) -> list[Any]:
+    if rows is None or samples.are_alike:
+        return []
+    each = [samples.within(rows.shape, [rows.box(chunk)]) for chunk in range(len(rows))]
+    return [_nodes(rows, each), axes]
 
 
-def _ravelled(shape: Sequence[int], *labels: Any) -> RowLabels:
-    return RowLabels(*(None if x is None else np.broadcast_to(x, shape).ravel() for x in labels))
-
-
-def _project_block(
-    block: Block,
-    projector: Projector,
-    *labels: Any,
+def _project_chunk(
+    chunk: Array,
+    share: tuple[list[Step], Floats],
+    samples: Samples | None = None,
+    *,
     axes: tuple[tuple[int, ...], tuple[int, ...]],
     to_gpu: bool,
-) -> Block:
-    shape = [block.shape[axis] for axis in axes[0]]
-    tile = as_tile(block, *axes)
-    moves = to_gpu and not is_cupy_array(tile)
+) -> Array:
+    (steps, matrix), shape = share, [chunk.shape[axis] for axis in axes[0]]
+    (n, k), precision = matrix.shape, matrix.dtype.name
+    chunk = ravel_chunk(chunk, *axes)
+    moves = to_gpu and not is_cupy_array(chunk)
+    chunk = gpu.upload(chunk) if moves else chunk
+    xp, whole = namespace(chunk), Slab(None, precision, samples or Samples())
+    product = xp.zeros((chunk.shape[0], k), dtype=precision)
+    length = max(_SLAB_VALUES // max(n, 1), 64)
+    with in_task(), closing(slabs_of([[chunk]], whole, 0, length, steps)) as slabs:
+        for slab in slabs:
+            product[slab.rows] = slab.times(like(matrix, slab.stored))
+            if not xp.isfinite(product[slab.rows]).all():
+                _refuse_infinity(dense(chunk[slab.rows]))
+    return (to_host(product) if moves else product).reshape(*shape, *[1] * len(axes[1]), k)
+
+
+def _refuse_infinity(values: Array) -> None:
     try:
-        tile = gpu.upload(tile) if moves else tile
-        with kernel_conditions(), gpu.turn(tile):
-            scores = projector(tile, _ravelled(shape, *labels))
+        refuse_infinity(values, 0)
     except InfinityFound:
         raise MissingDataError(
             "The data holds infinity, which has no scores. Replace it with NaN, or open the "
             "data with nodata=inf."
         ) from None
-    scores = to_host(scores) if moves else scores
-    return scores.reshape(*shape, *[1] * len(axes[1]), scores.shape[1])
 
 
-def _expand_block(blocks: list[Block], expander: Expander, *labels: Any) -> Block:
-    [scores] = blocks
+def _expand_chunk(
+    chunks: list[Array], share: tuple[Baseline, Floats, Any], samples: Samples | None = None
+) -> Array:
+    [scores], (baseline, patterns, feature_shape) = chunks, share
     *shape, k = scores.shape
-    with kernel_conditions(), gpu.turn(scores):
-        values = expander(scores.reshape(math.prod(shape), k), _ravelled(shape, *labels))
-    return namespace(values).reshape(values, (*shape, *expander.shape))
+    with in_task(), gpu.device_lock(scores):
+        scores = as_float(scores.reshape(math.prod(shape), k), patterns.dtype.name)
+        values = baseline.restore(scores @ like(patterns, scores), samples or Samples())
+    return values.reshape(*shape, *feature_shape)

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 
-from streampca._math.arrays import Block, dense
+from streampca._math.arrays import Array, dense
 
 CHUNK_BYTES = 32 << 20
 Chunks = tuple[tuple[int, ...], ...]
@@ -30,13 +30,13 @@ class Source:
         self.unit = tuple(unit or (1,) * self.ndim)  # The least that can be read on its own.
         self.is_fixed = is_fixed  # Whether to read one unit at a time, whatever the job.
         self.density: float | None = None  # The share of values stored, if blocks are sparse.
-        self.files: tuple[str, ...] = ()  # What it reads, other than through zarr.
+        self.inputs: tuple[Any, ...] = ()  # The sources, or the locations of files, that it reads.
 
-    def read(self, box: Box) -> Block:
+    def read(self, box: Box) -> Array:
         """Return the values in a box whose slices have a start, a stop and no step."""
         raise NotImplementedError
 
-    def __getitem__(self, key: Any) -> Block:
+    def __getitem__(self, key: Any) -> Array:
         key = key if isinstance(key, tuple) else (key,)
         box: list[slice] = []
         within: list[int | slice] = []
@@ -63,7 +63,7 @@ class ArraySource(Source):
         if hasattr(array, "nnz"):
             self.density = array.nnz / max(math.prod(self.shape), 1)
 
-    def read(self, box: Box) -> Block:
+    def read(self, box: Box) -> Array:
         return self.array[box]
 
 

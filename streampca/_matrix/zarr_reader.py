@@ -15,15 +15,16 @@ from numpy.typing import NDArray
 from zarr.storage import LocalStore, StorePath
 
 from streampca._errors import FormatError, StorageError
+from streampca._locations.locate import plain_folder
 from streampca._locations.secrets import cause_of, without_secrets
-from streampca._math.buffers import empty_bytes
+from streampca._run.buffers import empty_bytes
 
 _ATTEMPTS = 4
 _COMPRESSORS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc}
 Index = tuple[int, ...]
 
 
-class CheckedArray:
+class ZarrReader:
     """Stands in for a `zarr.Array`.
 
     Plain local chunks are decoded straight into the result, with none of zarr's copies.
@@ -31,9 +32,9 @@ class CheckedArray:
 
     def __init__(self, array: zarr.Array) -> None:
         self.folder: Path | None = None
-        if type(array.store) is LocalStore:
+        if root := plain_folder(array.store):
             # A worker would look for a relative path in its own folder, and find only fill.
-            store = LocalStore(array.store.root.resolve(), read_only=True)
+            store = LocalStore(root.path, read_only=True)
             array = zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
             self.folder = store.root / array.path
         self.array = array
@@ -63,7 +64,9 @@ class CheckedArray:
         if not self._is_plain or None in sizes:
             return self._through_zarr(box, indices)
         if len(indices) == 1:
-            return self._decode(indices[0])[self._overlap(indices[0], box)[0]]
+            values = self._decode(indices[0])[self._overlap(indices[0], box)[0]]
+            # A small view would keep the whole chunk in memory.
+            return values.copy() if 2 * values.size <= math.prod(self.unit) else values
         values = np.empty([span.stop - span.start for span in box], self.dtype)
         for index in indices:
             in_chunk, in_box = self._overlap(index, box)

@@ -9,50 +9,51 @@ import numpy as np
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
-from streampca._labels.grid import lasting
+from streampca._labels.grid import without_stale
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
 from streampca._labels.matching import feature_numbers, table_on
+from streampca._labels.metadata import Metadata
 from streampca._labels.table import Dims, Table, coords_on
 from streampca._math.arrays import Floats, Ints
 from streampca._math.modes import Modes
-from streampca._math.slabs import RowLabels
-from streampca._matrix import projection as apply
-from streampca._matrix.identity import guarded
-from streampca._matrix.matrix import Part, cut_alike, precision_for
+from streampca._math.steps import MarkPresent, RemoveBaseline
+from streampca._matrix.fields import cut_alike
+from streampca._matrix.graph import with_zarr_readers
+from streampca._matrix.matrix import Matrix, precision_for
+from streampca._matrix.projection import expand
 from streampca._matrix.source import Chunks, grown_chunks
 from streampca._options import FitOptions
 from streampca._run import scheduler
-from streampca._store.provenance import Provenance
 
-_BLOCK_VALUES = 8 << 20  # In one chunk of a reconstruction from scores.
+_CHUNK_VALUES = 8 << 20  # In one chunk of a reconstruction from scores.
 
 
 class _Input(NamedTuple):
     """New data, matched to the model."""
 
     table: Table
-    parts: list[Part]
-    features: list[Ints]
-    labels: RowLabels
-    precision: str
+    matrix: Matrix
+    features: list[Ints]  # On each field's own grid, the model's number for each feature.
 
 
 class Applier:
     """`matrix`, of shape (n, k), takes anomalies to scores. The modes' patterns take them back."""
 
-    def __init__(self, modes: Modes, matrix: Floats, about: Provenance) -> None:
-        self._modes, self._matrix, self._about = modes, matrix, about
+    def __init__(self, modes: Modes, matrix: Floats, metadata: Metadata) -> None:
+        self._modes, self._matrix, self._metadata = modes, matrix, metadata
 
     def transform(self, data: Any, whiten: bool, groupby: Any, device: str) -> xr.DataArray:
-        given = self._match(data, groupby)
+        given = self._match(data, groupby, device)
         table, deviation = given.table, np.sqrt(self._modes.variance)
         matrix = (
             self._matrix / np.where(deviation > 0, deviation, np.inf) if whiten else self._matrix
         )
-        values = self._project(given, matrix, device)
+        values = self._scores(given, matrix)
         coords = coords_on(table.holder, table.sample_dims)
         coords = coords.assign_coords(
-            self._about.design.label_coords(table.holder, table.sample_dims, given.labels)
+            self._metadata.design.label_coords(
+                table.holder, table.sample_dims, given.matrix.samples
+            )
         )
         coords = coords.assign_coords(mode=np.arange(1, len(deviation) + 1))
         coords = coords.assign_coords(whitened=True) if whiten else coords
@@ -62,77 +63,82 @@ class Applier:
         return _finished(scores, table.is_lazy, table.source)
 
     def reconstruct(self, data: Any, groupby: Any, device: str) -> Labelled:
-        given = self._match(data, groupby)
-        table, scores = given.table, self._project(given, self._matrix, device)
-        patterns = self._modes.patterns.astype(given.precision)
+        given = self._match(data, groupby, device)
+        table, scores = given.table, self._scores(given, self._matrix)
+        patterns = self._modes.patterns.astype(given.matrix.precision)
         fields = {}
-        for (name, field), part, features in zip(table.fields.items(), given.parts, given.features):
-            chunks = part.chunks(part.feature_axes)
-            values = apply.expand(
-                scores, chunks, features, given.labels, self._modes.baseline, patterns
+        for (name, field), chunked, features in zip(
+            table.fields.items(), given.matrix.fields, given.features
+        ):
+            chunks = chunked.chunks(chunked.feature_axes)
+            values = expand(
+                scores, chunks, features, given.matrix.samples, self._modes.baseline, patterns
             )
-            values = values.transpose(np.argsort([*part.sample_axes, *part.feature_axes]).tolist())
+            values = values.transpose(
+                np.argsort([*chunked.sample_axes, *chunked.feature_axes]).tolist()
+            )
             rebuilt = xr.DataArray(
-                values, field.coords, field.dims, field.name, lasting(field.attrs)
+                values, field.coords, field.dims, field.name, without_stale(field.attrs)
             )
             fields[name] = rebuilt.drop_encoding()
-        return _finished(self._about.grid.gather(fields), table.is_lazy, table.source)
+        return _finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
 
     def inverse_transform(self, scores: Any, groupby: Any) -> Labelled:
         scores, is_lazy = self._as_scores(scores)
         modes = self._mode_positions(scores)
         sample_dims = scores.dims[:-1]
-        labels = self._about.design.labels(scores, sample_dims, groupby)
+        samples = self._metadata.design.samples(scores, sample_dims, groupby)
         patterns = self._modes.patterns[modes]
         if "whitened" in scores.coords and scores["whitened"].all():
             patterns = patterns * np.sqrt(self._modes.variance[modes, None])
         patterns = patterns.astype(precision_for([scores.dtype], False))
-        values = self._in_blocks(guarded(as_chunked(scores)))
+        values = self._in_chunks(with_zarr_readers(as_chunked(scores)))
         rows = math.prod(values.chunksize[:-1]) if np.isfinite(values.size) else 1
         coords = coords_on(scores, sample_dims).drop_vars("whitened", errors="ignore").coords
 
-        grid, fields = self._about.grid, {}
+        grid, fields = self._metadata.grid, {}
         for (name, each), numbers in zip(grid.templates.items(), grid.numbers().values()):
             chunks: Chunks = grown_chunks(
-                each.shape, (1,) * each.ndim, _BLOCK_VALUES / max(rows, 1)
+                each.shape, (1,) * each.ndim, _CHUNK_VALUES / max(rows, 1)
             )
-            data = apply.expand(
-                values, chunks, numbers.values, labels, self._modes.baseline, patterns
-            )
+            data = expand(values, chunks, numbers.values, samples, self._modes.baseline, patterns)
             field = xr.DataArray(data, each.coords, (*sample_dims, *each.dims), name, each.attrs)
             field = field.assign_coords(coords).copy(deep=True, data=data)
             fields[name] = field.transpose(*_fitted_order(field.dims, grid.dim_orders[name]))
         return _finished(grid.gather(fields), is_lazy, scores.encoding.get("source"))
 
-    def _match(self, data: Any, groupby: Any) -> _Input:
-        about = self._about
-        table = table_on(about.grid, data)
-        features = feature_numbers(about.grid, table.fields, "The data is not on the model's grid")
-        labels = about.design.labels(table.holder, table.sample_dims, groupby)
-        parts = [part._replace(array=guarded(part.array)) for part in table.parts()]
-        parts = cut_alike(parts, by_rows=True)
-        is_double = about.options["precision"] == "double"
-        precision = precision_for([part.array.dtype for part in parts], is_double)
-        return _Input(table, parts, features, labels, precision)
-
-    def _project(self, given: _Input, matrix: Floats, device: str) -> da.Array:
-        to_gpu = FitOptions(device=device).device == "gpu"
+    def _match(self, data: Any, groupby: Any, device: str) -> _Input:
+        metadata, to_gpu = self._metadata, FitOptions(device=device).device == "gpu"
+        table = table_on(metadata.grid, data)
+        features = feature_numbers(
+            metadata.grid, table.fields, "The data is not on the model's grid"
+        )
+        samples = metadata.design.samples(table.holder, table.sample_dims, groupby)
         if to_gpu:
             scheduler.check_workers(needs_gpu=True)
-        return apply.project(
-            given.parts,
-            given.features,
-            given.labels,
-            self._modes.baseline,
-            matrix.astype(given.precision),
-            fills_gaps=self._about.options["missing"] == "fill_mean",
-            to_gpu=to_gpu,
+        fields, is_double = (
+            cut_alike(table.chunked(), by_rows=True),
+            metadata.options["precision"] == "double",
         )
+        return _Input(table, Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu), features)
+
+    def _scores(self, given: _Input, operand: Floats) -> da.Array:
+        x, fills = given.matrix, self._metadata.options["missing"] == "fill_mean"
+        numbers = np.concatenate([each.ravel() for each in given.features])
+        numbers = numbers[x.grid.column_positions()]
+        baseline = self._modes.baseline.take(numbers)
+        scores = x.map(RemoveBaseline(baseline, fills)).project(operand[numbers])
+        if not fills:
+            return scores
+        n_values = x.map(MarkPresent()).project(baseline.seen[:, None].astype(float))
+        return da.where(n_values > 0, scores, np.nan)
 
     def _score_attrs(self, table: Table, whiten: bool) -> dict[str, Any]:
-        options, fields = self._about.options, table.fields.values()
+        options, fields = self._metadata.options, table.fields.values()
         attrs: dict[str, Any] = {"long_name": "principal component scores"}
-        units = {str(each.attrs.get("units", "")) for each in self._about.grid.templates.values()}
+        units = {
+            str(each.attrs.get("units", "")) for each in self._metadata.grid.templates.values()
+        }
         if whiten or options["standardize"]:
             attrs["units"] = "1"
         elif len(units) == 1 and units != {""} and options["feature_weights"] in (None, "coslat"):
@@ -151,7 +157,7 @@ class Applier:
             scores = scores["scores"]
         require_numbers(scores.dtype, "The scores array")
         if is_bare and scores.ndim:
-            dims = self._about.grid.sample_dims
+            dims = self._metadata.grid.sample_dims
             if len(dims) != scores.ndim - 1:
                 dims = tuple(f"sample_{i}" for i in range(scores.ndim - 1))
             scores = scores.rename(dict(zip(scores.dims, (*dims, "mode"))))
@@ -174,9 +180,9 @@ class Applier:
             )
         return numbers.astype(np.int64) - 1
 
-    def _in_blocks(self, scores: da.Array) -> da.Array:
-        """Cut scores so that no block of their reconstruction is large."""
-        rows = max(_BLOCK_VALUES // self._about.grid.size, 16)
+    def _in_chunks(self, scores: da.Array) -> da.Array:
+        """Cut scores so that no chunk of their reconstruction is large."""
+        rows = max(_CHUNK_VALUES // self._metadata.grid.size, 16)
         if not np.isfinite(scores.size) or math.prod(scores.chunksize[:-1]) <= rows:
             return scores
         return scores.rechunk(

@@ -9,16 +9,16 @@ import xarray as xr
 
 from streampca._display import plots, summary
 from streampca._errors import ConvergenceWarning, PlanError
+from streampca._labels.metadata import Metadata
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math import eigen
 from streampca._math.arrays import Floats
-from streampca._math.baseline import Baseline
 from streampca._math.modes import Modes
 from streampca._math.varimax import varimax
 from streampca._models.applying import Applier
 from streampca._options import checked, integer, positive
 from streampca._store.bundle import save_bundle
-from streampca._store.provenance import Provenance
+from streampca._store.formats import model_to_dataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,11 +29,11 @@ Labelled = Any  # A DataArray, or a Dataset if one was fitted.
 class _ModeSet:
     """What a PCA and its rotation can both do."""
 
-    def __init__(self, modes: Modes, about: Provenance) -> None:
+    def __init__(self, modes: Modes, metadata: Metadata) -> None:
         for array in (*modes, *modes.baseline):
             if isinstance(array, np.ndarray):
                 array.flags.writeable = False
-        self._modes, self._about = modes, about
+        self._modes, self._metadata = modes, metadata
 
     @property
     def components(self) -> Labelled:
@@ -48,8 +48,8 @@ class _ModeSet:
     @property
     def mean(self) -> Labelled:
         """The mean of each feature; with `groupby`, of each group."""
-        groups, mean = self._about.group_coord(), self._modes.baseline.mean
-        return self._about.grid.wrap(
+        groups, mean = self._metadata.group_coord(), self._modes.baseline.mean
+        return self._metadata.grid.wrap(
             (mean if groups else mean[0]).copy(), "mean", groups, has_units=True
         )
 
@@ -112,7 +112,7 @@ class _ModeSet:
         ratio = self.explained_variance_ratio[first]
         maps = (
             self.correlation_maps()
-            if self._about.options["standardize"]
+            if self._metadata.options["standardize"]
             else self.covariance_maps()
         )
         return plots.modes(maps.isel(mode=first), ratio)
@@ -128,7 +128,7 @@ class _ModeSet:
         return self._summary().as_html()
 
     def _summary(self) -> summary.Summary:
-        return summary.of_modes(type(self).__name__, self._modes, self._about, None)
+        return summary.of_modes(type(self).__name__, self._modes, self._metadata, None)
 
     @property
     def _covariances(self) -> Floats:
@@ -141,7 +141,7 @@ class _ModeSet:
 
     @property
     def _applier(self) -> Applier:
-        return Applier(self._modes, self._to_scores, self._about)
+        return Applier(self._modes, self._to_scores, self._metadata)
 
     @cached_property
     def _numbers(self) -> range:
@@ -149,7 +149,7 @@ class _ModeSet:
 
     def _maps(self, values: Floats, name: str, has_units: bool = False) -> Labelled:
         leading = {"mode": np.array(self._numbers)}
-        return self._about.grid.wrap(values.copy(), name, leading, has_units=has_units)
+        return self._metadata.grid.wrap(values.copy(), name, leading, has_units=has_units)
 
     def _per_mode(self, values: Floats, name: str) -> xr.DataArray:
         return xr.DataArray(values.copy(), {"mode": np.array(self._numbers)}, "mode", name)
@@ -166,7 +166,7 @@ class PCAModel(_ModeSet):
                 f"The model has {len(self._numbers)} modes, not {k}. Fit again with "
                 f"n_components={k}."
             )
-        return PCAModel(self._modes.select(np.arange(k)), self._about)
+        return PCAModel(self._modes.select(np.arange(k)), self._metadata)
 
     def north_errors(self, effective_samples: float | None = None) -> xr.DataArray:
         """Return each eigenvalue's sampling error, λ√(2/N), by North et al. (1982).
@@ -178,10 +178,10 @@ class PCAModel(_ModeSet):
         variance = self._modes.variance
         errors = variance * np.sqrt(2 / checked("effective_samples", positive, count))
         # The mode after the last is unknown unless the fit computed it.
-        following = self._about.facts["variances"][len(variance) :][:1]
-        values = np.append(variance, following)
-        spread = np.sqrt(2 / count)
-        is_apart = values[:-1] * (1 - spread) > values[1:] * (1 + spread)
+        next_variance = self._metadata.findings["variances"][len(variance) :][:1]
+        values = np.append(variance, next_variance)
+        share = np.sqrt(2 / count)
+        is_apart = values[:-1] * (1 - share) > values[1:] * (1 + share)
         is_apart = np.concatenate([[True], is_apart, [True]])[: len(variance) + 1]
         separated = is_apart[:-1] & is_apart[1:] & (variance > 0)
         return self._per_mode(errors, "north_errors").assign_coords(separated=("mode", separated))
@@ -201,28 +201,7 @@ class PCAModel(_ModeSet):
 
     def to_dataset(self) -> xr.Dataset:
         """Return the whole model as the Dataset that `save` writes."""
-        modes, baseline = self._modes, self._modes.baseline
-        is_grouped = self._about.design.groupby is not None
-        per_feature = {
-            "components": (("mode",), modes.components),
-            "patterns": (("mode",), modes.patterns),
-            "mean": (("group",), baseline.mean) if is_grouped else ((), baseline.mean[0]),
-            "factor": ((), modes.factor),
-            "feature_variance": ((), modes.feature_variance),
-        }
-        others = xr.Dataset(
-            {
-                "explained_variance": self.explained_variance,
-                "explained_variance_ratio": self.explained_variance_ratio,
-                "total_variance": self.total_variance,
-                "n_samples": self.n_samples,
-            }
-        )
-        if baseline.slope is not None:
-            per_feature["slope"], others["time_origin"] = ((), baseline.slope), baseline.origin
-        if modes.residual is not None:
-            others["residual"] = ("mode", modes.residual)
-        return self._about.to_dataset("model", per_feature, others).copy(deep=True)
+        return model_to_dataset(self._modes, self._metadata).copy(deep=True)
 
     def save(
         self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
@@ -232,24 +211,7 @@ class PCAModel(_ModeSet):
 
     def _summary(self, effective_samples: float | None = None) -> summary.Summary:
         errors = self.north_errors(effective_samples)
-        return summary.of_modes("PCAModel", self._modes, self._about, errors)
-
-
-def model_from_dataset(dataset: xr.Dataset) -> PCAModel:
-    about, arrays = Provenance.from_dataset(dataset)
-    origin = float(dataset.get("time_origin", 0.0))
-    modes = Modes(
-        dataset["explained_variance"].values,
-        arrays["components"],
-        arrays["patterns"],
-        Baseline(np.atleast_2d(arrays["mean"]), arrays.get("slope"), origin),
-        arrays["factor"],
-        arrays["feature_variance"],
-        float(dataset["total_variance"]),
-        int(dataset["n_samples"]),
-        dataset["residual"].values if "residual" in dataset.data_vars else None,
-    )
-    return PCAModel(modes, about)
+        return summary.of_modes("PCAModel", self._modes, self._metadata, errors)
 
 
 class RotatedModel(_ModeSet):
@@ -265,7 +227,7 @@ class RotatedModel(_ModeSet):
         variance = (rotation**2).T @ modes.variance
         order = np.argsort(-variance, kind="stable")
         rotation, variance = rotation[:, order], variance[order]
-        rotation *= eigen.signs(rotation.T @ loadings, model._about.grid.canonical_order())
+        rotation *= eigen.signs(rotation.T @ loadings, model._metadata.grid.canonical_order())
         mixing = (rotation * deviation[:, None] / np.sqrt(variance)).T
         rotated = modes._replace(
             variance=variance,
@@ -273,7 +235,7 @@ class RotatedModel(_ModeSet):
             patterns=mixing @ modes.patterns,
             residual=None,
         )
-        super().__init__(rotated, model._about)
+        super().__init__(rotated, model._metadata)
         self._matrix = model._to_scores / deviation @ rotation * np.sqrt(variance)
 
     @property

@@ -13,14 +13,15 @@ from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
 from streampca._labels.matching import feature_numbers
+from streampca._labels.metadata import Metadata
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.faults import GapsFound
 from streampca._math.moments import Moments
+from streampca._math.scatter import Root, Scatter
 from streampca._options import checked, integer
-from streampca._solvers.exact import tally_of
-from streampca._solvers.survey import require_samples
+from streampca._solvers.gaps import require_samples
 from streampca._store.bundle import save_bundle
-from streampca._store.provenance import Provenance
+from streampca._store.formats import statistics_to_dataset
 
 Labelled = Any  # A DataArray, or a Dataset if one was read.
 
@@ -28,24 +29,26 @@ Labelled = Any  # A DataArray, or a Dataset if one was read.
 class Statistics:
     """Counts, means and the scatter of some samples, from `accumulate`, `merge` or `load`."""
 
-    def __init__(self, moments: Moments, about: Provenance, coverage: tuple[Coverage, ...]) -> None:
-        tally = tally_of(moments)
-        if about.options["missing"] == "raise" and tally.n_complete < tally.n_rows:
-            with in_labels(about.grid):
-                raise GapsFound(*tally, True)
-        self._moments, self._about, self._coverage = moments, about, coverage
+    def __init__(
+        self, moments: Moments, metadata: Metadata, coverage: tuple[Coverage, ...]
+    ) -> None:
+        if metadata.options["missing"] == "raise" and moments.counts.has_gaps:
+            with in_labels(metadata.grid):
+                raise GapsFound(moments.counts, True)
+        self._moments, self._metadata, self._coverage = moments, metadata, coverage
 
     @property
     def count(self) -> int:
         """How many complete samples there are."""
-        return int(self._moments.counts.sum())
+        return self._moments.counts.n_complete
 
     @property
     def mean(self) -> Labelled:
         """The mean of each feature; with `groupby`, of each group."""
-        groups, mean = self._about.group_coord(), self._moments.finish()[0].baseline.mean
-        mean = np.where(self._moments.counts[:, None] > 0, mean, np.nan)
-        return self._about.grid.wrap(mean if groups else mean[0], "mean", groups, has_units=True)
+        groups, moments = self._metadata.group_coord(), self._moments
+        mean = moments.baseline(self._metadata.design.n_groups).mean
+        mean[~np.isin(np.arange(len(mean)), moments.regression.groups)] = np.nan
+        return self._metadata.grid.wrap(mean if groups else mean[0], "mean", groups, has_units=True)
 
     def covariance(self, ddof: int = 1) -> xr.DataArray:
         """Return the covariance of the anomalies, on the feature dims and their twins, "DIM_2".
@@ -53,15 +56,14 @@ class Statistics:
         For a Dataset the dims are `feature` and `feature_2`, labelled by variable and position.
         """
         require_samples(self.count, checked("ddof", integer(0), ddof))
-        moments, grid = self._moments, self._about.grid
-        spread = moments.finish()[1]
-        matrix = np.full((grid.size, grid.size), np.nan)
-        matrix[np.ix_(moments.seen, moments.seen)] = (
-            spread.T @ spread if moments.is_root else spread
-        )
+        moments, grid = self._moments, self._metadata.grid
+        matrix, seen = np.full((grid.size, grid.size), np.nan), moments.counts.seen
+        matrix[np.ix_(seen, seen)] = _as_scatter(moments).scatter.matrix
         matrix /= self.count - ddof
         side = (
-            _flat_features(self._about) if grid.is_dataset else next(iter(grid.templates.values()))
+            _flat_features(self._metadata)
+            if grid.is_dataset
+            else next(iter(grid.templates.values()))
         )
         twin = side.rename(
             {name: f"{name}_2" for name in (*side.dims, *side.coords) if side[name].ndim}
@@ -74,24 +76,7 @@ class Statistics:
         self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
         """Write the statistics as a zarr group. `overwrite` replaces only earlier statistics."""
-        moments = self._moments
-        runs = [each for part in self._coverage for each in part.runs.values()]
-        others = xr.Dataset(
-            {
-                "count": ("group", moments.counts),
-                "origin": (("group", "column"), moments.origin),
-                "offset": (("group", "column"), moments.offset),
-                "root" if moments.is_root else "scatter": (("row", "column"), moments.spread),
-                "n_rows": moments.n_rows,
-                "coverage": (("run", "end"), np.concatenate([np.zeros((0, 2), np.int64), *runs])),
-            }
-        )
-        parts = [
-            part._asdict() | {"runs": {name: len(each) for name, each in part.runs.items()}}
-            for part in self._coverage
-        ]
-        about = replace(self._about, facts=self._about.facts | {"parts": parts})
-        dataset = about.to_dataset("statistics", {"present": ((), moments.present)}, others)
+        dataset = statistics_to_dataset(self._moments, self._metadata, self._coverage)
         save_bundle(dataset, locate(store, storage_options), overwrite)
 
     def __repr__(self) -> str:
@@ -101,30 +86,9 @@ class Statistics:
         return self._summary().as_html()
 
     def _summary(self) -> summary.Summary:
-        return summary.of_statistics(self._moments, self._about, [p.extent for p in self._coverage])
-
-
-def statistics_from_dataset(dataset: xr.Dataset) -> Statistics:
-    about, arrays = Provenance.from_dataset(dataset)
-    is_root = "root" in dataset.data_vars and dataset["root"].dims == ("row", "column")
-    moments = Moments(
-        arrays["present"],
-        int(dataset["n_rows"]),
-        dataset["count"].values,
-        dataset["origin"].values,
-        dataset["offset"].values,
-        dataset["root" if is_root else "scatter"].values,
-        is_root,
-    )
-    coverage, runs = [], dataset["coverage"].values
-    for part in about.facts.pop("parts"):
-        found = {}
-        for name, length in part["runs"].items():
-            found[name], runs = runs[:length], runs[length:]
-        coverage.append(
-            Coverage(found, tuple(part["distinct"]), part["fingerprint"], part["extent"])
+        return summary.of_statistics(
+            self._moments, self._metadata, [p.extent for p in self._coverage]
         )
-    return Statistics(moments, about, tuple(coverage))
 
 
 def merge(statistics: Iterable[Statistics]) -> Statistics:
@@ -154,33 +118,38 @@ def merge(statistics: Iterable[Statistics]) -> Statistics:
 
 def pooled(a: Statistics, b: Statistics) -> Statistics:
     """Merge two parts whose samples are known to be disjoint."""
-    _check_alike(a._about, b._about)
-    left, right = a._moments, b._moments.reorder(_features_in(b._about, a._about))
-    design = a._about.design
+    _check_alike(a._metadata, b._metadata)
+    left, right = a._moments, b._moments.reorder(_features_in(b._metadata, a._metadata))
+    design = a._metadata.design
     if design.groups is not None:
-        ours, theirs = pd.Index(design.groups), pd.Index(b._about.design.groups)
+        ours, theirs = pd.Index(design.groups), pd.Index(b._metadata.design.groups)
         groups = ours.union(theirs)
-        left = left.regroup(groups.get_indexer(ours), len(groups))
-        right = right.regroup(groups.get_indexer(theirs), len(groups))
-        design = replace(design, groups=groups.to_numpy())
-    if left.is_root != right.is_root:
         left, right = (
-            side._replace(spread=side.spread.T @ side.spread, is_root=False)
-            if side.is_root
-            else side
-            for side in (left, right)
+            left.regroup(groups.get_indexer(ours)),
+            right.regroup(groups.get_indexer(theirs)),
         )
-    about = replace(
-        a._about,
+        design = replace(design, groups=groups.to_numpy())
+    if type(left.scatter) is not type(right.scatter):
+        left, right = _as_scatter(left), _as_scatter(right)
+    metadata = replace(
+        a._metadata,
         design=design,
-        source=a._about.source if a._about.source == b._about.source else None,
-        facts={key: max(value, b._about.facts[key]) for key, value in a._about.facts.items()}
-        | {"n_offered": a._about.facts["n_offered"] + b._about.facts["n_offered"]},
+        source=a._metadata.source if a._metadata.source == b._metadata.source else None,
+        findings={
+            key: max(value, b._metadata.findings[key])
+            for key, value in a._metadata.findings.items()
+        }
+        | {"n_offered": a._metadata.findings["n_offered"] + b._metadata.findings["n_offered"]},
     )
-    return Statistics(left.merge(right), about, a._coverage + b._coverage)
+    return Statistics(left.merge(right), metadata, a._coverage + b._coverage)
 
 
-def _check_alike(a: Provenance, b: Provenance) -> None:
+def _as_scatter(moments: Moments) -> Moments:
+    is_root = isinstance(moments.scatter, Root)
+    return moments._replace(scatter=Scatter.of(moments.scatter.matrix)) if is_root else moments
+
+
+def _check_alike(a: Metadata, b: Metadata) -> None:
     settings = {
         "groupby": (a.design.groupby, b.design.groupby),
         "detrend": (a.design.detrend, b.design.detrend),
@@ -202,14 +171,14 @@ def _check_alike(a: Provenance, b: Provenance) -> None:
             )
 
 
-def _features_in(other: Provenance, ours: Provenance) -> Any:
+def _features_in(other: Metadata, ours: Metadata) -> Any:
     """Return, for each of our features, its number in the other grid."""
     numbers = feature_numbers(other.grid, ours.grid.templates, "The parts have different grids")
     by_name = dict(zip(other.grid.templates, numbers))
     return np.concatenate([by_name[name].ravel() for name in ours.grid.templates])
 
 
-def _flat_features(about: Provenance) -> xr.DataArray:
+def _flat_features(metadata: Metadata) -> xr.DataArray:
     frames = [
         each.rename("zero")
         .reset_coords(drop=True)
@@ -218,7 +187,7 @@ def _flat_features(about: Provenance) -> xr.DataArray:
         .assign(variable=name)
         if each.ndim
         else pd.DataFrame({"zero": [0.0], "variable": [name]})
-        for name, each in about.grid.templates.items()
+        for name, each in metadata.grid.templates.items()
     ]
     table = pd.concat(frames, ignore_index=True).rename(columns={"feature": "feature_label"})
     coords = {

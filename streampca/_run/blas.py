@@ -8,28 +8,28 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from streampca._math.buffers import recycling
+from streampca._run.buffers import recycling
 
 _lock = threading.Lock()
-_limit = ExitStack()
-_users = 0
+_shared = ExitStack()
+_n_tasks = 0
 _controller = cache(ThreadpoolController)
 
 
 @contextmanager
-def kernel_conditions() -> Iterator[None]:
-    """Limit BLAS and reuse memory until the last user leaves; meet NaN without warnings."""
-    global _users
+def in_task() -> Iterator[None]:
+    """Limit BLAS and reuse memory until the last task ends; meet NaN without warnings."""
+    global _n_tasks
     with _lock:
-        if _users == 0:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-            _limit.enter_context(recycling())
-        _users += 1
+        if _n_tasks == 0:
+            _shared.enter_context(_controller().limit(limits=1, user_api="blas"))
+            _shared.enter_context(recycling())
+        _n_tasks += 1
     try:
         with np.errstate(all="ignore"):
             yield
     finally:
         with _lock:
-            _users -= 1
-            if _users == 0:
-                _limit.close()
+            _n_tasks -= 1
+            if _n_tasks == 0:
+                _shared.close()

@@ -1,121 +1,201 @@
-"""Cut one pass into regions and tasks, and forecast its memory and time."""
+"""Cut a pass into regions and tasks, and forecast its memory and time. Solvers add these up."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from streampca._run.plan import Problem, Resources, Sweep
+from streampca._math.sparse import DENSE_ENOUGH
+from streampca._run.plan import Cut, Problem, Resources, Schedule
 
 MIB = 1 << 20
 # Rates of one core. They only rank choices, so a factor of two hardly matters.
-SECONDS_PER_BYTE_READ = 1.2e-9
-SECONDS_PER_BYTE_MERGED = 1.5e-9
-FLOAT32_FLOPS = 60e9
+_SECONDS_PER_BYTE_READ = 1.2e-9
+_SECONDS_PER_BYTE_MERGED = 1.5e-9
+_FLOAT32_FLOPS = 60e9
+LAPACK_FLOPS = 10e9
 
 _SLAB_BYTES = 2 * MIB  # Stays in cache between centring and multiplying.
 _GPU_SLAB_BYTES = 512 * MIB
 _TASK_BYTES = 256 * MIB  # What a task reads, given data enough.
-_HANDED_BYTES = 64 * MIB  # The same for tasks that Dask hands all their chunks at once.
+_COMPUTED_BYTES = 64 * MIB  # The same where Dask computes all of a task's chunks before it starts.
 _MOST_TASKS = 4096
 
 
-class Effort(NamedTuple):
-    """How freely memory is spent on speed."""
+class Budget(NamedTuple):
+    """A problem, the options that bear on its cost, and how freely memory is spent on speed."""
 
-    threads: int
-    shrink: int  # Divides the sizes of slabs and batches.
-    holds_segments: bool
-
-
-class Work(NamedTuple):
-    """What a pass does with its slabs."""
-
-    whole: str  # "rows", "columns" or "neither"
-    shortest_slab: int  # BLAS loses speed on fewer rows or columns than this.
-    flops: float  # For each value.
-    state: float  # Bytes that every task returns, however little it read.
-    scratch: float = 0  # Other bytes in each task.
-    slab_copies: float = 2
-    slices: int = 1
+    problem: Problem
+    resources: Resources
+    k: int
+    missing: str
+    max_passes: int
+    threads: int = 1
+    shrink: int = 1  # Divides the sizes of slabs and tasks.
+    holds_segments: bool = False
 
 
-class Forecast(NamedTuple):
-    """A sweep, and what it costs."""
-
-    sweep: Sweep
+class PassCost(NamedTuple):
+    cut: Cut
     task_bytes: float
     process_bytes: float
     seconds: float
 
 
-def forecast(problem: Problem, resources: Resources, effort: Effort, work: Work) -> Forecast:
-    m, n = problem.shape
-    row_step, column_step, slab_length, height, width = _region(problem, effort, work)
-    regions = math.ceil(len(problem.heights) / row_step)
-    regions *= math.ceil(len(problem.widths) / column_step) * work.slices
-    region_bytes = max(height * width * problem.value_bytes, 1)
-    chunk_bytes = int(problem.heights.max()) * int(problem.widths.max()) * problem.value_bytes
-    slab_values = slab_length * (height if work.whole == "columns" else width)
+class Cost(NamedTuple):
+    """One way for a solver to run a job."""
 
-    data_bytes = m * n * problem.value_bytes
-    seconds = data_bytes * work.slices * SECONDS_PER_BYTE_READ
+    schedule: Schedule
+    method: str  # In words, for the plan.
+    passes: int
+    tasks: int
+    task_bytes: float
+    driver_bytes: float
+    peak_bytes: float  # Of a process that runs tasks.
+    seconds: float
+    order: float  # Of the matrix that LAPACK is given.
+
+
+class Solver(NamedTuple):
+    """All that the rest of the package knows of a solver."""
+
+    name: str
+    solve: Callable[..., Any]  # (Matrix, Request) -> Solution
+    costs: Callable[[Budget], Iterator[Cost]]  # The ways it could run, whether or not they fit.
+    largest_order: int  # Beyond it LAPACK's 32-bit workspace sizes overflow, at times silently.
+    whole: str | None = None  # What its slabs must hold whole.
+    is_exact: bool = True
+    is_automatic: bool = True  # Whether the planner may choose it unasked.
+    is_double: bool = False  # Whether it always multiplies in float64.
+    form: Any = None  # How it holds its moments, if one read of mergeable moments is all it needs.
+
+
+def total_cost(
+    budget: Budget,
+    whole: str | None,
+    method: str,
+    main: tuple[PassCost, int],
+    free: tuple[PassCost, int],
+    *,
+    held: float,
+    driver: float,
+    order: float,
+) -> Cost:
+    """Add up passes, each run a number of times, that keep `held` bytes between them."""
+    problem, runs = budget.problem, [(run, times) for run, times in (main, free) if times]
+    graph = 0 if problem.is_direct else 3000 * len(problem.heights) * len(problem.widths)
+    n = problem.shape[1]
+    always = 2 * feature_bytes(problem, n) + 40 * n + graph + problem.held_bytes
+    process = max(run.process_bytes for run, _ in runs) + held + always
+    return Cost(
+        Schedule(whole, main[0].cut, free[0].cut, budget.threads, budget.holds_segments),
+        method,
+        passes=problem.reads_before + sum(run.cut.reads * times for run, times in runs),
+        tasks=sum((2 * run.cut.tasks - 1) * times for run, times in runs),
+        task_bytes=max(run.task_bytes for run, _ in runs),
+        driver_bytes=driver + always,
+        peak_bytes=process if budget.resources.workers else max(process, driver + always),
+        seconds=sum(run.seconds * times for run, times in runs) + order**3 * 4 / 3 / LAPACK_FLOPS,
+        order=order,
+    )
+
+
+def sparse_share(problem: Problem) -> float:
+    """The time of a sparse product over that of the dense one."""
+    return 1 if problem.has_design else min(problem.density / DENSE_ENOUGH, 1)
+
+
+def feature_bytes(problem: Problem, width: int) -> float:
+    """The size of the moments of some features, each taken alone."""
+    return 8 * width * (2 * problem.n_groups + 1) * (1 + problem.n_covariates)
+
+
+def free_pass(budget: Budget, vectors: int) -> PassCost:
+    """The features' moments, or one product with `vectors` columns, chunk by chunk."""
+    width = int(budget.problem.widths.max())
+    result = max(feature_bytes(budget.problem, width), 8 * width * vectors)
+    flops = (2 * vectors + 30) * sparse_share(budget.problem)
+    return one_pass(budget, None, shortest_slab=64, flops=flops, result=result, scratch=result)
+
+
+def one_pass(
+    budget: Budget,
+    whole: str | None,
+    *,
+    shortest_slab: int,  # BLAS loses speed on fewer rows or columns than this.
+    flops: float,  # For each value.
+    result: float,  # Bytes that every task returns, however little it read.
+    scratch: float,  # Other bytes in each task.
+    slab_copies: float = 2,
+    reads: int = 1,
+) -> PassCost:
+    problem, resources = budget.problem, budget.resources
+    m, n = problem.shape
+    row_step, column_step, slab_length, height, width = _region(budget, whole, shortest_slab, reads)
+    regions = math.ceil(len(problem.heights) / row_step)
+    regions *= math.ceil(len(problem.widths) / column_step) * reads
+    region_bytes = max(height * width * problem.value_bytes, 1)
+    slab_rows, slab_columns = (height, slab_length) if whole == "columns" else (slab_length, width)
+    slab_bytes = slab_rows * slab_columns * problem.product_bytes
+
+    seconds = problem.n_bytes * reads * _SECONDS_PER_BYTE_READ
     seconds += (
-        m * n * work.flops / FLOAT32_FLOPS * problem.product_bytes / 4 / (1 + 99 * problem.on_gpu)
+        m * n * flops / _FLOAT32_FLOPS * problem.product_bytes / 4 / (1 + 99 * problem.on_gpu)
     )
-    threads = effort.threads * max(resources.workers, 1)
-    tasks = _count_tasks(
-        data_bytes, seconds / max(work.state * SECONDS_PER_BYTE_MERGED, 1e-9), threads
-    )
+    threads = budget.threads * max(resources.workers, 1)
+    merges_worth = seconds / max(result * _SECONDS_PER_BYTE_MERGED, 1e-9)
+    tasks = _count_tasks(problem.n_bytes, merges_worth, threads)
     if not problem.is_direct:
-        handed = max(_HANDED_BYTES / effort.shrink, min(work.state, _TASK_BYTES / effort.shrink))
-        tasks = max(tasks, math.ceil(regions / max(handed // region_bytes, 1)))
+        at_once = max(_COMPUTED_BYTES, min(result * budget.shrink, _TASK_BYTES)) / budget.shrink
+        tasks = max(tasks, math.ceil(regions / max(at_once // region_bytes, 1)))
     tasks = min(tasks, regions)
-    segment = threads if effort.holds_segments else max(16, 8 * threads)
+    segment = threads if budget.holds_segments else max(16, 8 * threads)
     segment = resources.segment_tasks or segment
 
-    if problem.is_direct:  # The region, and the chunk being decoded.
-        read_bytes = region_bytes * (1 + problem.on_gpu) + chunk_bytes * min(work.slices, 2)
-    else:
-        read_bytes = region_bytes * math.ceil(regions / tasks) + 2 * chunk_bytes
-    design_bytes = 0.0
-    if problem.n_groups > 1 or problem.has_trend:
-        slab_rows = height if work.whole == "columns" else slab_length
-        design_bytes = 12 * slab_rows * min(problem.n_groups + 4, slab_rows)
-        design_bytes += slab_values * problem.product_bytes
-    task_bytes = read_bytes + work.slab_copies * slab_values * problem.product_bytes
-    task_bytes += design_bytes + work.state + work.scratch
+    # Beside the region is the chunk being decoded, or what that is cut or computed from.
+    is_cut = reads > 1 or not problem.is_direct or problem.source_bytes > problem.chunk_bytes
+    task_bytes = max(problem.chunk_bytes, problem.source_bytes) * (1 + is_cut)
+    task_bytes += region_bytes * (1 + problem.on_gpu if problem.is_direct else -(-regions // tasks))
+    task_bytes += slab_copies * slab_bytes + result + scratch
+    if problem.has_design:
+        n_groups = min(problem.n_groups, slab_rows)
+        task_bytes += slab_bytes + slab_rows * (12 * min(n_groups, 40) + 96) + 16 * height
+        task_bytes += 40 * n_groups * slab_columns
 
     # Partial results wait at each level of the tree, beside the running total.
-    levels = 1 if effort.holds_segments else math.ceil(math.log2(min(tasks, segment)))
-    waiting = min(levels + (tasks > segment) + bool(resources.workers) * effort.threads, tasks - 1)
-    process_bytes = min(effort.threads, tasks) * task_bytes + waiting * work.state
-    axis = int(work.whole == "columns")
-    sweep = Sweep(row_step, column_step, work.slices, axis, slab_length, regions, tasks, segment)
-    return Forecast(sweep, task_bytes, process_bytes, seconds / min(threads, tasks))
+    levels = 1 if budget.holds_segments else math.ceil(math.log2(min(tasks, segment)))
+    waiting = min(levels + (tasks > segment) + bool(resources.workers) * budget.threads, tasks - 1)
+    process_bytes = min(budget.threads, tasks) * task_bytes + waiting * result
+    axis = int(whole == "columns")
+    cut = Cut(row_step, column_step, reads, axis, slab_length, regions, tasks, segment)
+    return PassCost(cut, task_bytes, process_bytes, seconds / min(threads, tasks))
 
 
-def _region(problem: Problem, effort: Effort, work: Work) -> tuple[int, int, int, int, int]:
+def _region(
+    budget: Budget, whole: str | None, shortest_slab: int, reads: int
+) -> tuple[int, int, int, int, int]:
     """Return a region's chunks down and across, its slab length, its height and its width."""
+    problem = budget.problem
     m, n = problem.shape
     tallest, widest = max(int(problem.heights.max()), 1), max(int(problem.widths.max()), 1)
-    across = max({"rows": n, "columns": m, "neither": widest}[work.whole], 1)
+    across = max({"rows": n, "columns": m, None: widest}[whole], 1)
     slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else _SLAB_BYTES
-    length = max(slab_bytes // (across * problem.product_bytes), work.shortest_slab)
-    if problem.n_groups > 64 and work.whole != "columns":
-        length = min(length, 2048)  # Centring builds a rows × groups matrix.
-    length = max(length // effort.shrink, 1)
+    length = max(slab_bytes // (across * problem.product_bytes), shortest_slab)
+    if problem.n_groups > 64 and whole != "columns":
+        length = min(length, 2048)  # With gaps, centring builds a rows × groups matrix.
+    length = max(length // budget.shrink, 1)
 
-    # Small chunks are gathered until they fill a slab, but not so far that threads go idle.
+    # Small chunks are gathered until they fill a slab, but not so far that threads lack work.
     def step(chunk: int, count: int) -> int:
-        enough = max(math.ceil(work.shortest_slab / effort.shrink / chunk), count // 32)
+        enough = max(math.ceil(shortest_slab / budget.shrink / chunk), count // 32)
         return max(min(length // chunk, enough, count), 1) if problem.is_counted else 1
 
-    if work.whole == "columns":
+    if whole == "columns":
         column_step = step(widest, len(problem.widths))
-        width = math.ceil(min(column_step * widest, n) / work.slices)
+        width = math.ceil(min(column_step * widest, n) / reads)
         return len(problem.heights), column_step, max(min(length, width), 1), m, width
     row_step = step(tallest, len(problem.heights))
     height = min(row_step * tallest, m)
-    column_step = len(problem.widths) if work.whole == "rows" else 1
+    column_step = len(problem.widths) if whole == "rows" else 1
     return row_step, column_step, max(min(length, height), 1), height, across
 
 

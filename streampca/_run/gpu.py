@@ -1,4 +1,4 @@
-"""Move tiles to the GPU while the ones before them are multiplied, one thread at a time."""
+"""Move chunks to the GPU while the ones before them are multiplied, one thread at a time."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from array_api_compat import is_cupy_array
 
 from streampca._errors import PlanError
-from streampca._math.arrays import Block, dense
+from streampca._math.arrays import Array, dense
 
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
 
-_turn = threading.Lock()
+_lock = threading.Lock()
 
 
 def absence() -> str | None:
@@ -41,12 +41,12 @@ def refuse(reason: str, where: str) -> PlanError:
     )
 
 
-def turn(block: Block) -> AbstractContextManager[Any]:
+def device_lock(block: Array) -> AbstractContextManager[Any]:
     """Let one thread at a time work on the device, while the others read.
 
     More gain nothing there, and each would compile the same kernels on first use.
     """
-    return _turn if is_cupy_array(block) else nullcontext()
+    return _lock if is_cupy_array(block) else nullcontext()
 
 
 @cache
@@ -56,7 +56,7 @@ def _copy_stream(device: int) -> Any:
     return cupy.cuda.Stream(non_blocking=True)
 
 
-def upload(block: Block) -> Block:
+def upload(block: Array) -> Array:
     """Copy a block to the device, on a stream that does not wait for the products."""
     import cupy
 

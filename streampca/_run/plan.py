@@ -1,32 +1,45 @@
 """What the planner is told, and what it answers."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from streampca._errors import size_text
+from streampca._math.arrays import Ints
 
 
 class Problem(NamedTuple):
     """The samples × features matrix, as a grid of chunks."""
 
-    heights: NDArray[np.int64]  # Samples in each row of chunks; a guess if not `is_counted`.
-    widths: NDArray[np.int64]  # Features in each column of chunks.
-    value_bytes: float  # Per value once read. Less than a number's size for sparse blocks.
+    heights: Ints  # Samples in each row of chunks; a guess if not `is_counted`.
+    widths: Ints  # Features in each column of chunks.
+    value_bytes: float  # Per value once read. Less than a number's size for sparse chunks.
     product_bytes: int  # 4 or 8
     n_groups: int = 1
-    has_trend: bool = False
+    n_covariates: int = 0
     is_counted: bool = True
-    is_direct: bool = True  # Whether tasks read chunks themselves, or are handed them by Dask.
+    is_direct: bool = True  # Whether tasks read chunks themselves, or Dask computes them.
     is_sparse: bool = False
     on_gpu: bool = False
     density: float = 1  # The share of values stored, where that is known.
+    source_bytes: float = 0  # What one chunk is computed or decoded from.
+    held_bytes: float = 0  # The samples' labels, and reductions that Dask's chunks depend on.
+    reads_before: int = 0  # For those reductions.
 
     @property
     def shape(self) -> tuple[int, int]:
         return int(self.heights.sum()), int(self.widths.sum())
+
+    @property
+    def n_bytes(self) -> float:
+        return self.shape[0] * self.shape[1] * self.value_bytes
+
+    @property
+    def chunk_bytes(self) -> float:
+        return int(self.heights.max()) * int(self.widths.max()) * self.value_bytes
+
+    @property
+    def has_design(self) -> bool:
+        return self.n_groups > 1 or self.n_covariates > 0
 
 
 class Resources(NamedTuple):
@@ -39,28 +52,28 @@ class Resources(NamedTuple):
     segment_tasks: int | None = None
 
 
-class Sweep(NamedTuple):
-    """How one pass is cut: into regions of chunks, regions into tasks, tasks into segments."""
+class Cut(NamedTuple):
+    """How one pass is cut. A task reads regions of chunks, one at a time, in slabs."""
 
     row_step: int  # Chunks in a region, down.
     column_step: int  # Chunks in a region, across.
-    slices: int  # Above 1, a region is read this many times, keeping a slice of its columns.
-    slab_axis: int  # A region is multiplied in slabs, cut along this axis
+    reads: int  # Above 1, a region is read this many times, keeping a share of its columns.
+    slab_axis: int  # A region is cut into slabs along this axis,
     slab_length: int  # to at most this length.
     regions: int
     tasks: int
     segment_tasks: int  # A checkpoint is taken after this many tasks.
 
 
-class Strategy(NamedTuple):
-    """How the engine is to run a plan."""
+class Schedule(NamedTuple):
+    """How a plan's passes are run. It fixes the order of every sum."""
 
-    strips: Sweep  # The solver's main pass.
-    tiles: Sweep  # A pass that needs neither whole rows nor whole columns.
-    whole: str  # What a region of `strips` holds: "rows", "columns" or "neither".
+    whole: str | None  # What the solver's slabs hold whole: "rows" or "columns".
+    whole_cut: Cut
+    free_cut: Cut  # For a pass that takes slabs of any shape.
     threads: int
     holds_segments: bool  # Whether to finish a segment before starting the next, to save memory.
-    block: int = 0  # Randomized: vectors multiplied in a pass,
+    block: int = 0  # For iteration: vectors multiplied in a pass,
     capacity: int = 0  # and vectors kept before a restart.
     keeps_loadings: bool = False  # Whether memory is spent to save the read for the components.
 
@@ -86,15 +99,16 @@ class Plan:
     peak_driver_bytes: int
     peak_bytes: int
     memory_limit: int
-    _strategy: Strategy | None = field(default=None, repr=False)
+    _schedule: Schedule | None = field(default=None, repr=False)
+    _warnings: tuple[str, ...] = field(default=(), repr=False)  # They end the reason, too.
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as JSON values, with a `version`."""
-        shown = {name: value for name, value in asdict(self).items() if not name.startswith("_")}
-        return {"version": 1, **shown}
+        shown = [spec.name for spec in fields(self) if spec.repr]
+        return {"version": 1, **{name: getattr(self, name) for name in shown}}
 
     def __str__(self) -> str:
-        bound = "at most " if self.solver == "randomized" else ""
+        bound = "at most " if self._schedule and self._schedule.block else ""
         samples = "an unknown number of" if self.n_samples is None else f"{self.n_samples:,}"
         rows = {
             "data": f"{samples} samples × {self.n_features:,} features",
@@ -108,13 +122,3 @@ class Plan:
             "peak per process": f"{size_text(self.peak_bytes)} of {size_text(self.memory_limit)}",
         }
         return "\n".join(f"{name:17}{value}" for name, value in rows.items())
-
-
-def plan_to_json(plan: Plan) -> dict[str, Any]:
-    """Return all of a plan, so that a resumed job is cut exactly as it first was."""
-    return asdict(plan)
-
-
-def plan_from_json(stored: dict[str, Any]) -> Plan:
-    strips, tiles, *rest = stored["_strategy"]
-    return replace(Plan(**stored), _strategy=Strategy(Sweep(*strips), Sweep(*tiles), *rest))

@@ -19,7 +19,7 @@ from distributed.system import MEMORY_LIMIT
 
 from streampca._errors import PlanError, StorageError, listing
 from streampca._run import gpu
-from streampca._run.blas import kernel_conditions
+from streampca._run.blas import in_task
 from streampca._run.plan import Resources
 from streampca._version import VERSION
 
@@ -89,8 +89,8 @@ def _absent(paths: Sequence[str]) -> list[str]:
 def run(
     graph: Mapping[Any, Any],
     keys: Sequence[Any],
-    watched: Sequence[Any],
-    on_done: Callable[[Any], object],
+    watched: Sequence[Any] = (),
+    on_done: Callable[[Any], object] = id,
     threads: int | None = None,
 ) -> Sequence[Any]:
     """Compute `keys`, calling `on_done` in this thread as each of `watched` is finished."""
@@ -100,7 +100,7 @@ def run(
     get = get_scheduler() or dask.threaded.get
     wanted = set(watched)
     callback = Callback(posttask=lambda key, *_: key in wanted and on_done(key))
-    with kernel_conditions(), callback if wanted else nullcontext():
+    with in_task(), callback if wanted else nullcontext():
         return get(graph, list(keys), **({"num_workers": threads} if threads else {}))
 
 

@@ -1,161 +1,200 @@
 """The randomized solver: block Krylov on ZᵀZ or ZZᵀ, with a read or two for each product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from streampca._math import kernels
-from streampca._math.arrays import Floats, Ints, Mask
+from streampca._math import products
+from streampca._math.arrays import Floats, Mask
 from streampca._math.eigen import Eigenpairs
 from streampca._math.krylov import Krylov, Ritz, orthonormalise
-from streampca._math.modes import Features, Request
-from streampca._math.state import State, assemble
-from streampca._matrix.passes import Passes
-from streampca._solvers.exact import modes_from_samples, survey_with_gram
-from streampca._solvers.survey import Solution, Survey, drop_gappy_samples, take_survey
+from streampca._math.modes import Solution
+from streampca._math.scale import Request, Scale
+from streampca._math.totals import Totals
+from streampca._matrix.matrix import Matrix
+from streampca._run import costs as cost_of
+from streampca._run.costs import LAPACK_FLOPS, Budget, Cost, Solver
+from streampca._solvers import gaps, gram
+
+# Products needed on spectra such as 1/j, by (least block, blocks kept).
+_USUAL_PRODUCTS = {(64, 6): 5, (40, 8): 6, (40, 3): 8}
 
 
-class Iteration(NamedTuple):
-    """Where to start, and when to stop."""
-
-    seed: int
-    tol: float | None
-    max_passes: int
-
-
-def by_krylov(passes: Passes, request: Request, missing: str, iteration: Iteration) -> Solution:
-    matrix, strategy = passes.matrix, passes.strategy
-    m, n = matrix.shape
-    on_samples = strategy.whole == "columns" or (strategy.whole == "neither" and m < n)
-    positions = matrix.tiles.rows.positions() if on_samples else matrix.column_positions()
-    start = _random_rows(iteration.seed, strategy.block, positions)
-
-    images = None
-    if strategy.whole == "columns":
-        start = passes.keep(orthonormalise(start))
-        survey, features, state = survey_with_gram(passes, request, missing, start.T.copy())
-        images = _gram_images(passes, state, len(start), 1)
-        del state
+def solve(x: Matrix, request: Request) -> Solution:
+    schedule, (m, n) = x.passes.schedule, x.shape
+    on_samples = _is_on_samples(schedule.whole, m, n)
+    # Each sample or feature gets the same numbers, however the data is chunked.
+    positions = x.grid.rows.positions() if on_samples else x.grid.column_positions()
+    start = np.random.default_rng(request.seed).standard_normal((schedule.block, len(positions)))
+    start, images = start[:, positions], None
+    if schedule.whole == "columns":
+        start = x.passes.keep(orthonormalise(start))
+        c, scale, totals = gram.read_gram(x, request, start.T.copy())
+        images = _gram_images(c, totals, len(start), 1)
+        del totals
     else:
-        survey, features = _survey(passes, request, missing)
-        start = passes.keep(orthonormalise(start if on_samples else start * features.active))
-    if features.total == 0:  # Nothing varies.
-        nothing = Eigenpairs(np.zeros(0), np.zeros((0, n)), np.zeros(0))
-        modes, _ = features.modes(nothing, np.zeros((0, int(features.faint.sum()))))
-        return Solution(modes._replace(residual=np.zeros(len(modes.variance))), 0, survey.tally)
+        c, scale = _anomalies(x, request)
+        start = x.passes.keep(orthonormalise(start if on_samples else start * scale.used))
+    if scale.total == 0:  # Nothing varies.
+        nothing = Eigenpairs(np.zeros(0), np.zeros((0, 0)), np.zeros(0))
+        return _with_residuals(Solution.of(nothing, scale, np.zeros((0, scale.light.sum()))), [])
 
-    products = _Products(passes, survey, features)
-    multiply = products.over_samples if on_samples else products.over_features
-    reads_again = on_samples and not strategy.keeps_loadings
-    budget = iteration.max_passes - reads_again - (2 if strategy.whole == "neither" else 1)
-    ritz, unconverged = _iterate(passes, features, multiply, start, images, iteration.tol, budget)
+    reads_again = on_samples and not schedule.keeps_loadings
+    multiply = partial(_over_samples if on_samples else _over_features, c, scale)
+    last_start = request.max_passes - reads_again - (1 if schedule.whole else 2)
+    ritz, unconverged = _iterate(c, scale, multiply, start, images, last_start)
 
     k, rounding = len(unconverged), request.product_rounding
     noise = np.full(len(ritz.values), 2 * rounding * ritz.values[0])
     pairs = Eigenpairs(ritz.values, ritz.vectors, noise).leading(k)
     if reads_again:
-        modes, blurred = modes_from_samples(passes, survey, features, pairs)
+        solution = gram.read_components(c, scale, pairs)
     elif on_samples:
-        modes, blurred = features.solve_from_samples(pairs, ritz.images[:k, m:])
+        solution = Solution.of_samples(pairs, scale, ritz.images[:k, m:])
     else:
-        on_scores = ritz.images[:k, features.faint] / products.outer_factor[features.faint]
-        pairs = pairs._replace(vectors=pairs.vectors * features.active)
-        modes, blurred = features.modes(pairs, on_scores)
-    residual = np.zeros(len(modes.variance))
-    residual[:k] = ritz.residuals(rounding)[: min(k, len(residual))]
+        pairs = pairs._replace(vectors=pairs.vectors[:, scale.used])
+        solution = Solution.of(pairs, scale, ritz.images[:k, n:])
     late = tuple(int(mode) + 1 for mode in np.flatnonzero(unconverged))
-    modes = modes._replace(residual=np.where(modes.variance > 0, residual, 0))
-    return Solution(modes, blurred, survey.tally, late)
+    return _with_residuals(solution, ritz.residuals(rounding)[:k])._replace(unconverged=late)
 
 
 def _iterate(
-    passes: Passes,
-    features: Features,
+    c: Matrix,
+    scale: Scale,
     multiply: Callable[[Floats], Floats],
     vectors: Floats,
     images: Floats | None,
-    tol: float | None,
     last_start: int,
 ) -> tuple[Ritz, Mask]:
     """Grow the space until the modes converge, or `last_start` reads have been exceeded."""
-    strategy = passes.strategy
-    carried = passes.matrix.shape[1] * strategy.keeps_loadings
-    krylov = Krylov(vectors.shape[1], strategy.block, strategy.capacity, carried)
+    passes, request = c.passes, scale.request
+    images = multiply(vectors) if images is None else images
+    krylov = Krylov(
+        vectors.shape[1],
+        passes.schedule.block,
+        passes.schedule.capacity,
+        images.shape[1] - vectors.shape[1],
+    )
     while True:
-        ritz = krylov.extend(vectors, multiply(vectors) if images is None else images)
-        k = features.kept(ritz.values)
-        unconverged = ritz.unconverged(k, tol, features.request.product_rounding)
+        ritz = krylov.extend(vectors, images)
+        del images
+        k = scale.kept(ritz.values)
+        unconverged = ritz.unconverged(k, request.tol, request.product_rounding)
         if not unconverged.any() or passes.reads > last_start:
             return ritz, unconverged
-        vectors, images = passes.keep(krylov.next_vectors(ritz)), None
+        vectors = passes.keep(krylov.next_vectors(ritz))
         if len(vectors) == 0:
             return ritz, unconverged
+        images = multiply(vectors)
 
 
-def _survey(passes: Passes, request: Request, missing: str) -> tuple[Survey, Features]:
-    ddof = request.scaling.ddof
-    if missing == "drop_samples":
-        survey = drop_gappy_samples(passes, ddof)
-        if len(survey.gappy_rows):
-            survey = take_survey(passes, missing)._replace(tally=survey.tally)
+def _is_on_samples(whole: str | None, m: int, n: int) -> bool:
+    return whole == "columns" or (whole is None and m < n)
+
+
+def _anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
+    totals, offered = gaps.read_features(x, request), None
+    if request.missing == "drop_samples":
+        x, offered = gaps.complete_samples(x, totals, request)
+        totals = gaps.read_features(x, request) if offered.has_gaps else totals
+    return gaps.anomalies(x, totals, request, offered)
+
+
+def _over_features(c: Matrix, scale: Scale, rows: Floats) -> Floats:
+    """Return rows of ZᵀZv, each followed by CᵀZv for the light features.
+
+    Z has unit norm inside, to stay in float32's range.
+    """
+    (m, n), norm = c.shape, np.sqrt(scale.total)
+    operand = (rows * (scale.factor / norm)).T.copy()
+    if c.passes.schedule.whole:
+        totals = _read(c, products.scatter_times, operand)
     else:
-        survey = take_survey(passes, missing)
-    return survey, Features(survey.summary, survey.tally.n_samples(missing, ddof), request)
+        scores = _read(c, products.times, operand).matrix((m, len(rows)))
+        totals = _read(c, products.transpose_times, scores)
+    product = totals.matrix((n, len(rows))).T
+    images = product * (scale.factor * norm)
+    return np.hstack([images, product[:, scale.light] * norm]) if scale.light.any() else images
 
 
-def _gram_images(passes: Passes, state: State, count: int, scale: float) -> Floats:
+def _over_samples(c: Matrix, scale: Scale, rows: Floats) -> Floats:
+    (m, n), schedule = c.shape, c.passes.schedule
+    factor = scale.factor / np.sqrt(scale.total)
+    if schedule.whole:
+        times = partial(products.gram_times, factor=factor, keeps_loadings=schedule.keeps_loadings)
+        return _gram_images(c, _read(c, times, rows.T.copy()), len(rows), scale.total)
+    operand = _read(c, products.transpose_times, rows.T.copy()).matrix((n, len(rows)))
+    operand = operand * factor[:, None] ** 2
+    return _read(c, products.times, operand).matrix((m, len(rows))).T * scale.total
+
+
+def _read(c: Matrix, product: Callable[..., Totals], operand: Floats) -> Totals:
+    statistic = partial(product, matrix=operand)
+    return c.reduce(f"read {c.passes.reads + 1}", statistic, c.passes.schedule.whole)
+
+
+def _gram_images(c: Matrix, totals: Totals, count: int, total: float) -> Floats:
     """Return rows of ZZᵀv, each followed by Cᵀv if the pass kept that."""
-    m, n = passes.matrix.shape
-    images = assemble(state, (m, count)).T * scale
-    if not passes.strategy.keeps_loadings:
+    images = totals.matrix((c.shape[0], count)).T * total
+    if not c.passes.schedule.keeps_loadings:
         return images
-    return np.concatenate([images, assemble(state, (n, count), "loadings").T], axis=1)
+    return np.hstack([images, totals.matrix((c.shape[1], count), "loadings").T])
 
 
-def _random_rows(seed: int, count: int, positions: Ints) -> Floats:
-    """Each sample or feature gets the same numbers, however the data is chunked."""
-    return np.random.default_rng(seed).standard_normal((count, len(positions)))[:, positions]
+def _with_residuals(solution: Solution, residuals: Any) -> Solution:
+    variance = solution.modes.variance
+    residual = np.append(residuals, np.zeros(len(variance)))[: len(variance)] * (variance > 0)
+    return solution._replace(modes=solution.modes._replace(residual=residual))
 
 
-class _Products:
-    """Multiply rows by ZᵀZ or ZZᵀ. Z is scaled to unit norm inside, to stay in float32's range."""
+def costs(budget: Budget) -> Iterator[Cost]:
+    for whole in ("rows", "columns", None):
+        for sizes in _USUAL_PRODUCTS:
+            yield _cost(budget, whole, *sizes, keeps_loadings=False)
+    m, n = budget.problem.shape
+    if n <= 8 * m:  # Wider, the loadings would dwarf the basis.
+        yield _cost(budget, "columns", *next(iter(_USUAL_PRODUCTS)), keeps_loadings=True)
 
-    def __init__(self, passes: Passes, survey: Survey, features: Features) -> None:
-        self._passes, self._anomalies, self._total = passes, survey.anomalies, features.total
-        self._unit_factor = features.factor / np.sqrt(features.total)
-        # A feature of no weight is kept in the images at a size that changes nothing, so
-        # that its regression on the scores comes out of the same products.
-        self.outer_factor = features.factor.copy()
-        idle = features.faint & ~features.active
-        self.outer_factor[idle] = 1e-40 * np.sqrt(features.total / survey.summary.squares[idle])
 
-    def over_features(self, rows: Floats) -> Floats:
-        m, n = self._passes.matrix.shape
-        operand = (rows * self._unit_factor).T.copy()
-        if self._passes.strategy.whole == "rows":
-            product = self._pass(kernels.scatter_times, operand, n)
-        else:
-            product = self._pass(kernels.transpose_times, self._pass(kernels.times, operand, m), n)
-        return product.T * (self.outer_factor * np.sqrt(self._total))
+def _cost(
+    budget: Budget, whole: str | None, least_block: int, blocks_kept: int, keeps_loadings: bool
+) -> Cost:
+    problem, k = budget.problem, budget.k
+    m, n = problem.shape
+    on_samples = _is_on_samples(whole, m, n)
+    size = m if on_samples else n
+    block = min(max(least_block, k + 20, k * 5 // 4), size)
+    capacity, vectors = min(blocks_kept * block, size), 8 * size * block
 
-    def over_samples(self, rows: Floats) -> Floats:
-        m, n = self._passes.matrix.shape
-        strategy = self._passes.strategy
-        if strategy.whole == "columns":
-            kernel = partial(
-                kernels.gram_times, factor=self._unit_factor, keeps_loadings=strategy.keeps_loadings
-            )
-            state = self._read(kernel, rows.T.copy())
-            return _gram_images(self._passes, state, len(rows), self._total)
-        operand = self._pass(kernels.transpose_times, rows.T.copy(), n)
-        operand = operand * self._unit_factor[:, None] ** 2
-        return self._pass(kernels.times, operand, m).T * self._total
+    main = free = cost_of.free_pass(budget, block)
+    reads, between = 2, 3 * 8 * max(m, n) * block
+    if whole:
+        flops = (4 * block + 30) * cost_of.sparse_share(problem)
+        main = cost_of.one_pass(
+            budget, whole, shortest_slab=256, flops=flops, result=vectors, scratch=vectors
+        )
+        reads, between = 1, 8 * n * (capacity + 3 * block) * keeps_loadings
+    others = (budget.missing == "drop_samples") + (whole != "columns")  # For the baseline,
+    others += on_samples and not keeps_loadings  # and for the components.
+    most = max((budget.max_passes - problem.reads_before - others) // reads, 1)
+    basis = 16 * size * capacity + 16 * capacity**2
+    cost = cost_of.total_cost(
+        budget,
+        whole,
+        f"{block} vectors at a time, {'one read' if whole else 'two reads'} for each step",
+        (main, most * reads),
+        (free, others),
+        held=basis + 2 * vectors + between,
+        driver=basis + 7 * vectors + between + 32 * n * k,
+        order=gram.order_with_components(capacity, budget) if on_samples else capacity,
+    )
+    usual = _USUAL_PRODUCTS[least_block, blocks_kept]
+    seconds = main.seconds * usual * reads + free.seconds * others
+    seconds += (usual * 16 * size * block * capacity / 3 + capacity**3) / LAPACK_FLOPS
+    schedule = cost.schedule._replace(block=block, capacity=capacity, keeps_loadings=keeps_loadings)
+    return cost._replace(schedule=schedule, seconds=seconds)
 
-    def _pass(self, kernel: Callable[..., State], operand: Floats, size: int) -> Floats:
-        return assemble(self._read(kernel, operand), (size, operand.shape[1]))
 
-    def _read(self, kernel: Callable[..., State], operand: Floats) -> State:
-        bound = partial(kernel, anomalies=self._anomalies, matrix=operand)
-        return self._passes.strips(f"read {self._passes.reads + 1}", bound)
+RANDOMIZED = Solver("randomized", solve, costs, 16_000, is_exact=False)

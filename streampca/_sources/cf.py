@@ -13,8 +13,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._errors import FormatError
-from streampca._labels.grid import lasting
-from streampca._math.arrays import Block, dense
+from streampca._labels.grid import without_stale
+from streampca._math.arrays import Array, dense
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source
 from streampca._sources.catalog import Stored
 
@@ -46,12 +46,12 @@ class Decoded(Source):
                 np.result_type(*given, dtype, np.float32) if self._is_packed else np.dtype(float)
             )
         super().__init__(self._raw.shape, dtype, self._raw.unit, is_fixed=self._raw.is_fixed)
-        self.density, self.files = self._raw.density, self._raw.files
+        self.density, self.inputs = self._raw.density, (self._raw,)
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         return self._raw.chunks(axes, n_bytes * self._raw.dtype.itemsize / self.dtype.itemsize)
 
-    def read(self, box: Box) -> Block:
+    def read(self, box: Box) -> Array:
         block = self._raw.read(box)
         if scipy.sparse.issparse(block) and 0 not in self._fills and not self._offset.any():
             return type(block)((self._decode(block.data), block.indices, block.indptr), block.shape)
@@ -133,7 +133,7 @@ def _stored_type(dtype: np.dtype[Any], attrs: dict[str, Any]) -> np.dtype[Any]:
 def decoded(stored: Stored, nodata: Sequence[float]) -> Stored:
     source = Decoded(stored, nodata)
     return Stored(
-        stored.dims, lasting(stored.attrs), source if source.changes_values else stored.source
+        stored.dims, without_stale(stored.attrs), source if source.changes_values else stored.source
     )
 
 

@@ -15,7 +15,7 @@ from zarr.abc.store import Store
 from streampca._errors import FormatError, PathNotFoundError, PlanError, StreamPCAError
 from streampca._locations.bucket import SCHEMES, Bucket
 from streampca._locations.locate import StorageOptions, is_url
-from streampca._locations.location import Folder, Stamp, file_stamp
+from streampca._locations.location import Folder, Input, Stamp, file_stamp
 from streampca._locations.secrets import cause_of, without_secrets
 from streampca._matrix.source import Box, Source
 
@@ -81,6 +81,10 @@ class File:
     @property
     def is_local(self) -> bool:
         return self._bucket is None
+
+    @property
+    def input(self) -> Input:
+        return Input(Folder(self.name)) if self._bucket is None else Input(self._bucket, self._key)
 
     def local_path(self, kind: str) -> str:
         if not self.is_local:
@@ -148,7 +152,7 @@ class FileSource(Source):
 
     def __init__(self, file: File, shape: Any, dtype: Any, unit: Any = None) -> None:
         super().__init__(shape, dtype, unit)
-        self.file, self.files = file, (file.name,)
+        self.file, self.inputs = file, (file.input,)
 
     def read(self, box: Box) -> Any:
         with reading(self.file.name):

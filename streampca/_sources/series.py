@@ -13,7 +13,7 @@ import xarray as xr
 from streampca._errors import LayoutError, listing
 from streampca._labels.matching import same_values
 from streampca._labels.times import calendar_of
-from streampca._math.arrays import Block, dense
+from streampca._math.arrays import Array, dense
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source
 from streampca._sources.catalog import Stored
 
@@ -42,7 +42,7 @@ class _Joined(Source):
         shape = [1] * is_new + list(parts[0].shape)
         shape[axis] = int(self._edges[-1])
         super().__init__(shape, np.result_type(*(part.dtype for part in parts)), is_fixed=True)
-        self.files = tuple(file for part in parts for file in part.files)
+        self.inputs = tuple(parts)
         self.density = max((part.density or 0 for part in parts), default=0) or None
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
@@ -64,7 +64,7 @@ class _Joined(Source):
         chunks[self._axis] = tuple(lengths)
         return tuple(chunks)
 
-    def read(self, box: Box) -> Block:
+    def read(self, box: Box) -> Array:
         span, axis, blocks = box[self._axis], self._axis, []
         first = int(np.searchsorted(self._edges, span.start, side="right")) - 1
         for i in range(first, int(np.searchsorted(self._edges, span.stop))):

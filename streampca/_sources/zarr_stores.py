@@ -11,7 +11,6 @@ from typing import Any
 
 import zarr
 from zarr.abc.store import Store
-from zarr.storage import ZipStore
 
 from streampca._errors import (
     FormatError,
@@ -24,7 +23,7 @@ from streampca._locations.locate import StorageOptions, locate, open_zip
 from streampca._locations.location import Folder, Location
 from streampca._math.digest import digest
 from streampca._matrix.source import CHUNK_BYTES, ArraySource, Chunks, grown_chunks
-from streampca._matrix.zarr_reader import CheckedArray
+from streampca._matrix.zarr_reader import ZarrReader
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._store.draft import MARKER
 
@@ -34,11 +33,9 @@ _REMOTE_READ_BYTES = 8 << 20  # zarr fetches the chunks of one read together, wh
 
 class ZarrSource(ArraySource):
     def __init__(self, array: zarr.Array, location: Location) -> None:
-        checked = CheckedArray(array)
-        super().__init__(checked, checked.unit, is_fixed=True)
+        reader = ZarrReader(array)
+        super().__init__(reader, reader.unit, is_fixed=True)
         self._is_local = isinstance(location, Folder)
-        if isinstance(array.store, ZipStore):
-            self.files = (str(array.store.path),)
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         unit = self.unit

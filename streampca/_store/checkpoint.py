@@ -10,9 +10,10 @@ import numpy as np
 
 from streampca._errors import FormatError, PathExistsError, listing
 from streampca._locations.location import Folder, Location
-from streampca._math.state import State, from_arrays, to_arrays
+from streampca._run.plan import Plan
+from streampca._store import checkpoint_formats as formats
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _OURS = re.compile(r"((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?")
 
@@ -20,54 +21,60 @@ _OURS = re.compile(r"((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?
 class Checkpoint:
     """A manifest, and one array file for each pass. A new file is whole before it is named."""
 
-    def __init__(self, location: Location, job: dict[str, Any]) -> None:
-        """`job` holds all that the state depends on. A checkpoint of another job is refused."""
-        self._location = location
-        self._manifest = self._read_manifest() or {
-            "format_version": FORMAT_VERSION,
-            "job": job,
-            "plan": None,
-            "done": {},
-        }
-        stored = self._manifest["job"]
-        if differing := [key for key in job if stored.get(key) != job[key]]:
-            raise FormatError(
-                f"The checkpoint {location.name} belongs to another job: it differs in "
-                f"{listing(differing)}. Run the original command, or remove the checkpoint or "
-                "choose another path to start afresh."
-            )
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._manifest = self._read_manifest() or {"job": None, "plan": None, "done": {}}
+        self.job: dict[str, Any] | None = self._manifest["job"]
+        self.is_format_1 = self._manifest.get("format_version") == 1
+        self.plan: Plan | None = None  # If any work was done by it.
+        if self._manifest["done"]:
+            try:
+                self.plan = formats.plan_from_json(self._manifest["plan"])
+            except (KeyError, TypeError, ValueError):
+                raise self._damaged(MANIFEST) from None
 
-    @property
-    def plan(self) -> dict[str, Any] | None:
-        return self._manifest["plan"]
-
-    def begin(self, plan: dict[str, Any]) -> None:
-        self._manifest["plan"] = plan
+    def begin(self, job: dict[str, Any], plan: Plan) -> None:
+        """`job` holds all that the state depends on."""
+        stored = formats.plan_to_json(self.plan or plan)
+        self._manifest |= {"format_version": FORMAT_VERSION, "job": job, "plan": stored}
         self._write_manifest()
 
-    def recall(self, name: str) -> tuple[int, State] | None:
-        n_tasks = self._manifest["done"].get(name)
-        if n_tasks is None:
+    def of_another_job(self, differing: list[str]) -> FormatError:
+        return FormatError(
+            f"The checkpoint {self.location.name} belongs to another job: it differs in "
+            f"{listing(differing)}. Run the original command, or remove the checkpoint or "
+            "choose another path to start afresh."
+        )
+
+    def recall(self, kind: str, number: int) -> tuple[int, Any] | None:
+        name = f"{kind}-{number}"
+        if (n_tasks := self._manifest["done"].get(name)) is None:
             return None
-        data = self._location.get(_file(name, n_tasks))
+        data = self.location.get(_file(name, n_tasks))
         try:
             with np.load(io.BytesIO(data or b""), allow_pickle=False) as arrays:
-                return n_tasks, from_arrays(dict(arrays))
+                return n_tasks, formats.result_from_arrays(dict(arrays))
         except (zipfile.BadZipFile, ValueError, EOFError, KeyError, OSError, TypeError):
             raise self._damaged(_file(name, n_tasks)) from None
 
-    def record(self, name: str, n_tasks: int, state: State) -> None:
+    def record(self, kind: str, number: int, n_tasks: int, result: Any) -> None:
+        name, done = f"{kind}-{number}", self._manifest["done"]
+        earlier = {key: n for key, n in done.items() if int(key.partition("-")[2]) < number}
+        if done.get(name) == n_tasks:  # Its file is about to hold something else.
+            self._keep_only(earlier)
         buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **to_arrays(state))
-        self._location.put(_file(name, n_tasks), buffer.getbuffer())
-        earlier = self._manifest["done"].get(name)
-        self._manifest["done"][name] = n_tasks
+        np.savez(buffer, allow_pickle=False, **formats.result_to_arrays(result))
+        self.location.put(_file(name, n_tasks), buffer.getbuffer())
+        self._keep_only(earlier | {name: n_tasks})
+
+    def _keep_only(self, done: dict[str, int]) -> None:
+        stale = self._manifest["done"].items() - done.items()
+        self._manifest["done"] = done
         self._write_manifest()
-        if earlier not in (None, n_tasks):
-            self._location.remove([_file(name, earlier)])
+        self.location.remove([_file(*entry) for entry in stale])
 
     def _read_manifest(self) -> dict[str, Any] | None:
-        location = self._location
+        location = self.location
         text = location.get(MANIFEST)
         if text is None:
             is_file = isinstance(location, Folder) and location.path.is_file()
@@ -91,11 +98,11 @@ class Checkpoint:
         return manifest
 
     def _write_manifest(self) -> None:
-        self._location.put(MANIFEST, json.dumps(self._manifest, indent=1).encode())
+        self.location.put(MANIFEST, json.dumps(self._manifest, indent=1).encode())
 
     def _damaged(self, key: str) -> FormatError:
         return FormatError(
-            f"The checkpoint {self._location.name} is damaged: {key} cannot be read. Remove the "
+            f"The checkpoint {self.location.name} is damaged: {key} cannot be read. Remove the "
             "checkpoint to start afresh."
         )
 

@@ -22,6 +22,11 @@ def root_metadata(location: Location) -> dict[str, Any] | None:
     return root if root is None or isinstance(root, dict) else {}
 
 
+def input_name(source: Any) -> list[str]:
+    """Return, as a list of one or none, the place that an `encoding["source"]` names."""
+    return [] if not source else [str(source) if "://" in str(source) else Folder(source).name]
+
+
 def refuse_inputs(target: Location, inputs: Iterable[str]) -> None:
     for name in inputs:
         if f"{name}/".startswith(f"{target.name}/") or target.name.startswith(f"{name}/"):

@@ -23,10 +23,10 @@ from zarr.storage import StorePath
 from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError
 from streampca._labels.packing import jsonable, storable
 from streampca._locations.location import TEMPORARY, Folder, Location, failing_to
-from streampca._math.arrays import Block, dense, to_host
+from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
-from streampca._matrix.identity import Inputs, guarded
-from streampca._matrix.passes import optimized_graph
+from streampca._matrix.graph import optimized_graph, with_zarr_readers
+from streampca._matrix.identity import Identity
 from streampca._matrix.source import grown_chunks
 from streampca._run import scheduler
 from streampca._run.progress import progress_bar
@@ -58,8 +58,9 @@ def check_output(target: Location, overwrite: bool) -> None:
 def write_result(result: Any, target: Location, overwrite: bool, progress: bool | None) -> None:
     dataset = _as_dataset(result)
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
-    inputs = Inputs(lazy.values(), result.encoding.get("source") if lazy else None)
-    drafts.refuse_inputs(target, inputs.names)
+    inputs = Identity(list(lazy.values()))
+    source = result.encoding.get("source") if lazy else None
+    drafts.refuse_inputs(target, [*inputs.inputs, *drafts.input_name(source)])
     job = digest([(str(name), array.name) for name, array in lazy.items()], inputs.version())
     draft = Draft(target)
     if lazy and draft.was_published_by(job):
@@ -101,7 +102,7 @@ def _as_dataset(result: Any) -> xr.Dataset:
     variables = {}
     for name, variable in result.variables.items():
         if variable.chunks is not None and variable.dtype.kind in "fiu" and variable.ndim:
-            array: Any = guarded(variable.data)
+            array: Any = with_zarr_readers(variable.data)
             array = array.copy().compute_chunk_sizes() if math.isnan(array.size) else array
             values = min(_SMALL_CHUNK_VALUES, array.size // _ENOUGH_CHUNKS)
             even = array.rechunk(grown_chunks(array.shape, array.chunksize, values))
@@ -125,7 +126,7 @@ class _Writer:
         self.array = zarr.Array(zarr.AsyncArray(metadata, path, {"write_empty_chunks": True}))
         self._failing_to = partial(failing_to, "write", work.name, work.advice)
 
-    def __call__(self, index: tuple[int, ...], block: Block) -> None:
+    def __call__(self, index: tuple[int, ...], block: Array) -> None:
         box = tuple(
             slice(i * n, i * n + size) for i, n, size in zip(index, self.array.chunks, block.shape)
         )
@@ -134,7 +135,7 @@ class _Writer:
             self.array[box] = values
 
 
-def _write_block(writer: _Writer, index: tuple[int, ...], block: Block) -> None:
+def _write_block(writer: _Writer, index: tuple[int, ...], block: Array) -> None:
     writer(index, block)
 
 

@@ -1,0 +1,89 @@
+"""Whether a checkpoint belongs to a job, and whether its plan still fits in memory."""
+
+import warnings
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from streampca._errors import PlanError, size_text
+from streampca._labels.packing import jsonable
+from streampca._labels.table import Table
+from streampca._math.arrays import Floats
+from streampca._math.digest import digest
+from streampca._matrix.identity import content_token
+from streampca._matrix.matrix import Matrix
+from streampca._options import FitOptions
+from streampca._run.plan import Plan, Resources
+from streampca._store.checkpoint import Checkpoint
+from streampca._store.checkpoint_formats import versions_in_format_1
+
+_FREE_OPTIONS = ("memory_limit", "max_passes", "tol")  # A resumed job may change these.
+
+
+def checked_key(
+    checkpoint: Checkpoint, table: Table, x: Matrix, weights: Floats | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Return all that the state of a pass depends on. A checkpoint of another job is refused."""
+    arrays, (group, covariates, _) = [field.array for field in x.fields], x.samples
+    content = cache(lambda i: content_token(arrays[i]))
+
+    def data_token(version: str | None) -> str:
+        """Dask's name for an array says what is done to the inputs, but not what they hold."""
+        fields = table.fields.values()
+        names = [x.data.name if version and x.chunks is not None else None for x in fields]
+        return digest([(name, version) if name else content(i) for i, name in enumerate(names)])
+
+    version = x.identity.version() if table.is_lazy else None
+    if table.is_lazy and version is None:
+        warnings.warn(
+            "Nothing shows whether this input has changed, so each start with a checkpoint reads "
+            "it once more to check. Files and stores opened with open_data need no such read.",
+            stacklevel=7,
+        )
+    group = None if group is None else group.astype(np.int64)
+    time = None if covariates is None else covariates[..., 0]
+    key = {
+        "shape": [array.shape for array in arrays],
+        "chunks": digest([array.chunks for array in arrays]),
+        "weights and labels": digest(weights, group, time),
+    }
+    key = _without_defaults(jsonable(key | options)) | {"data": data_token(version)}
+    stored = _without_defaults(checkpoint.job or key)
+    if checkpoint.is_format_1 and version:
+        earlier = map(data_token, versions_in_format_1(x.identity, checkpoint.location))
+        stored |= {"data": key["data"]} if stored.get("data", "") in earlier else {}
+    if differing := [name for name in key | stored if key.get(name) != stored.get(name)]:
+        raise checkpoint.of_another_job(differing)
+    return key
+
+
+def _without_defaults(key: dict[str, Any]) -> dict[str, Any]:
+    """So a new option invalidates no checkpoint."""
+    defaults = FitOptions().summary()
+    return {
+        name: value
+        for name, value in key.items()
+        if name not in _FREE_OPTIONS and (name, value) not in defaults.items()
+    }
+
+
+def within_memory(checkpoint: Checkpoint, resources: Resources) -> Plan:
+    """Return the stored plan, on fewer threads if the memory limit is now lower."""
+    plan = checkpoint.plan
+    assert plan is not None and plan._schedule is not None
+    if resources.memory >= min(plan.memory_limit, plan.peak_bytes):
+        return plan
+    schedule = plan._schedule
+    running = min(schedule.threads, schedule.whole_cut.tasks)
+    for threads in [running] if resources.workers else range(running, 0, -1):
+        peak = plan.peak_bytes - (running - threads) * plan.peak_task_bytes
+        peak = peak if resources.workers else max(peak, plan.peak_driver_bytes)
+        if peak <= resources.memory:
+            return replace(plan, peak_bytes=peak, _schedule=schedule._replace(threads=threads))
+    raise PlanError(
+        f"The checkpoint {checkpoint.location.name} was planned with more memory, and going on "
+        f"from it needs {size_text(peak)}, and memory_limit is {size_text(resources.memory)}. "
+        "Raise the limit, or remove the checkpoint to start afresh within it."
+    )

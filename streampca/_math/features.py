@@ -1,0 +1,120 @@
+"""The moments of each feature alone, over whatever values it has. They merge along samples."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._math.arrays import (
+    Array,
+    Floats,
+    Ints,
+    as_float,
+    column_squares,
+    divide,
+    like,
+    namespace,
+    to_host,
+    widen,
+)
+from streampca._math.baseline import Baseline
+from streampca._math.centring import Centred, centre, mean_only
+from streampca._math.counts import Counts
+from streampca._math.precision import is_in_range, is_precise, is_single
+from streampca._math.regression import Means, Regression
+from streampca._math.slab import Slab
+from streampca._math.sparse import as_near_zero, mean_and_squares
+
+
+class Features(NamedTuple):
+    """What one read of the data says of its features."""
+
+    counts: Counts
+    groups: Ints  # Those with any sample that was fitted.
+    baseline: Baseline
+    squares: Floats  # (n,) about the baseline; exactly 0 if constant or never seen
+
+    @classmethod
+    def of(cls, parts: "Sequence[FeatureMoments]", counts: Counts, n_groups: int) -> "Features":
+        """Finish the moments of neighbouring features."""
+        baselines = [part.baseline(n_groups) for part in parts]
+        sizes = np.array([part.present.sum() for part in parts])
+        origin = divide(sizes @ np.array([each.origin for each in baselines]), sizes.sum())
+        regressions = [part.regression for part in parts]
+        groups = np.concatenate([r.groups[r.means.weight.any(axis=1)] for r in regressions])
+        squares = np.concatenate([part.varying_squares() for part in parts])
+        return cls(counts, np.unique(groups), Baseline.side_by_side(baselines, origin), squares)
+
+
+class FeatureMoments(NamedTuple):
+    present: Ints  # (n,) samples with a value
+    regression: Regression
+    squares: Floats  # (n,) of its residuals
+
+    def merge(self, other: "FeatureMoments") -> "FeatureMoments":
+        """Return the moments of two disjoint sets of samples. Neither is modified."""
+        sides, seen = [self.regression, other.regression], [self.present > 0, other.present > 0]
+        if sides[0].root.shape != sides[1].root.shape or (seen[0] != seen[1]).any():
+            sides = [side.for_each_feature(mask) for side, mask in zip(sides, seen)]
+        regression, rows = sides[0].merge(sides[1])
+        squares = self.squares + other.squares + np.einsum("ij,ij->j", rows, rows)
+        return FeatureMoments(self.present + other.present, regression, squares)
+
+    def baseline(self, n_groups: int) -> Baseline:
+        return self.regression.baseline(n_groups, self.present > 0)
+
+    def varying_squares(self) -> Floats:
+        return self.regression.above_rounding(self.squares)
+
+
+def measure(slab: Slab) -> tuple[FeatureMoments, Centred] | None:
+    """Return a slab's moments and its centring, or None if float32 is too coarse for it."""
+    if (block := as_near_zero(slab)) is not None:
+        counts, (mean, squares) = Counts.full(*block.shape), mean_and_squares(block)
+        regression = mean_only(counts.n_rows, np.zeros((1, len(mean))), mean[None])
+        centred = Centred(counts, np.array([len(mean)]), regression, None)
+        return FeatureMoments(counts.present, regression, squares), centred
+    centred = centre(slab)
+    counts, residuals = centred.counts, centred.residuals
+    if counts.has_gaps:
+        regression, squares = _regress_each_feature(slab)
+        if slab.precision == "float32" and not is_in_range(squares):
+            return None
+        return FeatureMoments(counts.present, regression, squares), centred
+    squares = to_host(column_squares(residuals))[0] if counts.n_rows else np.zeros(0)
+    if is_single(residuals) and not is_precise(centred, squares):
+        return None
+    regression = centred.regression.widen(counts.seen)
+    return FeatureMoments(counts.present, regression, widen(squares, counts.seen)), centred
+
+
+def _regress_each_feature(slab: Slab) -> tuple[Regression, Floats]:
+    """With gaps each feature has its own samples, and so its own regression, in float64."""
+    values, (group, covariates, weight) = as_float(slab.values(), "float64"), slab.samples
+    xp, (n_rows, n_columns) = namespace(values), values.shape
+    groups, member = np.unique_inverse(np.zeros(n_rows, int) if group is None else group)
+    indicators = like(np.arange(len(groups))[:, None] == member, values)
+    weighted = indicators if weight is None else indicators * like(weight, values)
+    present = ~xp.isnan(values)
+    sizes = weighted @ xp.astype(present, xp.float64)
+
+    def about_means(block: Array) -> list[Floats]:
+        """Return the origin, the offset and the residuals. The second round corrects the first."""
+        steps = []
+        for _ in range(2):
+            block = xp.where(present, block, 0.0)
+            steps.append((weighted @ block) / xp.where(sizes > 0, sizes, 1.0))
+            block = block - indicators.T @ steps[-1]
+        block = block if weight is None else block * like(np.sqrt(weight)[:, None], values)
+        return [to_host(each) for each in (*steps, xp.where(present, block, 0.0))]
+
+    origin, offset, residuals = about_means(values)
+    columns = np.zeros((0, n_rows)) if covariates is None else covariates.T
+    fitted = [about_means(like(column[:, None], values)) for column in columns]
+    origins, offsets, rows = (
+        np.reshape([each[i] for each in fitted], (len(fitted), height, n_columns))
+        for i, height in enumerate([len(groups), len(groups), n_rows])
+    )
+    means = Means(to_host(sizes), origin, offset, origins, offsets)
+    regression, residuals = Regression.of(groups, means, rows, residuals)
+    return regression, np.einsum("ij,ij->j", residuals, residuals)

@@ -1,0 +1,62 @@
+"""Check a slab's float32 arithmetic, and do it again in float64 where that falls short."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from streampca._math.arrays import Array, Floats, as_float, namespace, take
+from streampca._math.centring import Centred
+from streampca._math.slab import Slab
+
+Result = TypeVar("Result")
+
+_SQUARES_RANGE = (1e-24, 1e30)  # Beyond this, float32 products underflow or overflow.
+_SUM_ERROR = 7e-7
+_LARGEST_TREND = 1e3  # Its sum of squares over that of the residuals.
+
+
+def precisely(of_slab: Callable[[Slab], Result | None], slabs: Iterable[Slab]) -> Iterator[Result]:
+    """Map a function that returns None where float32 has failed it."""
+    failures = 0
+    for slab in slabs:
+        result = of_slab(slab) if failures < 2 else None  # Twice running is no accident.
+        failures = failures + 1 if result is None else 0
+        result = of_slab(slab.in_float64()) if result is None else result
+        assert result is not None
+        del slab  # Its chunks are freed before the next are read.
+        yield result
+
+
+def is_single(block: Array) -> bool:
+    return bool(block.dtype == namespace(block).float32)
+
+
+def is_in_range(squares: Floats) -> bool:
+    """Whether float32 can multiply columns with these sums of squares."""
+    smallest, largest = _SQUARES_RANGE
+    return bool(squares.max() < largest and squares.min(where=squares > 0, initial=1) > smallest)
+
+
+def is_precise(centred: Centred, squares: Floats) -> bool:
+    """Whether float32 residuals, and the sums of their squares, have kept their digits."""
+    residuals = centred.residuals
+    if 0 in residuals.shape:
+        return True
+    trend = (centred.regression.cross**2).sum(axis=0)
+    if not is_in_range(squares) or (trend > _LARGEST_TREND * squares).any():
+        return False
+    is_zero = squares == 0  # The column is constant, or its squares have underflowed.
+    if is_zero.any() and bool(namespace(residuals).any(take(residuals, is_zero, axis=1) != 0)):
+        return False
+    return sums_agree(residuals, squares)
+
+
+def sums_agree(block: Array, squares: Floats) -> bool:
+    """Check the largest of the columns' sums of squares against float64.
+
+    After an outlier, or among many equal values, every term of a float32 sum rounds the same way.
+    """
+    largest = int(np.argmax(squares))
+    column = as_float(block[:, largest], "float64")
+    return bool(abs(float(column @ column) - squares[largest]) <= _SUM_ERROR * squares[largest])

@@ -1,0 +1,137 @@
+"""The statistics of the solvers that read more than once: what a task computes from its slabs.
+
+C is the matrix of anomalies, samples × features, and Z is C with each column scaled.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from streampca._math.arrays import Array, Floats, like
+from streampca._math.centring import Centred
+from streampca._math.faults import GapsFound
+from streampca._math.features import FeatureMoments, measure
+from streampca._math.precision import is_single, precisely, sums_agree
+from streampca._math.scale import Scaling
+from streampca._math.scatter import Scatter
+from streampca._math.slab import Slab
+from streampca._math.steps import RemoveBaseline
+from streampca._math.totals import Totals
+
+
+def feature_moments(slabs: Iterable[Slab], *, refuses_gaps: bool) -> Totals:
+    """Each feature's moments, and the number of values in each sample, from any slabs."""
+    totals = Totals()
+
+    def add(slab: Slab) -> Totals | None:
+        measured = measure(slab)
+        return measured and _record(totals, slab, *measured, refuses_gaps)
+
+    deque(precisely(add, slabs), maxlen=0)
+    return totals
+
+
+def feature_moments_and_gram(
+    slabs: Iterable[Slab],
+    *,
+    refuses_gaps: bool,
+    scaling: Scaling,
+    basis: Floats | None,
+    keeps_loadings: bool = False,
+) -> Totals:
+    """`feature_moments` together with ZZᵀ, or ZZᵀ·basis, from slabs of whole columns.
+
+    A whole column holds all that its centring and scaling depend on.
+    """
+    totals = Totals()
+
+    def add(slab: Slab) -> Totals | None:
+        if (measured := measure(slab)) is None:
+            return None
+        moments, centred = measured
+        factor = scaling.factor(moments.varying_squares(), moments.present > 0, slab.columns)
+        c = centred.residuals
+        if c is None or c.shape != slab.stored.shape:
+            remove = RemoveBaseline(moments.baseline(slab.samples.n_groups), fills=True)
+            c = remove(slab._replace(columns=slice(0, None), is_copy=False)).values()
+        if basis is not None:
+            z = slab.holding(c)._replace(precision="float32" if is_single(c) else "float64")
+            _add_gram_product(totals, z, factor, like(basis, c), keeps_loadings)
+        else:
+            if (factor != 1).any():
+                c *= like(factor, c)
+            gram = Scatter.of(c.T)
+            if is_single(c) and not sums_agree(c.T, gram.diagonal()):
+                return None
+            totals.add("sum", slab.rows, gram.matrix)
+        return _record(totals, slab, moments, centred, refuses_gaps)
+
+    deque(precisely(add, slabs), maxlen=0)
+    return totals.on_host()
+
+
+def _record(
+    totals: Totals, slab: Slab, moments: FeatureMoments, centred: Centred, refuses_gaps: bool
+) -> Totals:
+    counts = centred.counts
+    if refuses_gaps and counts.has_gaps:
+        present = np.concatenate([np.zeros(slab.columns.start, np.int64), counts.present])
+        raise GapsFound(counts._replace(present=present), False)
+    totals.put("features", slab.columns, moments)
+    totals.put("values", slab.rows, centred.per_row)
+    if slab.precision == "float64":  # How much of the variance float32 could not hold.
+        totals.put("double", slice(0, 0), np.array([moments.squares.sum()]))
+    return totals
+
+
+def times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
+    """C·matrix, from any slabs."""
+    totals = Totals()
+    for c in slabs:
+        totals.add("sum", c.rows, c.times(like(matrix[c.columns], c.stored)))
+    return totals.on_host()
+
+
+def transpose_times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
+    """Cᵀ·matrix, from any slabs."""
+    totals = Totals()
+    for c in slabs:
+        totals.add("sum", c.columns, c.transpose_times(like(matrix[c.rows], c.stored)))
+    return totals.on_host()
+
+
+def scatter_times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
+    """CᵀC·matrix, from slabs of whole rows."""
+    totals = Totals()
+    for c, operand in _with_operand(slabs, matrix):
+        totals.add("sum", c.columns, c.transpose_times(c.times(operand)))
+    return totals.on_host()
+
+
+def gram_times(
+    slabs: Iterable[Slab], *, factor: Floats, matrix: Floats, keeps_loadings: bool = False
+) -> Totals:
+    """ZZᵀ·matrix, from slabs of whole columns. The loadings, Cᵀ·matrix, are found on the way."""
+    totals = Totals()
+    for c, operand in _with_operand(slabs, matrix):
+        _add_gram_product(totals, c, factor[c.columns], operand, keeps_loadings)
+    return totals.on_host()
+
+
+def _add_gram_product(
+    totals: Totals, c: Slab, factor: Floats, matrix: Array, keeps_loadings: bool
+) -> None:
+    loadings, scale = c.transpose_times(matrix), like(factor[:, None], matrix)
+    totals.add("sum", c.rows, c.times(loadings * scale * scale))
+    if keeps_loadings:
+        totals.add("loadings", c.columns, loadings)
+
+
+def _with_operand(slabs: Iterable[Slab], matrix: Floats) -> Iterator[tuple[Slab, Array]]:
+    """Convert a host matrix for a task's slabs once, rather than for each."""
+    operand = None
+    for slab in slabs:
+        if operand is None or operand.dtype != slab.stored.dtype:
+            operand = like(matrix, slab.stored)
+        yield slab, operand

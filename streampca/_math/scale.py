@@ -1,0 +1,87 @@
+"""What is asked of a solver, and how that scales each feature."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._math import eigen
+from streampca._math.arrays import Floats, Mask
+from streampca._math.faults import InfinityFound, WeightMissing
+from streampca._math.features import Features
+
+# Below this weight, relative to the largest, dividing a component by it would magnify error.
+_LIGHT_WEIGHT = 1e-6
+
+
+class Scaling(NamedTuple):
+    """Standardising and weighting: z = anomaly / deviation × √weight."""
+
+    standardize: bool = False
+    weights: Floats | None = None  # (n,) on variance
+
+    @property
+    def heaviest(self) -> float:
+        return 1.0 if self.weights is None else float(np.nanmax(self.weights))
+
+    def relative(self) -> "Scaling":
+        """Return the scaling with its largest weight made 1, so that float32 cannot overflow."""
+        return self if self.weights is None else self._replace(weights=self.weights / self.heaviest)
+
+    def check(self, seen: Mask, features: slice = slice(0, None)) -> None:
+        if self.weights is not None and (lacking := seen & np.isnan(self.weights[features])).any():
+            raise WeightMissing(features.start + int(lacking.argmax()))
+
+    def factor(self, squares: Floats, seen: Mask, features: slice = slice(0, None)) -> Floats:
+        """Return what multiplies each anomaly, given the sums of their squares.
+
+        It is zero for features that are constant or never seen. Standardising gives a unit sum of
+        squares, as the number of samples may not be known yet.
+        """
+        self.check(seen, features)
+        varies = squares > 0
+        factor = varies.astype(float)
+        if self.standardize:
+            factor[varies] = squares[varies] ** -0.5
+        if self.weights is not None:
+            factor[varies] *= np.sqrt(self.weights[features][varies])
+        return factor
+
+
+class Request(NamedTuple):
+    """What is wanted of a solver."""
+
+    scaling: Scaling
+    n_components: int
+    variance_fraction: float | None
+    missing: str
+    ddof: int
+    product_rounding: float  # Machine epsilon of the products.
+    stored_rounding: float  # Machine epsilon of the values as stored; 0 for integers.
+    seed: int
+    tol: float | None
+    max_passes: int
+
+
+class Scale:
+    """Z = anomalies × factor is the matrix that a solver decomposes."""
+
+    def __init__(self, features: Features, n_samples: int, request: Request) -> None:
+        squares, seen = features.squares, features.baseline.seen
+        if not np.isfinite(squares).all():
+            raise InfinityFound(int(np.isfinite(squares).argmin()))
+        self.features, self.n_samples, self.request = features, n_samples, request
+        scaling = request.scaling.relative()
+        self.factor = scaling.factor(squares, seen)
+        self.used: Mask = self.factor > 0
+        # The patterns of these come from their regression on the scores.
+        self.light: Mask = np.zeros_like(self.used)
+        if scaling.weights is not None:
+            self.light = (squares > 0) & (scaling.weights < _LIGHT_WEIGHT)
+        self.total = float(self.factor**2 @ squares)  # The trace of ZᵀZ.
+        self.n_modes = min(request.n_components, n_samples, int(seen.sum()))
+        fitted = len(features.groups) + len(features.baseline.slope)
+        self.rank = max(int(min(n_samples - fitted, self.used.sum())), 0)  # At most.
+
+    def kept(self, values: Floats) -> int:
+        """Return how many of these leading eigenvalues the request keeps."""
+        return eigen.modes_for(values[: self.n_modes], self.total, self.request.variance_fraction)

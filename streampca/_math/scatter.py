@@ -1,0 +1,95 @@
+"""Two ways to hold the scatter S = XᵀX of residuals X: as it is, or as a root R with RᵀR = S.
+
+`add` and `add_rows` may modify the sum that they are called on, and never their arguments.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._math import eigen
+from streampca._math.arrays import (
+    Array,
+    Floats,
+    Ints,
+    Mask,
+    as_float,
+    like,
+    namespace,
+    to_host,
+    triangular_factor,
+)
+from streampca._math.eigen import Eigenpairs
+
+
+class Scatter(NamedTuple):
+    matrix: Array  # (n, n)
+
+    @classmethod
+    def of(cls, rows: Array) -> "Scatter":
+        if isinstance(rows, np.ndarray) and len(rows) < 32:
+            return cls(np.dot(rows.T.copy(), rows))  # The copy picks gemm, quicker if thin.
+        return cls(rows.T @ rows)  # syrk
+
+    def add(self, *others: "Scatter") -> "Scatter":
+        total = as_float(self.matrix, "float64")
+        for other in others:
+            total += other.matrix
+        return Scatter(total)
+
+    def add_rows(self, rows: Floats) -> "Scatter":
+        total = self.add()
+        return total.add(self.of(like(rows, total.matrix)))
+
+    def on_host(self) -> "Scatter":
+        return Scatter(to_host(self.add().matrix))
+
+    def diagonal(self) -> Floats:
+        return to_host(namespace(self.matrix).linalg.diagonal(self.matrix)).astype(float)
+
+    def take(self, features: Ints) -> "Scatter":
+        return Scatter(self.matrix[np.ix_(features, features)])
+
+    def columns(self, features: Mask) -> Floats:
+        """Return some columns of S."""
+        return self.matrix[:, features]
+
+    def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
+        """Solve factor·S·factor, leaving out the features whose factor is zero."""
+        used = np.flatnonzero(factor)
+        matrix = self.matrix.copy() if factor.all() else self.take(used).matrix
+        if (factor[used] != 1).any():
+            matrix *= factor[used]
+            matrix *= factor[used, None]
+        return eigen.of_symmetric(matrix, k, rounding)
+
+
+class Root(NamedTuple):
+    matrix: Array  # (any, n)
+
+    @classmethod
+    def of(cls, rows: Array) -> "Root":
+        return cls(rows)
+
+    def add(self, *others: "Root") -> "Root":
+        rows = [self.matrix, *(other.matrix for other in others)]
+        return Root(triangular_factor(namespace(self.matrix).concat(rows, axis=0)))
+
+    def add_rows(self, rows: Floats) -> "Root":
+        return self.add(Root(like(rows, self.matrix)))
+
+    def on_host(self) -> "Root":
+        height, width = self.matrix.shape
+        return Root(to_host((self.add() if height > width else self).matrix))
+
+    def diagonal(self) -> Floats:
+        return np.einsum("ij,ij->j", self.matrix, self.matrix)
+
+    def take(self, features: Ints) -> "Root":
+        return Root(self.matrix[:, features])
+
+    def columns(self, features: Mask) -> Floats:
+        return self.matrix.T @ self.matrix[:, features]
+
+    def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
+        return eigen.of_root(self.matrix[:, factor > 0] * factor[factor > 0], k)

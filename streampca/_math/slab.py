@@ -1,0 +1,80 @@
+"""A slab: the rectangle of the matrix that one BLAS call multiplies."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streampca._math.arrays import Allocator, Array, Floats, Ints, as_float, dense, namespace
+
+
+class Samples(NamedTuple):
+    """What is known of each sample besides its values. None where nothing is.
+
+    On the driver each array has the sample dims, at full length or at length one.
+    """
+
+    group: Ints | None = None  # (rows,)
+    covariates: Floats | None = None  # (rows, p)
+    weight: Floats | None = None  # (rows,) above zero
+
+    @property
+    def are_alike(self) -> bool:
+        return all(values is None for values in self)
+
+    @property
+    def n_groups(self) -> int:
+        return 1 if self.group is None else int(self.group.max(initial=0)) + 1
+
+    @property
+    def n_covariates(self) -> int:
+        return 0 if self.covariates is None else self.covariates.shape[-1]
+
+    def take(self, rows: Any) -> "Samples":
+        return Samples._make(None if values is None else values[rows] for values in self)
+
+    def within(self, shape: tuple[int, ...], boxes: Sequence[tuple[slice, ...]]) -> "Samples":
+        """Return the samples in some boxes of their grid, each ravelled in turn."""
+
+        def ravelled(values: Any) -> Any:
+            trailing = values.shape[len(shape) :]
+            whole = np.broadcast_to(values, (*shape, *trailing))
+            parts = [whole[box].reshape(-1, *trailing) for box in boxes]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+        return Samples._make(None if values is None else ravelled(values) for values in self)
+
+
+class Slab(NamedTuple):
+    """Its values are `stored`, less the row `shift` if there is one."""
+
+    stored: Array  # Of any type, and perhaps sparse.
+    precision: str = "float64"  # Of the products.
+    samples: Samples = Samples()
+    rows: slice = slice(0, None)  # Where it lies in the matrix.
+    columns: slice = slice(0, None)
+    is_copy: bool = False  # Whether `stored` was made for this slab alone, so may be modified.
+    shift: Array | None = None  # (1, n). It is cheaper to take out of a thin product.
+    empty: Allocator = np.empty
+
+    def values(self) -> Array:
+        """Return the slab dense, in the precision of the products. Do not modify it."""
+        values = as_float(dense(self.stored), self.precision)
+        return values if self.shift is None else values - self.shift
+
+    def holding(self, values: Array, shift: Array | None = None) -> "Slab":
+        """Return the slab with new values, which nothing else refers to."""
+        return self._replace(stored=values, shift=shift, is_copy=True)
+
+    def in_float64(self) -> "Slab":
+        return self._replace(precision="float64")
+
+    def times(self, matrix: Array) -> Array:
+        if self.shift is None:
+            return self.values() @ matrix
+        return self.stored @ matrix - self.shift @ matrix
+
+    def transpose_times(self, matrix: Array) -> Array:
+        if self.shift is None:
+            return self.values().T @ matrix
+        return self.stored.T @ matrix - self.shift.T * namespace(matrix).sum(matrix, axis=0)

@@ -1,0 +1,86 @@
+"""What can sit between the read and the product. A step maps a slab to a slab."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from streampca._math.arrays import Ints, Mask, namespace, take
+from streampca._math.baseline import Baseline
+from streampca._math.slab import Samples, Slab
+from streampca._math.sparse import as_near_zero
+
+
+class Step(Protocol):
+    def __call__(self, slab: Slab, /) -> Slab: ...
+
+    def for_columns(self, columns: slice, /) -> "Step":
+        """Return the step for a matrix of these columns alone, holding no more than it needs."""
+
+
+class RemoveBaseline(NamedTuple):
+    """Leave anomalies. Those of features that have no baseline are zero."""
+
+    baseline: Baseline
+    fills: bool  # Whether gaps take the baseline, or stay NaN.
+
+    def __call__(self, slab: Slab) -> Slab:
+        baseline = self.baseline.take(slab.columns)
+        seen = baseline.seen
+        if seen.all() and (block := as_near_zero(slab)) is not None:
+            return slab.in_float64()._replace(stored=block, shift=baseline.mean, is_copy=False)
+        slab = baseline.remove(slab)._replace(samples=Samples(weight=slab.samples.weight))
+        if not self.fills and seen.all():
+            return slab
+        anomalies, xp = slab.stored, namespace(slab.stored)
+        if slab.shift is not None:
+            anomalies -= slab.shift
+        if not self.fills:
+            return slab.holding(xp.where(xp.asarray(seen), anomalies, 0.0))
+        anomalies[xp.isnan(anomalies)] = 0
+        return slab.holding(anomalies)
+
+    def for_columns(self, columns: slice) -> "RemoveBaseline":
+        return self._replace(baseline=self.baseline.take(columns))
+
+
+class MarkPresent(NamedTuple):
+    """Leave 1 for a value and 0 for a gap."""
+
+    def __call__(self, slab: Slab) -> Slab:
+        values = slab.values()
+        xp = namespace(values)
+        return slab.holding(xp.astype(~xp.isnan(values), values.dtype))
+
+    def for_columns(self, columns: slice) -> "MarkPresent":
+        return self
+
+
+class EmptyRows(NamedTuple):
+    """Read some samples as having no values, which leaves them out of any fit."""
+
+    rows: Ints  # In order.
+
+    def __call__(self, slab: Slab) -> Slab:
+        first, last = np.searchsorted(self.rows, [slab.rows.start, slab.rows.stop])
+        if first == last:
+            return slab
+        values = slab.values()
+        is_empty = np.isin(np.arange(slab.rows.start, slab.rows.stop), self.rows[first:last])
+        xp = namespace(values)
+        return slab.holding(xp.where(xp.asarray(is_empty[:, None]), xp.nan, values))
+
+    def for_columns(self, columns: slice) -> "EmptyRows":
+        return self
+
+
+class TakeColumns(NamedTuple):
+    kept: Mask
+
+    def __call__(self, slab: Slab) -> Slab:
+        kept, start = self.kept[slab.columns], int(self.kept[: slab.columns.start].sum())
+        columns = slice(start, start + int(kept.sum()))
+        values = take(slab.values(), kept, axis=1)
+        return slab._replace(stored=values, shift=None, columns=columns)
+
+    def for_columns(self, columns: slice) -> "TakeColumns":
+        return TakeColumns(self.kept[columns])

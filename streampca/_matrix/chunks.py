@@ -1,0 +1,78 @@
+"""Chunked N-D arrays seen as one grid of 2-D chunks.
+
+No array is ever reshaped or stacked in Dask, which would shuffle chunks. Each chunk is ravelled
+inside its task, and `column_positions` undoes the resulting order afterwards.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from streampca._math.arrays import Array, Ints
+from streampca._math.slab import Samples
+from streampca._matrix.axis import Axis
+from streampca._matrix.fields import Field, ravel_chunk
+from streampca._matrix.graph import plain_origin
+from streampca._matrix.source import Source
+
+_GUESSED_CHUNK_VALUES = 16 << 20  # For chunks of unknown length: Dask's usual 128 MiB.
+
+
+class ChunkGrid:
+    """All that a task needs to know of the stored matrix. It holds no graph."""
+
+    def __init__(self, fields: Sequence[Field], samples: Samples) -> None:
+        sample_chunks = fields[0].chunks(fields[0].sample_axes)
+        if not np.isfinite(fields[0].array.size):
+            guess = max(_GUESSED_CHUNK_VALUES // fields[0].n_features, 1)
+            sample_chunks = tuple(
+                tuple(guess if math.isnan(size) else size for size in along)
+                for along in sample_chunks
+            )
+        self.rows = Axis(sample_chunks)
+        self.columns = [Axis(field.chunks(field.feature_axes)) for field in fields]
+        self.widths: Ints = np.concatenate([axis.sizes for axis in self.columns])
+        self.row_edges: Ints = np.append(0, self.rows.sizes.cumsum())
+        self.column_edges: Ints = np.append(0, self.widths.cumsum())
+        self._first_columns = np.cumsum([0, *map(len, self.columns)])
+        self._axes = [(field.sample_axes, field.feature_axes) for field in fields]
+        self._names, self.all_samples = [field.array.name for field in fields], samples
+        sources = [plain_origin(field.array) for field in fields]
+        self.sources = sources if all(source is not None for source in sources) else None
+
+    def key(self, i: int, j: int) -> tuple[Any, ...]:
+        """Return Dask's key of a chunk."""
+        field, chunk = self._field(j)
+        index = self._in_array_order(field, self.rows.index(i), self.columns[field].index(chunk))
+        return (self._names[field], *index)
+
+    def chunk(self, i: int, j: int, computed: Array = None) -> Array:
+        """Return a chunk in 2-D: as Dask has computed it, or else from the source."""
+        field, chunk = self._field(j)
+        if self.sources is not None:
+            source = self.sources[field]
+            box = self._in_array_order(field, self.rows.box(i), self.columns[field].box(chunk))
+            computed = source.read(box) if isinstance(source, Source) else np.asarray(source[box])
+        return ravel_chunk(computed, *self._axes[field])
+
+    def samples(self, rows: Sequence[int]) -> Samples:
+        """Return the samples of some rows of chunks."""
+        return self.all_samples.within(self.rows.shape, [self.rows.box(i) for i in rows])
+
+    def column_positions(self) -> Ints:
+        """Return each column's place among the features, with each field ravelled whole."""
+        starts = np.cumsum([0, *(math.prod(axis.shape) for axis in self.columns)])
+        return np.concatenate([x.positions() + start for x, start in zip(self.columns, starts)])
+
+    def _field(self, j: int) -> tuple[int, int]:
+        field = int(np.searchsorted(self._first_columns, j, side="right")) - 1
+        return field, j - int(self._first_columns[field])
+
+    def _in_array_order(
+        self, field: int, samples: tuple[Any, ...], features: tuple[Any, ...]
+    ) -> Any:
+        sample_axes, feature_axes = self._axes[field]
+        by_axis = dict(zip(sample_axes + feature_axes, samples + features))
+        return tuple(by_axis[axis] for axis in range(len(by_axis)))

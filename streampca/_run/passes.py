@@ -1,0 +1,138 @@
+"""Run the passes of a job: a tree of tasks for each segment, then a running total."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import Any, Protocol
+
+from dask.optimization import cull
+from dask.task_spec import DataNode, Task, TaskRef
+
+from streampca._math.arrays import Floats
+from streampca._run import scheduler
+from streampca._run.blas import in_task
+from streampca._run.plan import Cut, Schedule
+from streampca._run.progress import progress_bar
+
+Check = Callable[[Any], None]  # Raises as soon as a partial result dooms the job.
+
+
+class Journal(Protocol):
+    """Where a job's entries, each a pass or an operand, outlive the process."""
+
+    def recall(self, kind: str, number: int) -> tuple[int, Any] | None:
+        """Return how many tasks were done, and their result."""
+
+    def record(self, kind: str, number: int, n_tasks: int, result: Any) -> None:
+        """Store an entry, and forget those after it."""
+
+
+class Reading(Protocol):
+    """One read of the data. It is a single node of the graph, which every task refers to."""
+
+    @property
+    def cut(self) -> Cut: ...
+
+    def __call__(self, task: int, *chunks: Any) -> Any:
+        """Return a task's result, which has a `merge` method."""
+
+    def keys(self, task: int) -> list[Any]:
+        """Return the chunks that Dask must compute for a task."""
+
+
+class Passes:
+    """The reads of one job, in order. The order of every merge is fixed, so reruns agree."""
+
+    def __init__(
+        self, schedule: Schedule, journal: Journal | None, progress: bool | None, reads: int = 0
+    ) -> None:
+        self.schedule, self.reads = schedule, reads
+        self._journal, self._progress, self._numbers = journal, progress, count(1)
+
+    def keep(self, operand: Floats) -> Floats:
+        """Return an operand as it was when this job first got here.
+
+        Another machine's LAPACK may flip a vector's sign, which would spoil a half-done pass.
+        """
+        if self._journal is None:
+            return operand
+        number = next(self._numbers)
+        recalled = self._journal.recall("operand", number)
+        # With another max_passes or tol, an iteration ends elsewhere and needs other operands.
+        if recalled and recalled[1].shape == operand.shape:
+            return recalled[1]
+        self._journal.record("operand", number, 0, operand)
+        return operand
+
+    def run(
+        self,
+        label: str,
+        reading: Reading,
+        n_bytes: float,
+        chunk_graph: Callable[[], Mapping[Any, Any]],
+        check: Check | None,
+    ) -> Any:
+        number, cut, journal = next(self._numbers), reading.cut, self._journal
+        self.reads += cut.reads
+        done, total = (journal and journal.recall("pass", number)) or (0, None)
+        share = n_bytes * cut.reads // cut.tasks
+        step = cut.segment_tasks if journal or self.schedule.holds_segments else cut.tasks
+        with progress_bar(label, share * cut.tasks, share * done, self._progress) as bar:
+            for first in range(done, cut.tasks, step):
+                tasks = range(first, min(first + step, cut.tasks))
+                graph, root, leaves = _tree(reading, tasks, check)
+                if chunks := [key for task in tasks for key in reading.keys(task)]:
+                    graph |= cull(chunk_graph(), chunks)[0]
+                watched, threads = [] if bar.disable else leaves, self.schedule.threads
+                [part] = scheduler.run(graph, [root], watched, lambda _: bar.update(share), threads)
+                total = part if total is None else _merge(check, total, part)
+                del part
+                if journal:
+                    journal.record("pass", number, tasks.stop, total)
+        return total
+
+
+def _tree(reading: Reading, tasks: range, check: Check | None) -> tuple[dict[Any, Any], Any, Any]:
+    """Return a graph, its root and its leaves."""
+    token = uuid.uuid4().hex
+    shared, checker = TaskRef(f"pass-{token}"), TaskRef(f"check-{token}")
+    graph: dict[Any, Any] = {
+        ref.key: DataNode(ref.key, value) for ref, value in ((shared, reading), (checker, check))
+    }
+    leaves = [(f"read-{token}", task) for task in tasks]
+    for key, task in zip(leaves, tasks):
+        graph[key] = Task(key, _read, checker, shared, task, *map(TaskRef, reading.keys(task)))
+
+    def merged(a: Any, b: Any) -> Any:
+        key = (f"merge-{token}", len(graph))
+        graph[key] = Task(key, _merge, checker, TaskRef(a), TaskRef(b))
+        return key
+
+    def branch(keys: list[Any]) -> Any:
+        half = len(keys) // 2
+        return merged(branch(keys[:half]), branch(keys[half:])) if half else keys[0]
+
+    size = reading.cut.segment_tasks
+    root = branch(leaves[:size])
+    for first in range(size, len(leaves), size):
+        root = merged(root, branch(leaves[first : first + size]))
+    return graph, root, leaves
+
+
+def _read(check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
+    with in_task():
+        result = reading(task, *chunks)
+    if check and result is not None:
+        check(result)
+    return result
+
+
+def _merge(check: Check | None, a: Any, b: Any) -> Any:
+    """A task whose chunks were all empty has no result."""
+    if a is None or b is None:
+        return b if a is None else a
+    with in_task():
+        result = a.merge(b)
+    if check:
+        check(result)
+    return result

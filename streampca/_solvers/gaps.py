@@ -1,0 +1,87 @@
+"""What is done about gaps, and the first read of the solvers that need a baseline before they
+multiply.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from streampca._errors import MissingDataError
+from streampca._math import products
+from streampca._math.arrays import Mask
+from streampca._math.counts import Counts
+from streampca._math.faults import GapsFound
+from streampca._math.features import Features
+from streampca._math.scale import Request, Scale
+from streampca._math.steps import RemoveBaseline
+from streampca._math.totals import Totals
+from streampca._matrix.matrix import Matrix
+
+# Up to this size a pass runs on past a gap, so that the error can count them all.
+_COUNTED_BYTES = 256 << 20
+
+
+def stops_at_gaps(x: Matrix, missing: str) -> bool:
+    return missing == "raise" and x.problem.n_bytes > _COUNTED_BYTES
+
+
+def scale_of(features: Features, request: Request) -> Scale:
+    """Return the scale of the samples that the fit uses, unless gaps or their number forbid it."""
+    counts, missing = features.counts, request.missing
+    used = counts.n_rows if missing == "fill_mean" else counts.n_complete
+    if used < counts.n_rows and (missing == "raise" or used < max(2, request.ddof + 1)):
+        raise GapsFound(counts, True)
+    if used == 0:
+        raise MissingDataError(
+            "Every value is missing (NaN). Check the variable, the selection and nodata."
+        )
+    require_samples(used, request.ddof)
+    return Scale(features, used, request)
+
+
+def require_samples(count: int, ddof: int) -> None:
+    if count < max(2, ddof + 1):
+        need = f"ddof={ddof} needs more than {ddof}" if count >= 2 else "PCA needs at least two"
+        raise MissingDataError(
+            f"The data has {count} sample{'s' * (count != 1)} with values, and {need}. "
+            "Check sample_dims, or add samples."
+        )
+
+
+def read_features(x: Matrix, request: Request) -> Totals:
+    refuses_gaps = stops_at_gaps(x, request.missing)
+    return x.reduce("means", partial(products.feature_moments, refuses_gaps=refuses_gaps))
+
+
+def complete_samples(x: Matrix, totals: Totals, request: Request) -> tuple[Matrix, Counts]:
+    """Return the matrix without the samples that have gaps, and its counts with them."""
+    counts, has_gap = _count(x, totals)
+    if counts.has_gaps and counts.n_complete < max(2, request.ddof + 1):
+        raise GapsFound(counts, True)
+    return (x.select(rows=~has_gap) if counts.has_gaps else x), counts
+
+
+def anomalies(
+    x: Matrix, totals: Totals, request: Request, offered: Counts | None = None
+) -> tuple[Matrix, Scale]:
+    """Return x less the baseline that a read has found, with any gaps at zero, and its scale.
+
+    `offered` holds the counts from before any samples were dropped.
+    """
+    counts, parts = _count(x, totals)[0], [part for _, part in totals.parts("features")]
+    features = Features.of(parts, offered or counts, x.samples.n_groups)
+    in_float64 = sum(part.sum() for _, part in totals.parts("double"))
+    if in_float64 > features.squares.sum() / 4:  # The first read found float32 too coarse.
+        x = x.in_float64()
+    has_nan = bool((counts.present < x.shape[0]).any())
+    return x.map(RemoveBaseline(features.baseline, has_nan)), scale_of(features, request)
+
+
+def _count(x: Matrix, totals: Totals) -> tuple[Counts, Mask]:
+    """Return the counts, and which samples have a gap."""
+    present = np.concatenate([part.present for _, part in totals.parts("features")])
+    n_seen, n_rows, has_gap = np.count_nonzero(present), 0, np.zeros(x.shape[0], bool)
+    for rows, n_values in totals.parts("values"):
+        n_rows += int(np.count_nonzero(np.broadcast_to(n_values, rows.stop - rows.start)))
+        has_gap[rows] = (n_values > 0) & (n_values < n_seen)
+    return Counts(present, n_rows, n_rows - int(has_gap.sum())), has_gap

@@ -1,0 +1,143 @@
+"""What a checkpoint's files hold. Every stored name is written out here.
+
+Format 2 is written. Format 1 is read too; its sums of squares still hold any trend.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streampca._locations.locate import locate
+from streampca._locations.location import Folder, Location, Stamp
+from streampca._math.arrays import divide
+from streampca._math.counts import Counts
+from streampca._math.digest import digest
+from streampca._math.features import FeatureMoments
+from streampca._math.moments import Moments
+from streampca._math.regression import Means, Regression
+from streampca._math.scatter import Root, Scatter
+from streampca._math.totals import Totals
+from streampca._matrix.identity import Identity
+from streampca._run.plan import Cut, Plan, Schedule
+from streampca._store.formats import Arrays, moments_from_arrays, without_trend
+
+_MEANS = ("weight", "origin", "offset", "covariate_origin", "covariate_offset")
+_PLAN = (
+    *("solver", "reason", "n_samples", "n_features", "n_components", "passes", "bytes_read"),
+    *("tasks", "peak_task_bytes", "peak_driver_bytes", "peak_bytes", "memory_limit"),
+)
+_CUT = (
+    *("row_step", "column_step", "reads", "slab_axis", "slab_length"),
+    *("regions", "tasks", "segment_tasks"),
+)
+_SCHEDULE = (
+    *("whole_cut", "free_cut", "whole", "threads", "holds_segments"),
+    *("block", "capacity", "keeps_loadings"),
+)
+
+
+def plan_to_json(plan: Plan) -> dict[str, Any]:
+    schedule = {name: getattr(plan._schedule, name) for name in _SCHEDULE}
+    for name in _SCHEDULE[:2]:
+        schedule[name] = {key: getattr(schedule[name], key) for key in _CUT}
+    return {name: getattr(plan, name) for name in _PLAN} | {"schedule": schedule}
+
+
+def plan_from_json(stored: dict[str, Any]) -> Plan:
+    if "_strategy" in stored:  # Format 1 has lists.
+        *cuts, whole = stored["_strategy"][:3]
+        values = [*(dict(zip(_CUT, cut)) for cut in cuts), None if whole == "neither" else whole]
+        stored = stored | {"schedule": dict(zip(_SCHEDULE, values + stored["_strategy"][3:]))}
+    cuts = {name: Cut(**stored["schedule"][name]) for name in _SCHEDULE[:2]}  # type: ignore[assignment]
+    schedule = Schedule(**stored["schedule"] | cuts)
+    return Plan(**{name: stored[name] for name in _PLAN}, _schedule=schedule)
+
+
+def result_to_arrays(result: Any) -> dict[str, Any]:
+    """A key is the name of a part, and for a record a colon and the name of one of its arrays."""
+    if isinstance(result, np.ndarray):
+        return {"operand": result}
+    parts = (
+        {"moments": result}
+        if isinstance(result, Moments)
+        else {
+            f"{kind}/{start}/{stop}": part for (kind, start, stop), part in (result or {}).items()
+        }
+    )
+    arrays: dict[str, Any] = {}
+    for name, part in parts.items():
+        if isinstance(part, tuple):
+            arrays |= {f"{name}:{key}": value for key, value in _fields(part).items()}
+        else:
+            arrays[name] = part
+    return arrays
+
+
+def result_from_arrays(arrays: Arrays) -> Any:
+    parts: dict[str, Any] = {name: x for name, x in arrays.items() if ":" not in name}
+    records: dict[tuple[str, ...], dict[str, NDArray[Any]]] = {}
+    for key in arrays.keys() - parts.keys():
+        *name, field = key.split(":")
+        records.setdefault(tuple(name), {})[field] = arrays[key]
+    for (name, *in_format_1), fields in records.items():  # type: ignore[assignment]
+        read = _FORMAT_1[in_format_1[0]] if in_format_1 else _record
+        parts[name.replace("census", "features")] = read(fields)  # type: ignore[attr-defined]
+    if not parts or parts.keys() & {"operand", "moments"}:
+        return next(iter(parts.values()), None)
+    spans = ((name.split("/"), part) for name, part in parts.items())
+    return Totals({(kind, int(start), int(stop)): part for (kind, start, stop), part in spans})
+
+
+def _fields(part: Any) -> dict[str, Any]:
+    groups, means, root, cross = part.regression
+    fields = {"groups": groups, "covariate_root": root, "cross": cross, **dict(zip(_MEANS, means))}
+    if isinstance(part, FeatureMoments):
+        return fields | {"present": part.present, "squares": part.squares}
+    fields["root" if isinstance(part.scatter, Root) else "scatter"] = part.scatter.matrix
+    return fields | dict(zip(("present", "n_rows", "n_complete"), part.counts))
+
+
+def _record(fields: Arrays) -> Moments | FeatureMoments:
+    means = Means._make(fields[name] for name in _MEANS)
+    regression = Regression(fields["groups"], means, fields["covariate_root"], fields["cross"])
+    if "squares" in fields:
+        return FeatureMoments(fields["present"], regression, fields["squares"])
+    counts = Counts(fields["present"], int(fields["n_rows"]), int(fields["n_complete"]))
+    scatter = Root(fields["root"]) if "root" in fields else Scatter(fields["scatter"])
+    return Moments(counts, regression, scatter)
+
+
+def _moments_1(fields: Arrays) -> Moments:
+    form = "root" if fields["is_root"] else "scatter"
+    return moments_from_arrays({**fields, "count": fields["counts"], form: fields["spread"]})
+
+
+def _feature_moments_1(fields: Arrays) -> FeatureMoments:
+    count, mean, squares = fields["counts"], fields["mean"], fields["squares"]
+    p, n = int("cross" in fields), len(squares)
+    time = np.reshape(fields.get("time_mean", []), (p, *mean.shape))
+    root = np.sqrt(np.reshape(fields.get("time_squares", []), (p, p, n)))
+    cross = divide(np.reshape(fields.get("cross", []), (p, n)), root.reshape(p, n))
+    means = Means(count.astype(float), mean, np.zeros_like(mean), time, np.zeros_like(time))
+    regression = Regression(np.arange(len(count)), means, root, cross)
+    return FeatureMoments(count.sum(axis=0), regression, without_trend(squares, cross))
+
+
+_FORMAT_1 = {"Moments": _moments_1, "Census": _feature_moments_1}
+
+
+def versions_in_format_1(identity: Identity, checkpoint: Location) -> Iterator[str]:
+    """Yield what format 1 may have recorded of these inputs, if it shows them to be unchanged."""
+    local = {name: x.location.stamps(x.path) or {} for name, x in sorted(identity.inputs.items())}
+    files = [stamps[""] for stamps in local.values() if "" in stamps]
+    arrays = sorted(identity.zarr_arrays.items())
+    listings = [sorted(locate(each.store).listing(each.path).items()) for _, each in arrays]
+    if files or all(stamp.version for each in listings for _, stamp in each):
+        yield digest(listings, files)
+    # Through fsspec it recorded only the names of the chunks, so their times must tell.
+    if isinstance(checkpoint, Folder) and len(identity.local_paths) == len(local):
+        started = min(int(stamp.version) for stamp in checkpoint.listing().values())
+        if all(int(x.version) <= started for each in local.values() for x in each.values()):
+            yield digest([[(key, Stamp()) for key, _ in each] for each in listings], files)

@@ -1,0 +1,176 @@
+"""Format 1 of models and statistics. Every stored name is written out here."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from streampca._labels.coverage import Coverage
+from streampca._labels.metadata import Metadata
+from streampca._labels.packing import PerFeature, pack, unpack
+from streampca._math.arrays import EPSILON, Floats, divide
+from streampca._math.baseline import Baseline
+from streampca._math.counts import Counts
+from streampca._math.modes import Modes
+from streampca._math.moments import Moments
+from streampca._math.regression import Means, Regression
+from streampca._math.scatter import Root, Scatter
+from streampca._store.bundle import FORMAT_VERSION
+from streampca._version import VERSION
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
+    baseline, is_grouped = modes.baseline, metadata.design.groupby is not None
+    per_feature = {
+        "components": (("mode",), modes.components),
+        "patterns": (("mode",), modes.patterns),
+        "mean": (("group",), baseline.mean) if is_grouped else ((), baseline.mean[0]),
+        "factor": ((), modes.factor),
+        "feature_variance": ((), modes.feature_variance),
+    }
+    others = xr.Dataset(
+        {
+            "explained_variance": ("mode", modes.variance),
+            "explained_variance_ratio": ("mode", modes.variance / (modes.total_variance or 1)),
+            "total_variance": float(modes.total_variance),
+            "n_samples": int(modes.n_samples),
+        },
+        {"mode": np.arange(1, len(modes.variance) + 1)},
+    )
+    if len(baseline.slope):
+        [slope], [others["time_origin"]] = baseline.slope, baseline.origin
+        per_feature["slope"] = ((), slope)
+    if modes.residual is not None:
+        others["residual"] = ("mode", modes.residual)
+    return _dataset("model", metadata, per_feature, others)
+
+
+def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
+    metadata, arrays = _unpacked(dataset)
+    mean = np.atleast_2d(arrays["mean"])
+    baseline = Baseline(mean, np.zeros((0, mean.shape[1])), np.zeros(0))
+    if "slope" in arrays:
+        baseline = Baseline(mean, arrays["slope"][None], dataset["time_origin"].values[None])
+    modes = Modes(
+        dataset["explained_variance"].values,
+        arrays["components"],
+        arrays["patterns"],
+        baseline,
+        arrays["factor"],
+        arrays["feature_variance"],
+        float(dataset["total_variance"]),
+        int(dataset["n_samples"]),
+        dataset["residual"].values if "residual" in dataset.data_vars else None,
+    )
+    return modes, metadata
+
+
+def statistics_to_dataset(
+    moments: Moments, metadata: Metadata, coverage: Sequence[Coverage]
+) -> xr.Dataset:
+    """The columns are time, if there is a trend, and then the features that have values."""
+    regression, matrix = moments.regression, moments.scatter.matrix
+    means = regression.means.placed(regression.groups, metadata.design.n_groups)
+    origin, offset = (
+        (("group", "column"), np.hstack([covariates[..., 0].T, features]))
+        for covariates, features in zip(means[3:], means[1:3])
+    )
+    p, top = len(regression.root), np.hstack([regression.root[..., 0].T, regression.cross])
+    variables: dict[str, Any] = {"count": ("group", means.weight[:, 0].astype(np.int64))}
+    variables |= {"origin": origin, "offset": offset}
+    if isinstance(moments.scatter, Root):
+        variables["root"] = (("row", "column"), np.vstack([top, np.pad(matrix, [(0, 0), (p, 0)])]))
+    else:
+        variables["scatter"] = (
+            ("row", "column"),
+            np.pad(matrix, (p, 0)) + top.T @ top if p else matrix,
+        )
+        if p:  # A large trend cannot be taken out of `scatter` again to full accuracy.
+            variables["residual_scatter"] = (("residual_row", "residual_column"), matrix)
+    runs = [each for part in coverage for each in part.runs.values()]
+    variables["n_rows"] = moments.counts.n_rows
+    variables["coverage"] = (("run", "end"), np.concatenate([np.zeros((0, 2), np.int64), *runs]))
+    parts = [
+        {
+            "runs": {name: len(each) for name, each in part.runs.items()},
+            "distinct": part.distinct,
+            "fingerprint": part.fingerprint,
+            "extent": part.extent,
+        }
+        for part in coverage
+    ]
+    metadata = replace(metadata, findings=metadata.findings | {"parts": parts})
+    present = {"present": ((), moments.counts.present)}
+    return _dataset("statistics", metadata, present, xr.Dataset(variables))
+
+
+def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tuple[Coverage, ...]]:
+    metadata, arrays = _unpacked(dataset)
+    ours = (("row", "column"), ("residual_row", "residual_column"))
+    arrays |= {str(k): v.values for k, v in dataset.data_vars.items() if v.dims in ours}
+    arrays |= {name: dataset[name].values for name in ("n_rows", "count", "origin", "offset")}
+    coverage, runs = [], dataset["coverage"].values
+    for part in metadata.findings.pop("parts"):
+        found = {}
+        for name, length in part["runs"].items():
+            found[name], runs = runs[:length], runs[length:]
+        coverage.append(
+            Coverage(found, tuple(part["distinct"]), part["fingerprint"], part["extent"])
+        )
+    return moments_from_arrays(arrays), metadata, tuple(coverage)
+
+
+def moments_from_arrays(arrays: Arrays) -> Moments:
+    count, origin, offset = arrays["count"], arrays["origin"], arrays["offset"]
+    counts = Counts(arrays["present"], int(arrays["n_rows"]), int(count.sum()))
+    p, groups = origin.shape[1] - int(counts.seen.sum()), np.flatnonzero(count)
+    origin, offset, weight = origin[groups], offset[groups], count[groups, None].astype(float)
+    covariates = (values[:, :p].T[..., None] for values in (origin, offset))
+    means = Means(weight, origin[:, p:], offset[:, p:], *covariates)
+    if "root" in arrays:
+        root = arrays["root"]
+        regression, root = Regression.of(groups, means, root[:, :p].T[..., None], root[:, p:])
+        return Moments(counts, regression, Root(root))
+    scatter = arrays["scatter"]
+    top = divide(scatter[:p], np.sqrt(scatter[:p, :1]))
+    regression = Regression(groups, means, top[:, :p, None], top[:, p:])
+    rest = arrays.get("residual_scatter") if p else scatter
+    if rest is None:
+        rest = scatter[p:, p:] - top[:, p:].T @ top[:, p:]
+        varies = without_trend(scatter.diagonal()[p:], top[:, p:]) > 0
+        rest *= varies & varies[:, None]
+    return Moments(counts, regression, Scatter(rest))
+
+
+def without_trend(squares: Floats, cross: Floats) -> Floats:
+    """Take a trend out of sums of squares that hold it. What cancellation could leave is zero."""
+    rest = squares - (cross**2).sum(axis=0)
+    return np.where(rest > 64 * EPSILON * squares, rest, 0)
+
+
+def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dataset) -> xr.Dataset:
+    dataset, layout = pack(metadata.grid, metadata.design, features, others)
+    dataset.attrs = {
+        "streampca": kind,
+        "format_version": FORMAT_VERSION,
+        "streampca_version": VERSION,
+        "source": metadata.source or "",
+        "options": json.dumps(metadata.options),
+        "facts": json.dumps(metadata.findings),
+        "layout": json.dumps(layout),
+    }
+    return dataset
+
+
+def _unpacked(dataset: xr.Dataset) -> tuple[Metadata, dict[str, NDArray[Any]]]:
+    """Return the metadata, and the (..., n) arrays that were stored on the grid."""
+    attrs = dataset.attrs
+    grid, design, arrays = unpack(dataset, json.loads(attrs["layout"]))
+    options, findings = json.loads(attrs["options"]), json.loads(attrs["facts"])
+    return Metadata(grid, design, options, attrs["source"] or None, findings), arrays
