@@ -38,6 +38,10 @@ class StorageError(StreamPCAError, OSError):
     """A store cannot be reached or written."""
 
 
+class SolverError(StreamPCAError, ArithmeticError):
+    """The linear algebra library gave a wrong answer."""
+
+
 class MissingExtraError(StreamPCAError, ImportError):
     """An optional dependency is not installed."""
 

@@ -1,11 +1,15 @@
 """The eigenproblems that the exact solvers end in."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
-from streampca._math.arrays import EPSILON, Floats, Ints
+from streampca._errors import SolverError
+from streampca._math.arrays import EPSILON, Floats, Ints, spans
+
+_LARGEST_RESIDUAL = 1e-11  # Relative to the largest eigenvalue. A sound solve leaves about 1e-15.
 
 
 class Eigenpairs(NamedTuple):
@@ -35,6 +39,8 @@ def of_symmetric(matrix: Floats, k: int, rounding: float) -> Eigenpairs:
         matrix.T, subset_by_index=(order - k, order - 1), overwrite_a=True, check_finite=False
     )
     values, vectors = values[::-1], np.ascontiguousarray(vectors.T[::-1])
+    np.fill_diagonal(matrix, diagonal)  # LAPACK has used it, and one of the triangles.
+    _check(lambda rows: scipy.linalg.blas.dsymm(1, matrix.T, rows.T).T, values, vectors)
     # A product's error is relative to its own two features, so a mode that lives on features
     # of small variance stays accurate. LAPACK's error is relative to the largest eigenvalue.
     scale = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
@@ -48,7 +54,33 @@ def of_root(root: Floats, k: int) -> Eigenpairs:
         return Eigenpairs(np.zeros(0), np.zeros((0, root.shape[1])), np.zeros(0))
     _, singular, vectors = np.linalg.svd(root, full_matrices=False)
     values = singular[:k] ** 2
+    _check(lambda rows: (rows @ root.T) @ root, values, vectors[:k])
     return Eigenpairs(values, vectors[:k], np.full(len(values), (32 * EPSILON) ** 2 * values[0]))
+
+
+def of_small(matrix: Floats) -> tuple[Floats, Floats]:
+    """Return all eigenvalues, largest first, and their vectors as rows, from the lower triangle."""
+    matrix = np.tril(matrix) + np.tril(matrix, -1).T
+    values, vectors = np.linalg.eigh(matrix)
+    values, vectors = values[::-1], vectors.T[::-1].copy()
+    _check(lambda rows: rows @ matrix, values, vectors)
+    return values, vectors
+
+
+def _check(times: Callable[[Floats], Floats], values: Floats, vectors: Floats) -> None:
+    """Measure every residual, and orthonormality along a probe. LAPACK can fail in silence."""
+    size = np.abs(values).max(initial=np.finfo(float).tiny)
+    probe = np.cos(np.arange(len(values)))
+    errors = [np.abs(vectors @ (probe @ vectors) - probe).max(initial=0) / 1e3]
+    for modes in spans(len(values), 64):
+        residuals = times(vectors[modes]) - values[modes, None] * vectors[modes]
+        errors.append(np.linalg.norm(residuals / size, axis=1).max())
+    if not np.max(errors) <= _LARGEST_RESIDUAL:
+        raise SolverError(
+            f"LAPACK's answer to an eigenproblem of order {vectors.shape[1]:,} is wrong: its "
+            f"relative residual is {np.max(errors):.1e}. Choose another solver, or install NumPy "
+            "and SciPy with another BLAS library."
+        )
 
 
 def orthonormal_rows(rows: Floats) -> Floats:
