@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampca._math.arrays import Floats, Mask
+from streampca._math.eigen import of_small
 
 # An eigenvalue is off by about residual² / gap. By default that is held to this share of it.
 _EIGENVALUE_ERROR = 3e-7
@@ -29,8 +30,9 @@ class Ritz(NamedTuple):
         """Mark those of the first k pairs whose residual is too large and could still shrink."""
         values = np.maximum(self.values, max(rounding * self.values[0], np.finfo(float).tiny))
         residuals = self.residuals(rounding)
-        gap = 1 - values[-1] / values  # Relative, to the modes outside the block.
-        allowed = np.sqrt(_EIGENVALUE_ERROR * np.maximum(gap, 1e-3)) if tol is None else tol
+        # The relative gap to the modes outside the block, which may reach above its last value.
+        gap = np.maximum(1 - values[-1] * (1 + residuals[-1]) / values, _EIGENVALUE_ERROR)
+        allowed = np.sqrt(_EIGENVALUE_ERROR * gap) if tol is None else tol
         return ((residuals > allowed) & (residuals * values > 8 * rounding * values[0]))[:k]
 
 
@@ -53,8 +55,7 @@ class Krylov:
         self._basis[start:stop], self._images[start:stop], self._used = vectors, images, stop
         basis = self._basis[:stop]
         self._projected[start:stop, :stop] = images[:, : basis.shape[1]] @ basis.T
-        values, rotation = np.linalg.eigh(self._projected[:stop, :stop], UPLO="L")
-        values, rotation = values[::-1][: self._block], rotation.T[::-1][: self._block].copy()
+        values, rotation = (x[: self._block] for x in of_small(self._projected[:stop, :stop]))
         return Ritz(values, rotation @ basis, rotation @ self._images[:stop])
 
     def next_vectors(self, ritz: Ritz) -> Floats:
@@ -74,7 +75,7 @@ def orthonormalise(rows: Floats, against: Floats | None = None) -> Floats:
     for least in (1e-12, 0.25):  # Twice is enough; what shrinks the second time was noise.
         if against is not None:
             rows -= (rows @ against.T) @ against
-        values, rotation = np.linalg.eigh(rows @ rows.T)
+        values, rotation = of_small(rows @ rows.T)
         keep = values > least
-        rows = (rotation[:, keep] / np.sqrt(values[keep])).T[::-1].copy() @ rows
+        rows = (rotation[keep] / np.sqrt(values[keep, None])) @ rows
     return rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def solve(x: Matrix, request: Request) -> Solution:
         return _with_residuals(Solution.of(nothing, scale, np.zeros((0, scale.light.sum()))), [])
 
     reads_again = on_samples and not schedule.keeps_loadings
-    multiply = partial(_over_samples if on_samples else _over_features, c, scale)
+    multiply = _over_samples if on_samples else _over_features
     last_start = request.max_passes - reads_again - (1 if schedule.whole else 2)
     ritz, unconverged = _iterate(c, scale, multiply, start, images, last_start)
 
@@ -63,31 +64,29 @@ def solve(x: Matrix, request: Request) -> Solution:
 def _iterate(
     c: Matrix,
     scale: Scale,
-    multiply: Callable[[Floats], Floats],
+    multiply: Callable[[Matrix, Scale, Floats], Floats],
     vectors: Floats,
     images: Floats | None,
     last_start: int,
 ) -> tuple[Ritz, Mask]:
     """Grow the space until the modes converge, or `last_start` reads have been exceeded."""
     passes, request = c.passes, scale.request
-    images = multiply(vectors) if images is None else images
-    krylov = Krylov(
-        vectors.shape[1],
-        passes.schedule.block,
-        passes.schedule.capacity,
-        images.shape[1] - vectors.shape[1],
+    schedule, size = passes.schedule, vectors.shape[1]
+    carried = (
+        c.shape[1] * schedule.keeps_loadings if multiply is _over_samples else scale.light.sum()
     )
-    while True:
-        ritz = krylov.extend(vectors, images)
-        del images
+    krylov = Krylov(size, schedule.block, schedule.capacity, int(carried))
+    for step in count():
+        ritz = krylov.extend(vectors, multiply(c, scale, vectors) if images is None else images)
         k = scale.kept(ritz.values)
         unconverged = ritz.unconverged(k, request.tol, request.product_rounding)
-        if not unconverged.any() or passes.reads > last_start:
-            return ritz, unconverged
-        vectors = passes.keep(krylov.next_vectors(ritz))
+        # Random vectors hardly show a mode that stands just above a flat spectrum.
+        if (step and not unconverged.any()) or passes.reads > last_start:
+            break
+        vectors, images = passes.keep(krylov.next_vectors(ritz)), None
         if len(vectors) == 0:
-            return ritz, unconverged
-        images = multiply(vectors)
+            break
+    return ritz, unconverged
 
 
 def _is_on_samples(whole: str | None, m: int, n: int) -> bool:
@@ -135,12 +134,12 @@ def _read(c: Matrix, product: Callable[..., Totals], operand: Floats) -> Totals:
     return c.reduce(f"read {c.passes.reads + 1}", statistic, c.passes.schedule.whole)
 
 
-def _gram_images(c: Matrix, totals: Totals, count: int, total: float) -> Floats:
+def _gram_images(c: Matrix, totals: Totals, width: int, total: float) -> Floats:
     """Return rows of ZZᵀv, each followed by Cᵀv if the pass kept that."""
-    images = totals.matrix((c.shape[0], count)).T * total
+    images = totals.matrix((c.shape[0], width)).T * total
     if not c.passes.schedule.keeps_loadings:
         return images
-    return np.hstack([images, totals.matrix((c.shape[1], count), "loadings").T])
+    return np.hstack([images, totals.matrix((c.shape[1], width), "loadings").T])
 
 
 def _with_residuals(solution: Solution, residuals: Any) -> Solution:
