@@ -14,8 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from test_solvers import cuts
+from threadpoolctl import threadpool_info
 
 from streampca import LayoutError, MissingDataError, PlanError, fit, open_data
+from streampca._math.slab import Slab
 
 DATA = field()
 MODEL = fit(DATA, sample_dims="time", n_components=4)
@@ -196,3 +198,17 @@ def test_components_are_in_the_graph_once():
     lazy = da.zeros((4000, 20_000), chunks=(10, 5000))
     graph = dict(model.transform(lazy).data.__dask_graph__())
     assert sum(len(pickle.dumps(task)) for task in graph.values()) < 3 * model.components.nbytes
+
+
+def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch):
+    def n_threads():
+        return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
+
+    x = da.from_array(decaying(4000, 30), (20, 30))
+    times, seen, before = Slab.times, set(), n_threads()
+    monkeypatch.setattr(Slab, "times", lambda *given: seen.update(n_threads()) or times(*given))
+    model = fit(x, n_components=2)
+    for apply in (model.transform, model.reconstruct) * 2:
+        apply(x).compute(scheduler="threads", num_workers=4)
+        assert n_threads() == before
+    assert seen == {1}
