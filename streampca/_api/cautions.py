@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from streampca._errors import listing
 from streampca._labels.faults import worst_features
 from streampca._labels.metadata import Metadata
@@ -54,6 +56,14 @@ def of_accuracy(
             f"From mode {solution.first_noisy} on, eigenvalues are near the rounding level of "
             f"the {plan.solver} solver, or are zero. If those modes matter, pass "
             + ('precision="double" or solver="svd".' if is_single else 'solver="svd".')
+        )
+    size = np.abs(np.nan_to_num(modes.baseline.mean)).max(axis=0)
+    is_rounded = (size >= 2**53) & (np.spacing(size) > 1e-10 * np.sqrt(modes.feature_variance))
+    if metadata.findings.get("has_long_integers") and is_rounded.any():
+        yield (
+            f"The integers of {metadata.grid.describe(int(is_rounded.argmax()))} are above 2**53, "
+            "so float64 has rounded them by more than their variation allows. Subtract a typical "
+            "value from them first, as integers."
         )
     reached = modes.variance.sum() / modes.total_variance if modes.total_variance else 1
     is_capped = len(modes.variance) == plan.n_components < min(modes.n_samples - 1, plan.n_features)

@@ -57,6 +57,7 @@ class Job:
         findings = {
             "product_rounding": float(np.finfo(self.matrix.precision).eps),
             "stored_rounding": max(float(np.finfo(t).eps) if t.kind == "f" else 0 for t in dtypes),
+            "has_long_integers": any(t.kind in "iu" and t.itemsize == 8 for t in dtypes),
         }
         source = without_secrets(table.source or ", ".join([*self.matrix.identity.inputs][:3]))
         summary = options.summary() | {"groupby": design.groupby}

@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 
 _SQUARES_RANGE = (1e-24, 1e30)  # Beyond this, float32 products underflow or overflow.
 _SUM_ERROR = 7e-7
+_LARGEST_SHARE = 0.9  # Of one sample in the largest sum of squares. Later products would suffer.
 _LARGEST_TREND = 1e3  # Its sum of squares over that of the residuals.
 
 
@@ -49,14 +50,16 @@ def is_precise(centred: Centred, squares: Floats) -> bool:
     is_zero = squares == 0  # The column is constant, or its squares have underflowed.
     if is_zero.any() and bool(namespace(residuals).any(take(residuals, is_zero, axis=1) != 0)):
         return False
-    return sums_agree(residuals, squares)
+    return sums_agree(residuals, squares, _LARGEST_SHARE if residuals.shape[0] > 16 else 2)
 
 
-def sums_agree(block: Array, squares: Floats) -> bool:
+def sums_agree(block: Array, squares: Floats, largest_share: float = 2) -> bool:
     """Check the largest of the columns' sums of squares against float64.
 
     After an outlier, or among many equal values, every term of a float32 sum rounds the same way.
     """
     largest = int(np.argmax(squares))
-    column = as_float(block[:, largest], "float64")
-    return bool(abs(float(column @ column) - squares[largest]) <= _SUM_ERROR * squares[largest])
+    terms, xp = as_float(block[:, largest], "float64") ** 2, namespace(block)
+    total = float(xp.sum(terms))
+    has_outlier = float(xp.max(terms)) > largest_share * total
+    return bool(abs(total - squares[largest]) <= _SUM_ERROR * total) and not has_outlier

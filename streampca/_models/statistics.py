@@ -136,7 +136,7 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
         design=design,
         source=a._metadata.source if a._metadata.source == b._metadata.source else None,
         findings={
-            key: max(value, b._metadata.findings[key])
+            key: max(value, b._metadata.findings.get(key, value))
             for key, value in a._metadata.findings.items()
         }
         | {"n_offered": a._metadata.findings["n_offered"] + b._metadata.findings["n_offered"]},
