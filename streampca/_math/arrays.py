@@ -124,6 +124,15 @@ def widen(values: NDArray[Any], kept: Mask) -> NDArray[Any]:
     return wide
 
 
+def mirrored(matrix: Floats) -> Floats:
+    """Copy the upper triangle onto the lower, in place."""
+    for span in spans(len(matrix), 128):
+        square = np.triu(matrix[span, span])
+        matrix[span, span] = square + np.triu(square, 1).T
+        matrix[span.stop :, span] = matrix[span, span.stop :].T
+    return matrix
+
+
 def spans(size: int, longest: int) -> list[slice]:
     """Split a range evenly, at multiples of 64 where they are short next to a span."""
     count = -(-size // longest)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from streampca._errors import SolverError
-from streampca._math.arrays import EPSILON, Floats, Ints, spans
+from streampca._math.arrays import EPSILON, Floats, Ints, mirrored, spans
 
 _LARGEST_RESIDUAL = 1e-11  # Relative to the largest eigenvalue. A sound solve leaves about 1e-15.
 
@@ -34,7 +34,7 @@ def of_symmetric(matrix: Floats, k: int, rounding: float) -> Eigenpairs:
     k = min(k, order)
     if k == 0:
         return Eigenpairs(np.zeros(0), np.zeros((0, order)), np.zeros(0))
-    diagonal = matrix.diagonal().copy()
+    diagonal = mirrored(matrix).diagonal().copy()  # gemm rounds the two triangles differently.
     values, vectors = scipy.linalg.eigh(
         matrix.T, subset_by_index=(order - k, order - 1), overwrite_a=True, check_finite=False
     )
@@ -60,7 +60,7 @@ def of_root(root: Floats, k: int) -> Eigenpairs:
 
 def of_small(matrix: Floats) -> tuple[Floats, Floats]:
     """Return all eigenvalues, largest first, and their vectors as rows, from the lower triangle."""
-    matrix = np.tril(matrix) + np.tril(matrix, -1).T
+    matrix = mirrored(matrix.T.copy())
     values, vectors = np.linalg.eigh(matrix)
     values, vectors = values[::-1], vectors.T[::-1].copy()
     _check(lambda rows: rows @ matrix, values, vectors)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from streampca._math.arrays import Array, Floats, Ints, spans
+from streampca._math.arrays import Array, Floats, Ints, mirrored, spans
 from streampca._math.centring import LARGEST_VALUE, mean_only
 from streampca._math.scatter import Scatter
 from streampca._math.slab import Slab
@@ -109,9 +109,7 @@ class SparseScatter:
 
     def on_host(self) -> Scatter:
         self.add()._subtract_means()
-        for i, row in enumerate(self._upper):
-            row[:i] = self._upper[:i, i]
-        return Scatter(self._upper)
+        return Scatter(mirrored(self._upper))
 
     @cached_property
     def _upper(self) -> Floats:
