@@ -80,17 +80,16 @@ def _scores(chunk: int, n_steps: int) -> Any:
     )
 
 
-def _chunk(block_info: Any) -> Any:
-    chunk, shape = block_info[None]["chunk-location"][0], block_info[None]["chunk-shape"]
-    values = np.random.default_rng([1, chunk]).standard_normal(shape, np.float32)
-    values += np.tensordot(_scores(chunk, shape[0]), _patterns(), 1) + 288
+def _planted(noise: Any, block_id: tuple[int, ...]) -> Any:
+    values = np.tensordot(_scores(block_id[0], len(noise)), _patterns(), 1) + 288 + noise
+    values = values.astype(np.float32)
     values[:, _land()] = np.nan
     return values
 
 
 def _field(n_steps: int) -> xr.DataArray:
-    chunks = da.core.normalize_chunks((_CHUNK_STEPS, *_SHAPE), (n_steps, *_SHAPE))
-    values = da.map_blocks(_chunk, chunks=chunks, meta=np.empty((0, 0, 0), np.float32))
+    noise = da.random.default_rng(1).standard_normal((n_steps, *_SHAPE), (_CHUNK_STEPS, *_SHAPE))
+    values = noise.map_blocks(_planted, meta=np.empty((0, 0, 0), np.float32))
     coords = {
         "lat": np.linspace(-86.25, 86.25, _SHAPE[0]),
         "lon": np.linspace(0, 352.5, _SHAPE[1]),
