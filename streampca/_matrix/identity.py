@@ -40,6 +40,9 @@ class Identity:
                 for held in layer.holds
                 for each in stored_behind(held)
             ]
+            # Dask names an array at random if it cannot hash the source, which hides its recipe.
+            held = (each for layer in layers(array).values() for each in layer.holds)
+            self._has_stamps &= not any(type(x).__module__.startswith("h5py.") for x in held)
             # With no values to start from, some function must be loading them.
             self.is_known &= any(found) or len(array.dask.layers) == 1
 
