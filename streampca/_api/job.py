@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -29,8 +29,8 @@ from streampca._run.plan import Plan
 from streampca._run.planner import make_plan
 from streampca._solvers import SOLVERS
 from streampca._solvers.gaps import require_samples
-from streampca._store.checkpoint import Checkpoint
-from streampca._store.draft import input_name, refuse_inputs
+from streampca._store.checkpoint import Checkpoint, holding
+from streampca._store.ownership import refuse_inputs
 
 
 class Job:
@@ -77,15 +77,16 @@ class Job:
             counted = (x._replace(array=x.array.copy().compute_chunk_sizes()) for x in self._fields)
             self._fields = list(counted)
             self._make_plan()
-        if self._checkpoint is not None:
-            refuse_inputs(self._checkpoint, [*identity.inputs, *input_name(self.table.source)])
-            journal = self._resume(Checkpoint(self._checkpoint))
-        for text in self.plan._warnings:
-            warnings.warn(text, stacklevel=5)
-        assert self.plan._schedule is not None
-        passes = Passes(self.plan._schedule, journal, progress, len(self._derived.reductions))
-        with in_labels(self._metadata.grid, self.matrix.grid.column_positions()):
-            yield self.matrix.run_by(passes, self._derived)
+        with ExitStack() as stack:
+            if self._checkpoint is not None:
+                refuse_inputs(self._checkpoint, identity.inputs, self.table.source)
+                journal = self._resume(stack.enter_context(holding(self._checkpoint)))
+            for text in self.plan._warnings:
+                warnings.warn(text, stacklevel=5)
+            assert self.plan._schedule is not None
+            passes = Passes(self.plan._schedule, journal, progress, len(self._derived.reductions))
+            with in_labels(self._metadata.grid, self.matrix.grid.column_positions()):
+                yield self.matrix.run_by(passes, self._derived)
 
     def _resume(self, checkpoint: Checkpoint) -> Checkpoint:
         """A stored plan fixes the order of every sum, whatever cluster resumes it."""

@@ -1,7 +1,8 @@
 """What each command does. Every output is checked before any long work starts."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,12 +15,14 @@ from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import FormatError, PlanError
 from streampca._locations.locate import is_url, locate
 from streampca._locations.location import Location
+from streampca._locations.lock import one_writer
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._sources.opening import open_data
-from streampca._store.checkpoint import MANIFEST, discard_checkpoint
-from streampca._store.draft import check_target, exists_error, refuse_inputs, root_metadata
+from streampca._store.checkpoint import MANIFEST, discard_checkpoint, holding
+from streampca._store.draft import root_metadata
 from streampca._store.output import check_output
+from streampca._store.ownership import check_target, exists_error, refuse_inputs
 
 __all__ = [
     "accumulate",
@@ -35,13 +38,19 @@ __all__ = [
 
 
 def fit(settings: Settings) -> None:
-    arguments, remote = settings.arguments, _remote(settings)
     data, options = inputs.open_for_fit(settings)
-    if arguments.scores and isinstance(data, Statistics):
+    if settings.arguments.scores and isinstance(data, Statistics):
         raise PlanError(
             "Statistics hold no samples to score. Run `streampca transform` on the data."
         )
-    places = _outputs(settings, "model", "scores", "report", "checkpoint")
+    with _held(_outputs(settings, "model", "scores", "report", "checkpoint")) as places:
+        _fit(settings, data, options, places)
+
+
+def _fit(
+    settings: Settings, data: Any, options: dict[str, Any], places: dict[str, Location]
+) -> None:
+    arguments, remote = settings.arguments, _remote(settings)
     # A run that died after saving its model left its checkpoint, and owns what it wrote.
     is_resumed = "checkpoint" in places and places["checkpoint"].get(MANIFEST) is not None
     overwrite = arguments.overwrite or (is_resumed and root_metadata(places["model"]) is not None)
@@ -135,17 +144,16 @@ def accumulate(settings: Settings) -> None:
     arguments, remote = settings.arguments, _remote(settings)
     data = inputs.open_input(settings, (settings.fit.groupby, settings.fit.detrend))
     data = inputs.select_part(data, settings) if arguments.part else data
-    places = _outputs(settings, "statistics", "checkpoint")
-    check_target(places["statistics"], "statistics", arguments.overwrite)
     keys = [key for key in COMMANDS["accumulate"].optional if hasattr(settings.fit, key)]
     options = {key: getattr(settings.fit, key) for key in keys}
-    with running(settings.cluster):
-        statistics = api.accumulate(
-            data, **options, checkpoint=arguments.checkpoint, progress=arguments.progress, **remote
-        )
-    statistics.save(arguments.statistics, overwrite=arguments.overwrite, **remote)
-    if arguments.checkpoint:
-        discard_checkpoint(places["checkpoint"])
+    options |= {"checkpoint": arguments.checkpoint, "progress": arguments.progress, **remote}
+    with _held(_outputs(settings, "statistics", "checkpoint")) as places:
+        check_target(places["statistics"], "statistics", arguments.overwrite)
+        with running(settings.cluster):
+            statistics = api.accumulate(data, **options)
+        statistics.save(arguments.statistics, overwrite=arguments.overwrite, **remote)
+        if arguments.checkpoint:
+            discard_checkpoint(places["checkpoint"])
     print(statistics)
 
 
@@ -195,6 +203,15 @@ def _scores(settings: Settings) -> Any:
 
 def _remote(settings: Settings) -> dict[str, Any]:
     return {"storage_options": settings.input.storage_options}
+
+
+@contextmanager
+def _held(places: dict[str, Location]) -> Iterator[dict[str, Location]]:
+    """Lock all of a command's outputs at once, so that they are never from different runs."""
+    with ExitStack() as stack:
+        for key, place in places.items():
+            stack.enter_context(holding(place) if key == "checkpoint" else one_writer(place))
+        yield places
 
 
 def _outputs(settings: Settings, *keys: str) -> dict[str, Location]:

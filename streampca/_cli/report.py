@@ -12,7 +12,7 @@ from streampca._cli.settings import Arguments
 from streampca._errors import LayoutError, PlanError, require
 from streampca._locations.location import Folder, Location
 from streampca._models.model import PCAModel
-from streampca._store.draft import exists_error, foreign_error
+from streampca._store.ownership import exists_error, foreign_error
 from streampca._version import VERSION
 
 _SIGNATURE = b'<meta name="generator" content="streampca'

@@ -72,6 +72,21 @@ class Bucket(Location):
         with self.failing_to("write"):
             self._store.put(key, data)
 
+    def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+        refusals = (AlreadyExistsError, PreconditionError, FileNotFoundError)
+        with self.failing_to("write"), suppress(*refusals):
+            mode: Any = "create"
+            if expected is not None:
+                found = self._store.get(key)
+                mode = {k: v for k, v in found.meta.items() if v and k in ("e_tag", "version")}
+                if bytes(found.bytes()) != expected:
+                    return False
+            self._store.put(key, data, mode=mode)
+            return True
+        return self.get(key) == data  # A retry may have been refused for its own first try.
+
     def listing(self, prefix: str = "") -> dict[str, Stamp]:
         with self.failing_to("list"):
             found = self._store.list(prefix or None, chunk_size=1000).collect()

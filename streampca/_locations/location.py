@@ -66,6 +66,12 @@ class Location(ABC):
     @abstractmethod
     def zarr_store(self, *, read_only: bool) -> Store: ...
 
+    def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
+        """Put only if the key holds what is expected. Buckets do it atomically."""
+        if is_expected := self.get(key) == expected:
+            self.put(key, data)
+        return is_expected
+
     def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
         """Return a listing that changes when any key is rewritten, or None if there is none."""
         return self.listing(prefix)

@@ -12,8 +12,10 @@ from zarr.storage import MemoryStore
 
 from streampca._errors import FormatError, PathNotFoundError
 from streampca._locations.location import Folder, Location
+from streampca._locations.lock import one_writer
 from streampca._matrix.source import grown_chunks
-from streampca._store.draft import MARKER, ROOT, SPARE, Draft, check_target, root_metadata
+from streampca._store.draft import MARKER, ROOT, SPARE, Draft, root_metadata
+from streampca._store.ownership import check_target
 
 FORMAT_VERSION = 1
 KINDS = ("model", "statistics")
@@ -32,7 +34,12 @@ def encoded(dataset: xr.Dataset, encoding: dict[Any, Any]) -> dict[str, bytes]:
 
 
 def save_bundle(dataset: xr.Dataset, target: Location, overwrite: bool) -> None:
-    check_target(target, dataset.attrs["streampca"], overwrite)
+    with one_writer(target):
+        check_target(target, dataset.attrs["streampca"], overwrite)
+        _save(dataset, target)
+
+
+def _save(dataset: xr.Dataset, target: Location) -> None:
     encoding = {
         name: {
             "chunks": [along[0] for along in grown_chunks(v.shape, (1,) * v.ndim, _CHUNK_VALUES)]

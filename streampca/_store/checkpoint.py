@@ -4,12 +4,15 @@ import io
 import json
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from streampca._errors import FormatError, PathExistsError, listing
 from streampca._locations.location import Folder, Location
+from streampca._locations.lock import LOCK, confirm_lock, one_writer
 from streampca._run.plan import Plan
 from streampca._store import checkpoint_formats as formats
 
@@ -58,6 +61,7 @@ class Checkpoint:
             raise self._damaged(_file(name, n_tasks)) from None
 
     def record(self, kind: str, number: int, n_tasks: int, result: Any) -> None:
+        confirm_lock(self.location)
         name, done = f"{kind}-{number}", self._manifest["done"]
         earlier = {key: n for key, n in done.items() if int(key.partition("-")[2]) < number}
         if done.get(name) == n_tasks:  # Its file is about to hold something else.
@@ -78,7 +82,7 @@ class Checkpoint:
         text = location.get(MANIFEST)
         if text is None:
             is_file = isinstance(location, Folder) and location.path.is_file()
-            if is_file or not all(_OURS.fullmatch(name) for name in location.entries()):
+            if is_file or not all(map(_OURS.fullmatch, set(location.entries()) - {LOCK})):
                 raise PathExistsError(
                     f"{location.name} exists and is not a checkpoint. Choose a new or empty folder."
                 )
@@ -107,11 +111,18 @@ class Checkpoint:
         )
 
 
+@contextmanager
+def holding(location: Location) -> Iterator[Checkpoint]:
+    Checkpoint(location)  # What is not a checkpoint is refused before a lock is put in it.
+    with one_writer(location, inside=True):
+        yield Checkpoint(location)
+
+
 def discard_checkpoint(location: Location) -> None:
     """Remove a finished job's checkpoint, and nothing else that lies beside it."""
     ours = [key for key in location.listing() if _OURS.fullmatch(key)]
-    location.remove([MANIFEST, *ours])
-    if isinstance(location, Folder) and not location.entries():
+    location.remove(sorted(ours))  # The manifest goes first.
+    if isinstance(location, Folder) and not set(location.entries()) - {LOCK}:
         location.remove_whole()
 
 

@@ -1,11 +1,11 @@
-"""Write a store so that it appears whole or not at all, and replaces only our own."""
+"""Write a store so that it appears whole or not at all."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from streampca._errors import PathExistsError, listing
 from streampca._locations.location import TEMPORARY, Folder, Location
+from streampca._locations.lock import LOCK, confirm_lock
 
 ROOT = "zarr.json"
 MARKER = "streampca-unfinished.json"
@@ -20,62 +20,6 @@ def root_metadata(location: Location) -> dict[str, Any] | None:
     except ValueError:
         return {}
     return root if root is None or isinstance(root, dict) else {}
-
-
-def input_name(source: Any) -> list[str]:
-    """Return, as a list of one or none, the place that an `encoding["source"]` names."""
-    return [] if not source else [str(source) if "://" in str(source) else Folder(source).name]
-
-
-def refuse_inputs(target: Location, inputs: Iterable[str]) -> None:
-    for name in inputs:
-        if f"{name}/".startswith(f"{target.name}/") or target.name.startswith(f"{name}/"):
-            raise PathExistsError(
-                f"The output {target.name} is, holds or lies inside the input {name}. "
-                "Write somewhere else."
-            )
-
-
-def exists_error(target: Location) -> PathExistsError:
-    return PathExistsError(
-        f"{target.name} exists. Choose another path, or replace it with overwrite=True "
-        "(--overwrite)."
-    )
-
-
-def foreign_error(target: Location, kind: str, detail: str = "") -> PathExistsError:
-    return PathExistsError(
-        f"{target.name} exists and is not just a streampca {kind}{detail}, so it is never "
-        "replaced. Choose another path, or remove it yourself."
-    )
-
-
-def check_target(target: Location, kind: str, overwrite: bool) -> None:
-    """Raise unless a store of this kind may, and can, be written there."""
-    if isinstance(target, Folder) and target.path.is_file():
-        raise foreign_error(target, kind)
-    entries = {name for name in target.entries() if not name.endswith(TEMPORARY)}
-    root = root_metadata(target) if entries else None
-    if entries and not (root is None and MARKER in entries):
-        if root is None or root.get("attributes", {}).get("streampca") != kind:
-            raise foreign_error(target, kind)
-        ours = {ROOT, MARKER, SPARE, *(root.get("consolidated_metadata") or {}).get("metadata", ())}
-        if entries - ours:
-            raise foreign_error(
-                target, kind, f" (it also holds {listing(sorted(entries - ours), 3)})"
-            )
-        if not overwrite:
-            raise exists_error(target)
-    if isinstance(target, Folder):
-        check_draft(target)
-    target.check_writable()
-
-
-def check_draft(target: Folder) -> None:
-    work = workplace(target)
-    entries = set(work.entries()) - {MARKER + TEMPORARY}
-    if work.path.is_file() or (entries and MARKER not in entries):
-        raise foreign_error(work, "draft")
 
 
 def workplace(target: Folder) -> Folder:
@@ -102,7 +46,7 @@ class Draft:
 
     def start(self, job: str) -> None:
         self._mark("")
-        stale = [key for key in self.work.listing() if key != MARKER and not key.startswith(SPARE)]
+        stale = [key for key in self.work.listing() if not key.startswith((MARKER, SPARE, LOCK))]
         self.work.remove(key for key in stale if key == ROOT)
         self.work.remove(key for key in stale if key != ROOT)
         if isinstance(self.work, Folder):
@@ -111,6 +55,7 @@ class Draft:
         self._mark(job)
 
     def put_all(self, files: Mapping[str, bytes]) -> None:
+        confirm_lock(self.target)
         for key in sorted(files, key=lambda key: key == ROOT):
             self.work.put(key, files[key])
 

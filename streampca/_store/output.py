@@ -7,12 +7,14 @@ that exist are the record of what is done. Metadata is held back until they all 
 import json
 import math
 import uuid
+import warnings
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 import dask
 import dask.array as da
+import netCDF4
 import numpy as np
 import xarray as xr
 import zarr
@@ -23,6 +25,7 @@ from zarr.storage import StorePath
 from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError
 from streampca._labels.packing import jsonable, storable
 from streampca._locations.location import TEMPORARY, Folder, Location, failing_to
+from streampca._locations.lock import one_writer
 from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
 from streampca._matrix.graph import optimized_graph, with_zarr_readers
@@ -30,9 +33,10 @@ from streampca._matrix.identity import Identity
 from streampca._matrix.source import grown_chunks
 from streampca._run import scheduler
 from streampca._run.progress import progress_bar
-from streampca._store import draft as drafts
+from streampca._store import ownership
 from streampca._store.bundle import encoded
-from streampca._store.draft import Draft
+from streampca._store.draft import MARKER, ROOT, Draft
+from streampca._store.ownership import SEAL
 
 KIND = "result"
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
@@ -40,52 +44,59 @@ _SMALL_CHUNK_VALUES = 1 << 18  # Smaller chunks are joined, while enough of them
 _ENOUGH_CHUNKS = 256
 
 
-def check_output(target: Location, overwrite: bool) -> None:
-    """Raise unless a result may, and can, be written there."""
-    if not _is_netcdf(target):
-        return drafts.check_target(target, KIND, overwrite)
-    if not isinstance(target, Folder):
+def check_output(target: Location, overwrite: bool, names: ownership.Names = None) -> bool:
+    """Raise unless a result may, and can, be written there. Return whether it replaces one."""
+    if _is_netcdf(target) and not isinstance(target, Folder):
         raise PlanError(f"netCDF cannot be written to {target.name}. Write zarr, or a local file.")
-    if target.path.exists():
-        if not _is_our_netcdf(target):
-            raise drafts.foreign_error(target, KIND)
-        if not overwrite:
-            raise drafts.exists_error(target)
-    drafts.check_draft(target)
-    return target.check_writable()
+    return ownership.check_target(target, KIND, overwrite, names, is_netcdf=_is_netcdf(target))
 
 
 def write_result(result: Any, target: Location, overwrite: bool, progress: bool | None) -> None:
     dataset = _as_dataset(result)
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
-    inputs = Identity(list(lazy.values()))
-    source = result.encoding.get("source") if lazy else None
-    drafts.refuse_inputs(target, [*inputs.inputs, *drafts.input_name(source)])
-    job = digest([(str(name), array.name) for name, array in lazy.items()], inputs.version())
-    draft = Draft(target)
-    if lazy and draft.was_published_by(job):
-        return target.remove([drafts.MARKER])
-    check_output(target, overwrite)
+    identity, draft = Identity(list(lazy.values())), Draft(target)
+    ownership.refuse_inputs(target, identity.inputs, lazy and result.encoding.get("source"))
+    # A job with no key never takes up a draft, whose chunks might be stale.
+    version = identity.version() if lazy else None
+    job = digest([(str(name), x.name) for name, x in lazy.items()], version) if version else ""
+    with one_writer(target):
+        if job and draft.was_published_by(job):
+            return target.remove([MARKER])
+        if check_output(target, overwrite, dataset.variables) and not identity.is_known:
+            raise PathExistsError(
+                f"Nothing shows what this result reads, and it could be {target.name} itself, so "
+                "that is not replaced. Open the input with open_data, or write to a new path, or "
+                "remove the old output yourself."
+            )
+        scheduler.check_workers(identity.local_paths)
+        _start(draft, job, overwrite, bool(lazy))
+        if lazy and isinstance(draft.work, Folder):
+            scheduler.check_workers([draft.work.name])
+        chunks = {name: {"chunks": [max(c, 1) for c in x.chunksize]} for name, x in lazy.items()}
+        files = encoded(dataset, chunks)
+        writers = {name: _Writer(draft.work, str(name), files) for name in lazy}
+        _write_chunks(lazy, writers, draft.work, progress)
+        if isinstance(target, Folder):  # It may have changed in the meantime.
+            check_output(target, overwrite, dataset.variables)
+        root = json.loads(files.pop(ROOT))
+        draft.put_all(files)
+        root["attributes"][SEAL] = ownership.store_seal(target, draft.work, root["attributes"])
+        draft.put_all({ROOT: json.dumps(root, indent=1).encode()})
+        return _publish_netcdf(draft) if _is_netcdf(target) else draft.publish()
+
+
+def _start(draft: Draft, job: str, overwrite: bool, is_lazy: bool) -> None:
     earlier = draft.job()
     if earlier not in (None, "", job) and not overwrite:
         raise PathExistsError(
             f"{draft.work.name} holds the unfinished output of another job. Run that job again "
             "to finish it, or start this one with overwrite=True (--overwrite)."
         )
-    scheduler.check_workers(inputs.local_paths)
-
-    chunking = {
-        name: {"chunks": [max(c, 1) for c in array.chunksize]} for name, array in lazy.items()
-    }
-    files = encoded(dataset, chunking)
-    if earlier != job or not target.is_atomic or not lazy:
-        draft.start(job if lazy else "")
-    if lazy and isinstance(draft.work, Folder):
-        scheduler.check_workers([draft.work.name])
-    writers = {name: _Writer(draft.work, str(name), files) for name in lazy}
-    _write_chunks(lazy, writers, draft.work, progress)
-    draft.put_all(files)
-    return _publish_netcdf(draft) if _is_netcdf(target) else draft.publish()
+    if is_lazy and earlier == "" == job:
+        text = f"{draft.work.name} is written afresh: nothing shows that its input is unchanged."
+        warnings.warn(text, stacklevel=4)
+    if not (job and earlier == job and draft.target.is_atomic):
+        draft.start(job)
 
 
 def _as_dataset(result: Any) -> xr.Dataset:
@@ -185,14 +196,6 @@ def _is_netcdf(target: Location) -> bool:
     return target.name.lower().endswith(_NETCDF_SUFFIXES)
 
 
-def _is_our_netcdf(target: Folder) -> bool:
-    try:
-        with xr.open_dataset(target.path, engine="netcdf4", decode_cf=False) as existing:
-            return existing.attrs.get("streampca") == KIND
-    except OSError:
-        return False
-
-
 def _publish_netcdf(draft: Draft) -> None:
     """One process must write a netCDF file, so it is copied from the finished zarr draft."""
     assert isinstance(draft.work, Folder) and isinstance(draft.target, Folder)
@@ -205,6 +208,8 @@ def _publish_netcdf(draft: Draft) -> None:
     temporary = draft.work.path / f"netcdf{TEMPORARY}"
     with draft.target.failing_to("write"), dask.config.set(scheduler="sync"):
         dataset.to_netcdf(temporary, engine="netcdf4")
+        with netCDF4.Dataset(temporary, "a") as file:
+            file.setncattr(SEAL, ownership.netcdf_seal(draft.target, file))
         temporary.replace(draft.target.path)
     draft.discard()
 

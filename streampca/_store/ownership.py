@@ -1,0 +1,131 @@
+"""Replace only what streampca wrote and nobody has added to, and never an input."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import netCDF4
+
+from streampca._errors import PathExistsError, listing
+from streampca._locations.location import TEMPORARY, Folder, Location
+from streampca._locations.lock import LOCK
+from streampca._math.digest import digest
+from streampca._store.draft import MARKER, ROOT, SPARE, root_metadata, workplace
+
+# Users' own files inherit attributes from ours. This one is true of nothing but the original.
+SEAL = "streampca_seal"
+_BOOKKEEPING = re.compile(rf"{MARKER}|{LOCK}|{SPARE}(/.*)?|[0-9a-f]{{32}}{TEMPORARY}")
+_ARRAY_KEY = re.compile(r"[^/]+/(zarr\.json|c(/\d+)*)")
+Names = Collection[Any] | None  # The variables about to be written, if they are known.
+
+
+def refuse_inputs(target: Location, inputs: Iterable[str], source: Any = None) -> None:
+    """`source` is what xarray's encoding says of the input."""
+    named = [] if not source else [source if "://" in str(source) else Folder(source).name]
+    for name in (*inputs, *named):
+        if f"{name}/".startswith(f"{target.name}/") or target.name.startswith(f"{name}/"):
+            raise PathExistsError(
+                f"The output {target.name} is, holds or lies inside the input {name}. "
+                "Write somewhere else."
+            )
+
+
+def exists_error(target: Location) -> PathExistsError:
+    return PathExistsError(
+        f"{target.name} exists. Choose another path, or replace it with overwrite=True "
+        "(--overwrite)."
+    )
+
+
+def foreign_error(target: Location, kind: str, detail: str = "") -> PathExistsError:
+    return PathExistsError(
+        f"{target.name} exists and is not just a streampca {kind}{detail}, so it is never "
+        "replaced. Choose another path, or remove it yourself."
+    )
+
+
+def check_target(
+    target: Location, kind: str, overwrite: bool, names: Names = None, *, is_netcdf: bool = False
+) -> bool:
+    """Raise unless this kind of thing may, and can, be written. Return whether it replaces one."""
+    is_file = isinstance(target, Folder) and target.path.is_file()
+    entries = [name for name in target.entries() if not _BOOKKEEPING.fullmatch(name)]
+    is_unfinished = target.get(MARKER) is not None and target.get(ROOT) is None
+    exists = is_file or (bool(entries) and not is_unfinished)
+    if exists:
+        if is_file != is_netcdf:
+            raise foreign_error(target, kind)
+        (_check_netcdf if is_netcdf else _check_store)(target, kind, names)
+        if not overwrite:
+            raise exists_error(target)
+    if isinstance(target, Folder):
+        work = workplace(target)
+        entries = [name for name in work.entries() if name != MARKER + TEMPORARY]
+        if work.path.is_file() or (entries and MARKER not in entries):
+            raise foreign_error(work, "draft")
+    target.check_writable()
+    return exists
+
+
+def store_seal(target: Location, place: Location, attributes: Mapping[str, Any]) -> str:
+    """Return the seal of the store in `place`, once it is at `target`."""
+    return _seal(target, attributes, sorted(_sizes(place).items()))
+
+
+def netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
+    variables = {name: (each.shape, each.ncattrs()) for name, each in file.variables.items()}
+    return _seal(target, vars(file), variables, list(file.groups))
+
+
+def _seal(target: Location, attributes: Mapping[str, Any], *contents: Any) -> str:
+    others = sorted((key, value) for key, value in attributes.items() if key != SEAL)
+    return digest(target.name.rpartition("/")[2], others, contents)
+
+
+def _sizes(place: Location) -> dict[str, int | None]:
+    stamps = place.listing().items()
+    return {key: x.size for key, x in stamps if key != ROOT and not _BOOKKEEPING.fullmatch(key)}
+
+
+def _check_store(target: Location, kind: str, names: Names) -> None:
+    root = root_metadata(target) or {}
+    attributes = root.get("attributes", {})
+    if attributes.get("streampca") != kind:
+        raise foreign_error(target, kind)
+    arrays = (root.get("consolidated_metadata") or {}).get("metadata", {})
+    keys = [
+        k for k in _sizes(target) if not (_ARRAY_KEY.fullmatch(k) and k.split("/")[0] in arrays)
+    ]
+    if kind != "result":  # Models and statistics name their keys, each with its checksum.
+        ours = attributes.get("checksums", "")
+        keys += [name for name in arrays if json.dumps(f"{name}/{ROOT}") not in ours]
+    elif SEAL not in attributes:
+        keys += _not_rewritten(arrays, names)
+    elif not keys and attributes[SEAL] != store_seal(target, target, attributes):
+        raise foreign_error(target, kind, " (it was copied, renamed or changed)")
+    _refuse_additions(target, kind, keys)
+
+
+def _check_netcdf(target: Location, kind: str, names: Names) -> None:
+    try:
+        with netCDF4.Dataset(target.name) as file:
+            attributes, seal = vars(file), netcdf_seal(target, file)
+            held = [*file.variables, *file.groups]
+    except OSError:
+        raise foreign_error(target, kind) from None
+    if attributes.get("streampca") != kind:
+        raise foreign_error(target, kind)
+    if attributes.get(SEAL, seal) != seal:
+        raise foreign_error(target, kind, " (it was copied, renamed or changed)")
+    _refuse_additions(target, kind, [] if SEAL in attributes else _not_rewritten(held, names))
+
+
+def _not_rewritten(held: Iterable[str], names: Names) -> list[str]:
+    """The first release set no seal, so any variable that would be lost may be the user's."""
+    return [] if names is None else [name for name in held if name not in names]
+
+
+def _refuse_additions(target: Location, kind: str, added: list[str]) -> None:
+    if added:
+        raise foreign_error(target, kind, f" (it also holds {listing(sorted(added), 3)})")
