@@ -1,5 +1,6 @@
 """What the baseline depends on: a group label and a time for each sample."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,10 @@ from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims, Table
 from streampca._labels.times import MICROSECONDS_PER_DAY, calendar_of, microseconds
+from streampca._math.arrays import spans
 from streampca._math.slab import Samples
+
+_PIECE = 1 << 18  # Samples labelled at a time. Dates take many temporaries of 8 bytes a sample.
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,10 @@ class Design:
         name = groups = calendar = None
         if groupby is not None:
             name = groupby if isinstance(groupby, str) else _name_of(groupby, holder, dims)
-            labels = _per_sample(groupby, holder, dims, "groupby")
-            groups = pd.factorize(labels.ravel(), sort=True)[1]
+            found = [pd.unique(x.ravel()) for x in _pieces(groupby, holder, dims, "groupby")]
+            groups = pd.factorize(np.concatenate(found), sort=True)[1]
         if detrend is not None:
-            calendar = calendar_of(_per_sample(detrend, holder, dims, "detrend"))
+            calendar = calendar_of(next(_pieces(detrend, holder, dims, "detrend")))
         design = cls(name, groups, detrend, calendar)
         return design, design.samples(holder, dims, groupby)
 
@@ -45,23 +49,12 @@ class Design:
         """Return group numbers and times, each with `dims` at full length or length one."""
         group = time = None
         if self.groups is not None:
-            labels = _per_sample(
-                self.groupby if groupby is None else groupby, holder, dims, "groupby"
-            )
-            group = (
-                pd.Index(self.groups).get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
-            )
-            if (group < 0).any():
-                raise LayoutError(
-                    f"The model never saw {self.groupby} = "
-                    f"{listing(pd.unique(labels[group < 0]).tolist())}, so has no mean for it. It "
-                    f"knows {listing(self.groups.tolist())}. Leave those samples out, or fit on "
-                    "them too."
-                )
+            given = self.groupby if groupby is None else groupby
+            group = _converted(self._group, given, holder, dims, "groupby")
         elif groupby is not None:
             raise LayoutError("The model was fitted with no groups, so takes no groupby.")
         if self.detrend is not None:
-            time = self._time(_per_sample(self.detrend, holder, dims, "detrend"))[..., None]
+            time = _converted(self._time, self.detrend, holder, dims, "detrend")[..., None]
         return Samples(group, time)
 
     def label_coords(self, holder: Labelled, dims: Dims, samples: Samples) -> dict[str, Any]:
@@ -77,6 +70,18 @@ class Design:
             sizes = holder.sizes
             coords[self.groupby] = used.squeeze([d for d in dims if used.sizes[d] != sizes[d]])
         return coords
+
+    def _group(self, labels: NDArray[Any]) -> NDArray[Any]:
+        assert self.groups is not None
+        group = pd.Index(self.groups).get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
+        if (group < 0).any():
+            raise LayoutError(
+                f"The model never saw {self.groupby} = "
+                f"{listing(pd.unique(labels[group < 0]).tolist())}, so has no mean for it. It "
+                f"knows {listing(self.groups.tolist())}. Leave those samples out, or fit on "
+                "them too."
+            )
+        return group.astype(np.min_scalar_type(-self.n_groups))
 
     def _time(self, values: NDArray[Any]) -> NDArray[np.float64]:
         calendar = calendar_of(values)
@@ -105,6 +110,31 @@ def _name_of(groupby: Any, holder: Labelled, dims: Dims) -> str:
             continue
     is_taken = name in holder.coords and not np.array_equal(holder[name], groupby)
     return "group" if is_taken else name
+
+
+def _pieces(given: Any, holder: Labelled, dims: Dims, option: str) -> Iterator[NDArray[Any]]:
+    """Yield the labels in runs along the first dim, or once if they do not vary along it."""
+    size = holder.sizes[dims[0]]
+    if not (isinstance(given, str) and size > _PIECE):
+        yield _per_sample(given, holder, dims, option)
+        return
+    for span in spans(size, _PIECE):
+        yield (labels := _per_sample(given, holder.isel({dims[0]: span}), dims, option))
+        if len(labels) == 1:
+            return
+
+
+def _converted(
+    convert: Callable[[Any], NDArray[Any]], given: Any, holder: Labelled, dims: Dims, option: str
+) -> NDArray[Any]:
+    pieces = map(convert, _pieces(given, holder, dims, option))
+    first = next(pieces)
+    if len(first) in (1, holder.sizes[dims[0]]):
+        return first
+    whole, done = np.resize(first, (holder.sizes[dims[0]], *first.shape[1:])), len(first)
+    for piece in pieces:
+        whole[done : (done := done + len(piece))] = piece
+    return whole
 
 
 def _per_sample(given: Any, holder: Labelled, dims: Dims, option: str) -> NDArray[Any]:

@@ -154,7 +154,8 @@ def one_pass(
     # Beside the region is the chunk being decoded, or what that is cut or computed from.
     is_cut = reads > 1 or not problem.is_direct or problem.source_bytes > problem.chunk_bytes
     task_bytes = max(problem.chunk_bytes, problem.source_bytes) * (1 + is_cut)
-    task_bytes += region_bytes * (1 + problem.on_gpu if problem.is_direct else -(-regions // tasks))
+    computed = 2 * -(-regions // tasks) - 1  # Dask starts on the next task's chunks meanwhile.
+    task_bytes += region_bytes * (1 + problem.on_gpu if problem.is_direct else computed)
     task_bytes += slab_copies * slab_bytes + result + scratch
     if problem.has_design:
         n_groups = min(problem.n_groups, slab_rows)
