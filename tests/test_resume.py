@@ -11,10 +11,22 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import SOLVERS, CountingStore, decaying, field, to_zarr
+from helpers import SOLVERS, CountingStore, calls_of, decaying, field, to_zarr
 
-from streampca import FormatError, accumulate, fit, load, open_data, write
+from streampca import (
+    ConvergenceWarning,
+    FormatError,
+    PlanError,
+    accumulate,
+    fit,
+    load,
+    open_data,
+    plan,
+    write,
+)
 from streampca._matrix.zarr_reader import ZarrReader
+from streampca._options import FitOptions
+from streampca._run import scheduler
 
 N_CHUNKS, SEGMENT = 16, 2
 SETTINGS = {"scheduler": "sync", "streampca.segment-tasks": SEGMENT}
@@ -203,3 +215,42 @@ def test_the_same_command_goes_on_after_the_model_was_saved(cli, monkeypatch):
     cli(*words)
     assert sorted(path.name for path in Path().iterdir()) == ["model", "scores", "x.zarr"]
     assert "exists" in cli(*words, status=2).err
+
+
+def test_a_higher_max_passes_goes_on_from_the_checkpoint(tmp_path):
+    store = CountingStore(
+        to_zarr(xr.DataArray(decaying(600, 600, power=0.2), name="x"), tmp_path / "x", dim_0=200)
+    )
+    options = {"solver": "randomized", "n_components": 10, "tol": 1e-9}
+    clean = fit(open_data(store), **options)
+    needed, store.reads = len(store.reads), []
+    with pytest.warns(ConvergenceWarning, match="Raise max_passes"):
+        fit(open_data(store), max_passes=3, checkpoint=tmp_path / "state", **options)
+    resumed = fit(open_data(store), max_passes=20, checkpoint=tmp_path / "state", **options)
+    assert len(store.reads) == needed > 3 * 3
+    xr.testing.assert_equal(resumed.components, clean.components)
+
+
+def test_a_lower_memory_limit_is_obeyed_or_refused(tmp_path, monkeypatch):
+    store = CountingStore(make_store(tmp_path))
+    x, state = xr.open_zarr(store, consolidated=False).x, tmp_path / "state"
+    store.failure = lambda n_reads: n_reads >= 9 and MemoryError()
+    with dask.config.set(scheduler="threads", num_workers=2):
+        planned = plan(x)
+        with pytest.raises(MemoryError):
+            fit(x, checkpoint=state)
+        store.failure, runs = None, calls_of(monkeypatch, scheduler, "run")
+        least = planned.peak_bytes - planned.peak_task_bytes
+        with pytest.raises(PlanError, match="planned with more memory"):
+            fit(x, checkpoint=state, memory_limit=least - 1)
+        fit(x, checkpoint=state, memory_limit=least)
+    assert {threads for *_, threads in runs} == {1}
+
+
+def test_a_new_option_invalidates_no_checkpoint(tmp_path, monkeypatch):
+    x, summary = decaying(30, 3), FitOptions.summary
+    model = fit(x, checkpoint=tmp_path / "state")
+    monkeypatch.setattr(FitOptions, "summary", lambda self: summary(self) | {"novelty": 7})
+    runs = calls_of(monkeypatch, scheduler, "run")
+    xr.testing.assert_equal(fit(x, checkpoint=tmp_path / "state").components, model.components)
+    assert len(runs) == 1  # The check of the values, and no pass.

@@ -50,8 +50,9 @@ def make_data():
 
 
 def main(folder):
-    import streampca
     from streampca._planner import choose, sweeps
+
+    import streampca
     from streampca._store.checkpoint import Checkpoint
 
     folder.mkdir()
