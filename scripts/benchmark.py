@@ -2,7 +2,9 @@
 
     pip install ".[bench]"
     python scripts/benchmark.py fit --chart docs/images/benchmark.png
-    python scripts/benchmark.py transform anomalies formats sparse series memory planning cluster
+    python scripts/benchmark.py transform anomalies formats sparse series
+    python scripts/benchmark.py memory limits planning cluster
+    python scripts/benchmark.py against --checkout ../another-commit
     scripts/with-s3.sh python scripts/benchmark.py s3
 
 Linux only. Run nothing else meanwhile. The data takes about 12 GB in --folder.
@@ -12,7 +14,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import features, fits, scale
+from bench import features, fits, limits, scale
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
 
@@ -24,6 +26,8 @@ SUITES = {
     "sparse": features.sparse_suite,
     "series": features.series_suite,
     "memory": scale.memory_suite,
+    "limits": limits.limits_suite,
+    "against": fits.against_suite,
     "planning": scale.planning_suite,
     "cluster": scale.cluster_suite,
     "s3": scale.s3_suite,
@@ -42,6 +46,7 @@ def main() -> None:
         "--folder", type=Path, default=Path(tempfile.gettempdir(), "streampca-benchmark")
     )
     parser.add_argument("--chart", type=Path, help="draw the fit suite to this file")
+    parser.add_argument("--checkout", type=Path, help="another commit, for the against suite")
     arguments = vars(parser.parse_args())
     suites = arguments.pop("suites")
     bench = Bench(**arguments)

@@ -1,6 +1,7 @@
 """A plain fit, beside the floor and the peers."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -111,6 +112,25 @@ def fit_suite(bench: Bench) -> None:
         )
     if bench.chart:
         draw(tables, bench.chart)
+
+
+def _from_checkout(checkout: Path, store: Path) -> Run:
+    sys.path.insert(0, str(checkout))
+    run = streampca(store)
+    assert Path(sys.modules["streampca"].__path__[0]).parent == checkout
+    return run
+
+
+def against_suite(bench: Bench) -> None:
+    if bench.checkout is None:
+        raise SystemExit("Give --checkout, the folder of the commit to compare with.")
+    for name in bench.workloads:
+        store, truth = prepared(bench.folder, name)
+        cases = {
+            "the other commit": partial(_from_checkout, bench.checkout.resolve(), store),
+            "this one": partial(streampca, store),
+        }
+        bench.compare(name, cases, truth, stored_bytes(store))
 
 
 def draw(tables: dict[str, tuple[dict[str, Result | str], Any]], path: Path) -> None:

@@ -58,6 +58,7 @@ class Bench:
     limit: float
     folder: Path
     chart: Path | None
+    checkout: Path | None
 
     def once(self, case: Case) -> Result | str:
         context = multiprocessing.get_context("spawn")
