@@ -10,6 +10,7 @@ import xarray as xr
 from streampca._errors import FormatError, require
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source, grown_chunks
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
+from streampca._sources.deflated import read_deflated
 from streampca._sources.files import File, FileSource
 from streampca._sources.npy import Mapped
 
@@ -23,9 +24,12 @@ def _open(file: File) -> Any:
 class _Dataset(FileSource):
     def __init__(self, file: File, dataset: Any) -> None:
         super().__init__(file, dataset.shape, dataset.dtype, dataset.chunks)
-        self._path = dataset.name
+        self._path, self._inflates = dataset.name, dataset.compression == "gzip" and file.is_local
 
     def read_file(self, box: Box) -> Any:
+        values = read_deflated(self.file, self._path, self.shape, box) if self._inflates else None
+        if values is not None:
+            return values
         with _open(self.file) as opened:
             return opened[self._path][box]
 

@@ -11,16 +11,21 @@ import xarray as xr
 from streampca._errors import FormatError, require
 from streampca._matrix.source import Box
 from streampca._sources.catalog import Catalog, Stored
+from streampca._sources.deflated import can_inflate, read_deflated
 from streampca._sources.files import File, FileSource
 
 
 class _Variable(FileSource):
-    def __init__(self, file: File, variable: xr.Variable) -> None:
+    def __init__(self, file: File, path: str, variable: xr.Variable) -> None:
         super().__init__(file, variable.shape, variable.dtype, variable.encoding.get("chunksizes"))
-        self._variable = variable
+        self._variable, self._path = variable, path
+        self._inflates = (
+            bool(variable.encoding.get("zlib")) and variable.ndim > 1 and can_inflate(file)
+        )
 
     def read_file(self, box: Box) -> Any:
-        return self._variable[box].values
+        values = read_deflated(self.file, self._path, self.shape, box) if self._inflates else None
+        return self._variable[box].values if values is None else values
 
 
 def read_netcdf(file: File, wanted: Sequence[str] | None) -> Catalog:
@@ -34,7 +39,10 @@ def read_netcdf(file: File, wanted: Sequence[str] | None) -> Catalog:
         groups = xr.open_groups(file.handle(), engine=engine, **settings)
     arrays = {
         f"{group}/{name}".lstrip("/"): Stored(
-            tuple(map(str, v.dims)), v.attrs, _Variable(file, v), _default_fill(v)
+            tuple(map(str, v.dims)),
+            v.attrs,
+            _Variable(file, f"{group}/{name}", v),
+            _default_fill(v),
         )
         for group, dataset in groups.items()
         for name, v in dataset.variables.items()

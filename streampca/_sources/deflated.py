@@ -1,0 +1,71 @@
+"""Inflate the chunks of an HDF5 dataset ourselves. The library does it under its one lock."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streampca._matrix.source import Box
+from streampca._sources.files import File
+
+_DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for its filters.
+
+
+def can_inflate(file: File) -> bool:
+    return file.is_local and find_spec("h5py") is not None
+
+
+def read_deflated(file: File, path: str, shape: tuple[int, ...], box: Box) -> NDArray[Any] | None:
+    """Return the values, or None unless they are all stored as shuffled and deflated numbers."""
+    import h5py
+
+    with h5py.File(file.name, "r") as opened:
+        dataset = opened.get(path)
+        # netCDF pads a variable that is shorter than its unlimited dim, and renames some.
+        if getattr(dataset, "shape", None) != shape or dataset.dtype.kind not in "fiu":
+            return None
+        settings, dtype, unit = dataset.id.get_create_plist(), dataset.dtype, dataset.chunks
+        filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
+        is_plain = dataset.id.get_type() == h5py.h5t.py_create(dtype)
+        if not is_plain or filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]):
+            return None
+        try:
+            stored = {start: dataset.id.read_direct_chunk(start) for start in _starts(box, unit)}
+        except (OSError, RuntimeError, ValueError):  # One was never written.
+            return None
+    if any(skipped for skipped, _ in stored.values()):
+        return None
+    values = np.empty([span.stop - span.start for span in box], dtype.newbyteorder("="))
+    for start, (_, data) in stored.items():
+        chunk = _inflated(data, dtype, math.prod(unit), _SHUFFLE in filters).reshape(unit)
+        ends = [(max(s.start, i), min(s.stop, i + n)) for s, i, n in zip(box, start, unit)]
+        target = tuple(slice(a - s.start, b - s.start) for (a, b), s in zip(ends, box))
+        values[target] = chunk[tuple(slice(a - i, b - i) for (a, b), i in zip(ends, start))]
+    return values
+
+
+def _starts(box: Box, unit: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*(range(s.start // n * n, s.stop, n) for s, n in zip(box, unit)))
+
+
+def _inflated(data: bytes, dtype: np.dtype[Any], count: int, is_shuffled: bool) -> NDArray[Any]:
+    raw = np.frombuffer(_decompress(data, count * dtype.itemsize), np.uint8)
+    if not is_shuffled:
+        return raw.view(dtype)
+    values = np.empty((count, dtype.itemsize), np.uint8)
+    for byte, plane in enumerate(raw.reshape(dtype.itemsize, count)):
+        values[:, byte] = plane
+    return values.view(dtype)
+
+
+try:
+    from deflate import zlib_decompress as _decompress  # libdeflate, which is quicker.
+except ImportError:
+
+    def _decompress(data: bytes, size: int) -> bytes:  # type: ignore[misc]
+        return zlib.decompress(data, bufsize=size)
