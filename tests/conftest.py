@@ -20,6 +20,16 @@ settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_blas_thread():
+    """Test processes run side by side, and their idle BLAS threads would spin."""
+    import scipy.linalg  # noqa: F401
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1):
+        yield
+
+
 @pytest.fixture(scope="session")
 def cluster():
     from distributed import LocalCluster

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from test_solvers import cuts
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from streampca import LayoutError, MissingDataError, PlanError, fit, open_data
 from streampca._math.slab import Slab
@@ -205,10 +205,11 @@ def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch):
         return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
 
     x = da.from_array(decaying(4000, 30), (20, 30))
-    times, seen, before = Slab.times, set(), n_threads()
+    times, seen = Slab.times, set()
     monkeypatch.setattr(Slab, "times", lambda *given: seen.update(n_threads()) or times(*given))
     model = fit(x, n_components=2)
-    for apply in (model.transform, model.reconstruct) * 2:
-        apply(x).compute(scheduler="threads", num_workers=4)
-        assert n_threads() == before
+    with threadpool_limits(2):
+        for apply in (model.transform, model.reconstruct) * 2:
+            apply(x).compute(scheduler="threads", num_workers=4)
+            assert n_threads() == {2}
     assert seen == {1}
