@@ -192,9 +192,9 @@ class FitOptions(Record):
     ddof: int = option(1, integer(0), "variances divide by the sample count less this", "N")
     solver: str = option(
         "auto",
-        choice("auto", "covariance", "gram", "svd", "randomized"),
+        choice("auto", "covariance", "gram", "svd", "randomized", "sketch"),
         "the method; auto picks by shape, chunks and memory",
-        "auto|covariance|gram|svd|randomized",
+        "auto|covariance|gram|svd|randomized|sketch",
     )
     precision: str = option(
         "auto",
@@ -206,7 +206,7 @@ class FitOptions(Record):
         None, fraction, "randomized: largest residual, relative to the eigenvalue", "TOL"
     )
     max_passes: int | None = option(
-        None, integer(2), "randomized: most reads of the data (default: 20)", "N"
+        None, integer(2), "randomized: most passes over the data (default: 20)", "N"
     )
     seed: int = option(0, integer(0), "randomized: seed of the starting vectors", "N")
     memory_limit: int | None = option(

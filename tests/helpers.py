@@ -149,3 +149,8 @@ def calls_of(monkeypatch, owner, name):
 
     monkeypatch.setattr(owner, name, recorded)
     return calls
+
+
+def without_cache(monkeypatch):
+    """Plan as if the data did not fit in memory."""
+    monkeypatch.setattr("streampca._run.planner._may_cache", lambda _: False)

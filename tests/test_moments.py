@@ -45,7 +45,7 @@ def slabs(x, samples, cuts):
 
 
 def as_matrix(scatter):
-    return scatter.columns(np.ones(N, bool))
+    return scatter.times(np.eye(N), np.ones(N, bool))
 
 
 def weighted_scatter(residuals, weight):

@@ -6,7 +6,16 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import SOLVERS, CountingStore, assert_variances, decaying, field, svd_pca, to_zarr
+from helpers import (
+    SOLVERS,
+    CountingStore,
+    assert_variances,
+    decaying,
+    field,
+    svd_pca,
+    to_zarr,
+    without_cache,
+)
 
 from streampca import LayoutError, MissingDataError, PlanError, StreamPCAError, fit, open_data, plan
 
@@ -21,7 +30,10 @@ def stored(x, path, chunks):
 @pytest.mark.parametrize(
     "opener", [open_data, lambda store: xr.open_zarr(store, consolidated=False)["x"] * 2]
 )
-def test_reads_are_the_plans(solver, missing, opener, tmp_path):
+@pytest.mark.parametrize("caches", [False, True])
+def test_reads_are_the_plans(solver, missing, opener, caches, tmp_path, monkeypatch):
+    if not caches:
+        without_cache(monkeypatch)
     store = stored(decaying(120, 90), tmp_path, (40, 30))
     options = {"n_components": 3, "solver": solver, "missing": missing}
     data = opener(store)
@@ -34,7 +46,9 @@ def test_reads_are_the_plans(solver, missing, opener, tmp_path):
     assert f"{passes:.0f} read" in repr(model)
     assert passes <= planned.passes if solver == "randomized" else passes == planned.passes
     assert planned.bytes_read == planned.passes * data.nbytes
-    if missing == "raise" and solver != "randomized":
+    if caches:
+        assert passes == 1
+    elif missing == "raise" and solver != "randomized":
         assert passes == (2 if solver == "gram" else 1)
 
 

@@ -11,7 +11,7 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import SOLVERS, CountingStore, calls_of, decaying, field, to_zarr
+from helpers import SOLVERS, CountingStore, calls_of, decaying, field, to_zarr, without_cache
 
 from streampca import (
     ConvergenceWarning,
@@ -42,14 +42,16 @@ def make_store(folder, solver="covariance"):
 @pytest.fixture(autouse=True)
 def a_task_for_each_chunk(monkeypatch):
     monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: N_CHUNKS)
+    without_cache(monkeypatch)
     with dask.config.set(SETTINGS):
         yield
 
 
 def run_until_killed(job, folder, solver, events):
     """Do a job, logging chunk reads. SIGKILL comes at the given read, write or rename."""
-    from streampca._run import costs
+    from streampca._run import costs, planner
 
+    planner._may_cache = lambda _: False
     costs._count_tasks = lambda *_: N_CHUNKS
     dask.config.set(SETTINGS)
     remaining = iter(range(events, -1, -1))

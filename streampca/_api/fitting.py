@@ -2,7 +2,9 @@
 
 import warnings
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,11 +16,14 @@ from streampca._labels.faults import in_labels
 from streampca._labels.metadata import Metadata
 from streampca._labels.weights import feature_weights
 from streampca._locations.location import Location
-from streampca._math import eigen
+from streampca._math import eigen, products
 from streampca._math.arrays import Floats, Ints
 from streampca._math.modes import Solution
 from streampca._math.scale import Request, Scaling
 from streampca._math.scatter import Root
+from streampca._math.sketch import Sketch
+from streampca._math.steps import RemoveBaseline
+from streampca._matrix.matrix import Matrix
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
@@ -31,31 +36,63 @@ from streampca._solvers.gaps import require_samples
 _OPTIONS_OF_THE_READ = ("groupby", "detrend", "missing", "precision")
 
 
-def fit_data(job: Job, progress: bool | None) -> PCAModel:
+def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
+    """Return the model; and its (m, k) scores, if they are wanted and cost no read."""
     options, weights = job.options, job.weights
     notes = cautions.of_units(job.metadata, options.standardize or weights is not None)
     _warn(notes, UserWarning)
-    with job.running(progress) as x:
-        features = x.grid.column_positions()
-        weights = None if weights is None else weights[features]
-        request = _request(options, job.plan, job.metadata, weights)
-        solution = SOLVERS[job.plan.solver].solve(x, request)
-    notes += job.plan._warnings
-    return _model(solution, features, job.metadata, options, job.plan, x.passes.reads, notes)
+    reads = 0
+    while True:
+        with job.running(progress) as x:
+            plan, features = job.plan, x.grid.column_positions()
+            in_order = None if weights is None else weights[features]
+            solution = SOLVERS[plan.solver].solve(
+                x, _request(options, plan, job.metadata, in_order)
+            )
+            reads += x.passes.reads
+            if solution.unconverged and plan._exact:
+                job.plan = plan._exact
+                continue
+            notes += plan._warnings
+            model = _model(solution, features, job.metadata, options, plan, reads, notes)
+            return model, _free_scores(x, solution, model) if job.wants_scores else None
+
+
+def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | None:
+    modes = model._modes.take(x.grid.column_positions())
+    (m, _), k = x.shape, len(modes.variance)
+    if modes.n_samples < m or 8 * m * k > x.problem.n_bytes / 8:
+        return None
+    if solution.unit_scores is not None and len(solution.unit_scores) >= k:
+        divisor = m - model._metadata.options["ddof"]
+        scores = solution.unit_scores[:k].T * np.sqrt(modes.variance * divisor)
+    elif x.passes.schedule.cached_bytes:
+        operand = np.nan_to_num(modes.components * modes.factor).T
+        anomalies = x.map(RemoveBaseline.of(modes.baseline, modes.feature_variance, fills=True))
+        scores = anomalies.reduce("scores", partial(products.times, matrix=operand)).matrix((m, k))
+    else:
+        return None
+    return scores[np.argsort(x.grid.rows.positions())]
 
 
 def accumulate_data(
     data: object, options: FitOptions, checkpoint: Location | None, progress: bool | None
 ) -> Statistics:
+    """A sketch is sized and scaled for any modes, weights and standardising in the options."""
     solver = SOLVERS.get(options.solver, covariance.COVARIANCE)
     if solver.form is None or options.missing == "fill_mean":
         raise PlanError(
-            'Statistics merge only under solver="covariance" or "svd", and with missing="raise" '
-            'or "drop_samples": the others need all the data at once. Use fit.'
+            'Statistics merge only under solver="covariance", "svd" or "sketch", and with '
+            'missing="raise" or "drop_samples": the others need all the data at once. Use fit.'
         )
-    job = Job(data, replace(options, solver=solver.name, n_components=1), checkpoint, 1)
+    k = options.n_components if solver.form is Sketch else None
+    job = Job(
+        data, replace(options, solver=solver.name, n_components=k or 1), checkpoint, is_part=True
+    )
     with job.running(progress) as x:
-        moments = covariance.moments_of(x, Scaling(), options.missing, solver.form)
+        weights = None if job.weights is None else job.weights[x.grid.column_positions()]
+        scaling = Scaling(options.standardize, weights)
+        moments = covariance.moments_of(x, scaling, options.missing, solver.form)
     moments = moments.reorder(np.argsort(x.grid.column_positions()))
     origin, matrix = moments.regression.means.origin, moments.scatter.matrix
     checksum = zlib.crc32(matrix.tobytes(), zlib.crc32(origin.tobytes()))
@@ -79,21 +116,38 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
     m, n = statistics.count, len(moments.counts.present)
     k, limit = modes_wanted(m, n, options), scheduler.resources(options.memory_limit).driver_memory
     peak = 8 * n * n * (6 if solver.form is Root else 1) + 32 * n * k
+    if isinstance(sketch := moments.scatter, Sketch):
+        if (options.n_components or 0) > sketch.size:
+            raise PlanError(f"This sketch keeps {sketch.size:,} modes, not {k:,}. Ask for fewer.")
+        k = min(k, sketch.size)
+        peak = 32 * n * (sketch.size + k)
     reason = "the statistics hold all that it needs"
     return Plan(solver.name, reason, m, n, k, 0, 0, 0, 0, peak, peak, limit)
 
 
-def fit_statistics(statistics: Statistics, options: FitOptions) -> PCAModel:
+def fit_statistics(
+    statistics: Statistics,
+    options: FitOptions,
+    said: Sequence[str] = (),
+    weights: Floats | None = None,
+) -> PCAModel:
+    """A stream has found its weights, and may have `said` something, at its first batch."""
     plan, metadata = plan_statistics(statistics, options), statistics._metadata
     read = {k: metadata.options[k] for k in ("sample_dims", "feature_dims", *_OPTIONS_OF_THE_READ)}
     metadata = replace(metadata, options=options.summary() | read)
-    weights = feature_weights(options.feature_weights, metadata.grid, None)
+    if weights is None:
+        weights = feature_weights(options.feature_weights, metadata.grid, None)
     notes = cautions.of_units(metadata, options.standardize or weights is not None)
     _warn(notes, UserWarning)
     request = _request(options, plan, metadata, weights)
     with in_labels(metadata.grid):
-        solution = covariance.from_moments(statistics._moments, request, metadata.design.n_groups)
-    return _model(solution, np.arange(metadata.grid.size), metadata, options, plan, 0, notes)
+        n_groups = metadata.design.n_groups
+        solution = covariance.modes_of(
+            *covariance.about_baseline(statistics._moments, request, n_groups)
+        )
+    return _model(
+        solution, np.arange(metadata.grid.size), metadata, options, plan, 0, [*said, *notes]
+    )
 
 
 def _request(
@@ -109,7 +163,7 @@ def _request(
         metadata.findings["stored_rounding"],
         options.seed,
         options.tol,
-        options.most_passes,
+        plan._most_passes or options.most_passes,
     )
 
 
@@ -137,6 +191,8 @@ def _model(
     signs = eigen.signs(modes.components, metadata.grid.canonical_order())[:, None]
     for maps in (modes.components, modes.patterns):
         maps *= signs
+    if solution.unit_scores is not None:
+        solution.unit_scores[: len(signs)] *= signs[: len(solution.unit_scores)]
 
     solution = solution._replace(modes=modes, counts=counts)
     inaccuracies = list(cautions.of_accuracy(solution, options, plan, metadata, reads))

@@ -86,7 +86,7 @@ def fit(
     if isinstance(data, Statistics):
         return fit_statistics(data, options)
     location = None if checkpoint is None else locate(checkpoint, storage_options)
-    return fit_data(Job(data, options, location), progress)
+    return fit_data(Job(data, options, location), progress)[0]
 
 
 def plan(data: Any, **options: Any) -> Plan:

@@ -40,9 +40,17 @@ class Job:
     plan: Plan
 
     def __init__(
-        self, data: object, options: FitOptions, checkpoint: Location | None, least_samples: int = 2
+        self,
+        data: object,
+        options: FitOptions,
+        checkpoint: Location | None,
+        *,
+        is_part: bool = False,
+        wants_scores: bool = False,
     ) -> None:
-        self.options, self._checkpoint, self._least_samples = options, checkpoint, least_samples
+        """A part's statistics will be merged with others, so one sample is enough."""
+        self.wants_scores = wants_scores
+        self.options, self._checkpoint, self._is_part = options, checkpoint, is_part
         self.table = table = as_table(data, options)
         grid = Grid.of(table)
         design, self._samples = Design.of(table, options.groupby, options.detrend)
@@ -85,6 +93,7 @@ class Job:
                 warnings.warn(text, stacklevel=5)
             assert self.plan._schedule is not None
             passes = Passes(self.plan._schedule, journal, progress, len(self._derived.reductions))
+            stack.callback(passes.release)
             with in_labels(self._metadata.grid, self.matrix.grid.column_positions()):
                 yield self.matrix.run_by(passes, self._derived)
 
@@ -123,7 +132,13 @@ class Job:
             source_bytes=self._derived.source_bytes,
             held_bytes=self._derived.held_bytes + labels,
             reads_before=len(self._derived.reductions),
+            is_part=self._is_part,
+            reads_after=int(self.wants_scores),
         )
-        if problem.is_counted and problem.shape[0] < max(self._least_samples, 1):
+        if problem.is_counted and problem.shape[0] < 2 - self._is_part:
             require_samples(problem.shape[0], self.options.ddof)
-        self.plan = make_plan(problem, self._resources, self.options, list(SOLVERS.values()))
+        # A checkpoint holds the state of one solver.
+        may_switch = self._checkpoint is None and self.options.max_passes is None
+        self.plan = make_plan(
+            problem, self._resources, self.options, list(SOLVERS.values()), may_switch
+        )

@@ -70,12 +70,15 @@ def _without_defaults(key: dict[str, Any]) -> dict[str, Any]:
 
 
 def within_memory(checkpoint: Checkpoint, resources: Resources) -> Plan:
-    """Return the stored plan, on fewer threads if the memory limit is now lower."""
+    """Return the stored plan, with no cache and fewer threads if the memory limit is lower."""
     plan = checkpoint.plan
     assert plan is not None and plan._schedule is not None
     if resources.memory >= min(plan.memory_limit, plan.peak_bytes):
         return plan
     schedule = plan._schedule
+    if schedule.cached_bytes and schedule.whole_cut.reads == 1:
+        plan = replace(plan, peak_bytes=plan.peak_bytes - schedule.cached_bytes)
+        schedule = schedule._replace(cached_bytes=0)
     running = min(schedule.threads, schedule.whole_cut.tasks)
     for threads in [running] if resources.workers else range(running, 0, -1):
         peak = plan.peak_bytes - (running - threads) * plan.peak_task_bytes

@@ -83,6 +83,8 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
         columns["separated"] = ["yes" if value else "no" for value in errors["separated"].values]
     if modes.residual is not None:
         columns["residual"] = [f"{value:.1e}" for value in modes.residual]
+    if modes.error_bound is not None:
+        columns["error bound"] = [f"{value:.3g}" for value in modes.error_bound]
     table = [list(columns), *map(list, zip(*columns.values()))]
     return Summary(title, {k: v for k, v in details.items() if v}, table, found["warnings"])
 

@@ -28,6 +28,7 @@ class VariableSource(Source):
         super().__init__(variable.shape, variable.dtype, [stored.get(d, 1) for d in variable.dims])
         # xarray has no public way to a lazy array that does not load it.
         self.array, self._dims = variable.to_base_variable()._data, variable.dims
+        self.loaded_bytes *= "source" in variable.encoding
 
     def read(self, box: Box) -> Array:
         return xr.Variable(self._dims, self.array)[box].data

@@ -53,6 +53,8 @@ def take(block: Array, index: NDArray[Any], axis: int) -> Array:
         if index.all():
             return block
         index = np.flatnonzero(index)
+    if isinstance(block, np.ndarray) and block.flags.c_contiguous:
+        return block.take(index, axis, mode="wrap")  # Which skips the check of each position.
     xp = namespace(block)
     return xp.take(block, xp.asarray(index), axis=axis)
 

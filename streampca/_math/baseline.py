@@ -1,6 +1,7 @@
 """What is removed from each feature before the PCA."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,10 @@ class Baseline(NamedTuple):
         return ~np.isnan(self.mean[0])
 
     def take(self, features: Any) -> "Baseline":
-        return Baseline(self.mean[:, features], self.slope[:, features], self.origin)
+        mean, slope = self.mean[:, features], self.slope[:, features]
+        if not isinstance(features, slice):  # NumPy has laid them out by columns.
+            mean, slope = np.ascontiguousarray(mean), np.ascontiguousarray(slope)
+        return Baseline(mean, slope, self.origin)
 
     @staticmethod
     def side_by_side(parts: "Sequence[Baseline]", origin: Floats) -> "Baseline":
@@ -51,6 +55,14 @@ class Baseline(NamedTuple):
             return slab.holding(values, like(np.nan_to_num(self.mean - high), values))
         anomalies = values if is_ours else empty_like(values, slab.empty)
         xp = namespace(values)
+        if xp is np and not len(self.slope) and (runs := _long_runs(slab)):
+            for group, rows in runs:
+                high = self.mean[group].astype(values.dtype)
+                low = np.nan_to_num(self.mean[group] - high).astype(values.dtype)
+                for part in cached_rows(values[rows]):
+                    left = np.subtract(values[rows][part], high, out=anomalies[rows][part])
+                    left -= low
+            return slab.holding(anomalies)
         for rows in cached_rows(values):  # In float64, as a trend may dwarf what is left.
             left = values[rows, :] - self.at(slab.samples.take(rows), values)
             anomalies[rows, :] = xp.astype(left, values.dtype, copy=False)
@@ -68,9 +80,20 @@ class Baseline(NamedTuple):
         """Return the baseline of some samples in float64, on a block's device."""
         double = as_float(block[:0, :], "float64")
         baseline = like(self.mean, double)
-        if samples.group is not None:
+        if samples.group is not None and isinstance(block, np.ndarray):
+            baseline = baseline[samples.group]  # `take` would first copy a strided table whole.
+        elif samples.group is not None:
             baseline = take(baseline, samples.group, axis=0)
         if samples.covariates is not None:
             for covariate, slope in zip((samples.covariates - self.origin).T, self.slope):
                 baseline = baseline + like(covariate[:, None], double) * like(slope, double)
         return baseline
+
+
+def _long_runs(slab: Slab) -> list[tuple[int, slice]]:
+    """Return each run of one group, such as a month of days, or none if they are short."""
+    group = slab.samples.group
+    assert group is not None
+    edges = np.flatnonzero(np.diff(group, prepend=-1, append=-1))
+    is_long = len(edges) * 8 <= len(group) and len(edges) << 14 <= slab.stored.size
+    return [(group[a], slice(a, b)) for a, b in pairwise(edges)] if is_long else []

@@ -25,36 +25,13 @@ class Eigenpairs(NamedTuple):
         return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k], next_values)
 
 
-def of_symmetric(matrix: Floats, k: int, rounding: float) -> Eigenpairs:
-    """Solve for the leading k pairs only. The matrix is overwritten.
-
-    `rounding` is the machine epsilon of the products that made the matrix.
-    """
-    order = len(matrix)
-    k = min(k, order)
-    if k == 0:
-        return Eigenpairs(np.zeros(0), np.zeros((0, order)), np.zeros(0))
-    diagonal = mirrored(matrix).diagonal().copy()  # gemm rounds the two triangles differently.
-    values, vectors = scipy.linalg.eigh(
-        matrix.T, subset_by_index=(order - k, order - 1), overwrite_a=True, check_finite=False
-    )
-    values, vectors = values[::-1], np.ascontiguousarray(vectors.T[::-1])
-    np.fill_diagonal(matrix, diagonal)  # LAPACK has used it, and one of the triangles.
-    _check(lambda rows: scipy.linalg.blas.dsymm(1, matrix.T, rows.T).T, values, vectors)
-    # A product's error is relative to its own two features, so a mode that lives on features
-    # of small variance stays accurate. LAPACK's error is relative to the largest eigenvalue.
-    scale = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
-    noise = rounding * (4 + np.sqrt(order) / 4) * scale + 8 * EPSILON * values[0]
-    return Eigenpairs(values, vectors, noise)
-
-
 def of_root(root: Floats, k: int) -> Eigenpairs:
     """Solve by the SVD of an R with RᵀR = ZᵀZ, which never squares the condition number."""
     if 0 in root.shape:
         return Eigenpairs(np.zeros(0), np.zeros((0, root.shape[1])), np.zeros(0))
     _, singular, vectors = np.linalg.svd(root, full_matrices=False)
     values = singular[:k] ** 2
-    _check(lambda rows: (rows @ root.T) @ root, values, vectors[:k])
+    check(lambda rows: (rows @ root.T) @ root, values, vectors[:k])
     return Eigenpairs(values, vectors[:k], np.full(len(values), (32 * EPSILON) ** 2 * values[0]))
 
 
@@ -63,11 +40,13 @@ def of_small(matrix: Floats) -> tuple[Floats, Floats]:
     matrix = mirrored(matrix.T.copy())
     values, vectors = np.linalg.eigh(matrix)
     values, vectors = values[::-1], vectors.T[::-1].copy()
-    _check(lambda rows: rows @ matrix, values, vectors)
+    check(lambda rows: rows @ matrix, values, vectors)
     return values, vectors
 
 
-def _check(times: Callable[[Floats], Floats], values: Floats, vectors: Floats) -> None:
+def check(
+    times: Callable[[Floats], Floats], values: Floats, vectors: Floats, allowed: float = 0
+) -> None:
     """Measure every residual, and orthonormality along a probe. LAPACK can fail in silence."""
     size = np.abs(values).max(initial=np.finfo(float).tiny)
     probe = np.cos(np.arange(len(values)))
@@ -75,7 +54,7 @@ def _check(times: Callable[[Floats], Floats], values: Floats, vectors: Floats) -
     for modes in spans(len(values), 64):
         residuals = times(vectors[modes]) - values[modes, None] * vectors[modes]
         errors.append(np.linalg.norm(residuals / size, axis=1).max())
-    if not np.max(errors) <= _LARGEST_RESIDUAL:
+    if not np.max(errors) <= max(allowed, _LARGEST_RESIDUAL):
         raise SolverError(
             f"LAPACK's answer to an eigenproblem of order {vectors.shape[1]:,} is wrong: its "
             f"relative residual is {np.max(errors):.1e}. Choose another solver, or install NumPy "

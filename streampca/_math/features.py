@@ -23,7 +23,7 @@ from streampca._math.counts import Counts
 from streampca._math.precision import is_in_range, is_precise, is_single
 from streampca._math.regression import Means, Regression
 from streampca._math.slab import Slab
-from streampca._math.sparse import as_near_zero, mean_and_squares
+from streampca._math.sparse import as_sparse, mean_and_squares
 
 
 class Features(NamedTuple):
@@ -69,10 +69,10 @@ class FeatureMoments(NamedTuple):
 
 def measure(slab: Slab) -> tuple[FeatureMoments, Centred] | None:
     """Return a slab's moments and its centring, or None if float32 is too coarse for it."""
-    if (block := as_near_zero(slab)) is not None:
-        counts, (mean, squares) = Counts.full(*block.shape), mean_and_squares(block)
-        regression = mean_only(counts.n_rows, np.zeros((1, len(mean))), mean[None])
-        centred = Centred(counts, np.array([len(mean)]), regression, None)
+    if (block := as_sparse(slab)) is not None:
+        counts, (origin, offset, squares) = Counts.full(*block.shape), mean_and_squares(block)
+        regression = mean_only(counts.n_rows, origin[None], offset[None])
+        centred = Centred(counts, np.array([len(origin)]), regression, None)
         return FeatureMoments(counts.present, regression, squares), centred
     centred = centre(slab)
     counts, residuals = centred.counts, centred.residuals

@@ -27,6 +27,7 @@ class Modes(NamedTuple):
     total_variance: float
     n_samples: int
     residual: Floats | None = None  # (k,) from an iterative solver
+    error_bound: Floats | None = None  # (k,) from a sketch
 
     def select(self, modes: slice | Ints) -> "Modes":
         return self._replace(
@@ -34,6 +35,7 @@ class Modes(NamedTuple):
             components=self.components[modes],
             patterns=self.patterns[modes],
             residual=None if self.residual is None else self.residual[modes],
+            error_bound=None if self.error_bound is None else self.error_bound[modes],
         )
 
     def take(self, features: Ints | slice) -> "Modes":
@@ -55,9 +57,12 @@ class Solution(NamedTuple):
     next_variances: tuple[float, ...]  # That of mode k + 1, if it is known.
     first_noisy: int  # The number of the first mode that is near the rounding level, or 0.
     unconverged: tuple[int, ...] = ()
+    unit_scores: Floats | None = None  # (k, m) of unit length, if the solver found them exactly.
 
     @classmethod
-    def of(cls, pairs: Eigenpairs, scale: Scale, on_scores: Floats) -> "Solution":
+    def of(
+        cls, pairs: Eigenpairs, scale: Scale, on_scores: Floats, bound: float | None = None
+    ) -> "Solution":
         """Finish from eigenpairs of ZᵀZ, over the features that the scale uses.
 
         `on_scores` holds the product of each mode's scores with each light feature's anomalies.
@@ -92,6 +97,7 @@ class Solution(NamedTuple):
             feature_variance,
             scale.total * to_variance,
             scale.n_samples,
+            error_bound=None if bound is None else np.full(len(values), bound * to_variance),
         )
         next_variances = tuple(max(value, 0) * to_variance for value in pairs.next_values)
         first_noisy = int(is_noisy.argmax()) + 1 if is_noisy.any() else 0

@@ -7,19 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streampca._math import integers
 from streampca._math.arrays import Floats, Ints, widen
 from streampca._math.baseline import Baseline
-from streampca._math.centring import centre
+from streampca._math.centring import centre, mean_only
 from streampca._math.counts import Counts
 from streampca._math.features import Features
 from streampca._math.precision import is_precise, is_single, precisely
 from streampca._math.regression import Regression
 from streampca._math.scatter import Root, Scatter
+from streampca._math.sketch import Sketching
 from streampca._math.slab import Slab
 from streampca._math.sparse import SparseScatter
 
-Form = type[Scatter] | type[Root]
-_PENDING_ROWS = 256  # Rows from merging, gathered before one product adds them.
+Form = type[Scatter] | type[Root] | Sketching
+_PENDING_ROWS = 256  # Rows from merging, gathered before one product adds them,
+_PENDING_VALUES = 1 << 21  # unless they are very long.
 
 
 class Moments(NamedTuple):
@@ -27,7 +30,7 @@ class Moments(NamedTuple):
 
     counts: Counts
     regression: Regression
-    scatter: Any  # Of the regression's residuals: a `Scatter` or a `Root`.
+    scatter: Any  # Of the regression's residuals: a `Scatter`, a `Root` or a `Sketch`.
 
     @classmethod
     def of(cls, slabs: Iterable[Slab], form: Form = Scatter) -> "Moments | None":
@@ -40,15 +43,15 @@ class Moments(NamedTuple):
 
     def merge(self, other: "Moments") -> "Moments":
         """Return the moments of two disjoint sets of samples. Neither is modified."""
-        counts, form = self.counts.merge(other.counts), type(self.scatter)
+        counts = self.counts.merge(other.counts)
         complete = [side for side in (self, other) if side.counts.covers(counts)]
         if len(complete) == 1:
             return complete[0]._replace(counts=counts)
         if not complete:
             p, n = len(self.regression.root), int(counts.seen.sum())
-            return Moments(counts, Regression.empty(p, n), form.of(np.zeros((0, n))))
+            return Moments(counts, Regression.empty(p, n), self.scatter.emptied(n))
         regression, rows = self.regression.merge(other.regression)
-        return Moments(counts, regression, form.of(rows).add(self.scatter, other.scatter))
+        return Moments(counts, regression, self.scatter.pooled(rows, other.scatter))
 
     def baseline(self, n_groups: int = 1) -> Baseline:
         """Return the least-squares baseline of these samples."""
@@ -57,7 +60,7 @@ class Moments(NamedTuple):
     def about(self, baseline: Baseline) -> Any:
         """Return the scatter about any baseline."""
         rows = self.regression.departures(baseline.take(self.counts.seen))
-        return self.scatter.of(rows).add(self.scatter) if len(rows) else self.scatter
+        return self.scatter.pooled(rows) if len(rows) else self.scatter
 
     def features(self, baseline: Baseline, squares: Floats) -> Features:
         """`squares` is the diagonal of the scatter about the baseline."""
@@ -86,8 +89,13 @@ class Moments(NamedTuple):
 def _of_slab(form: Form, slab: Slab) -> Moments | None:
     if form is Scatter and (sparse := SparseScatter.of(slab)) is not None:
         return Moments(Counts.full(*slab.stored.shape), sparse.regression, sparse)
+    if form is Scatter and (exact := integers.mean_and_scatter(slab)) is not None:
+        counts, (origin, offset, matrix) = Counts.full(*slab.stored.shape), exact
+        return Moments(
+            counts, mean_only(counts.n_rows, origin[None], offset[None]), Scatter(matrix)
+        )
     centred = centre(slab)
-    scatter = form.of(centred.residuals)
+    scatter = form.of(centred.residuals, centred.counts.seen)
     if is_single(centred.residuals) and not is_precise(centred, scatter.diagonal()):
         return None
     return Moments(centred.counts, centred.regression, scatter)
@@ -101,7 +109,7 @@ def _merge_in_place(parts: Iterator[Moments]) -> Moments:
         counts, scatter = counts.merge(part.counts), scatter.add(part.scatter)
         regression, rows = regression.merge(part.regression)
         pending.append(rows)
-        if sum(map(len, pending)) >= _PENDING_ROWS:
+        if sum(map(len, pending)) >= min(_PENDING_ROWS, _PENDING_VALUES / max(rows.shape[1], 1)):
             scatter, pending = scatter.add_rows(np.vstack(pending)), []
         del part
     scatter = scatter.add_rows(np.vstack(pending)) if pending else scatter

@@ -7,14 +7,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import scipy.sparse
 
 from streampca._math.arrays import Array, Floats, like
 from streampca._math.centring import Centred
+from streampca._math.csr import aligned
 from streampca._math.faults import GapsFound
 from streampca._math.features import FeatureMoments, measure
 from streampca._math.precision import is_single, precisely, sums_agree
 from streampca._math.scale import Scaling
 from streampca._math.scatter import Scatter
+from streampca._math.sketch import Sketch, Sketching
 from streampca._math.slab import Slab
 from streampca._math.steps import RemoveBaseline
 from streampca._math.totals import Totals
@@ -37,10 +40,10 @@ def feature_moments_and_gram(
     *,
     refuses_gaps: bool,
     scaling: Scaling,
-    basis: Floats | None,
+    basis: Floats | Sketching | None,
     keeps_loadings: bool = False,
 ) -> Totals:
-    """`feature_moments` together with ZZᵀ, or ZZᵀ·basis, from slabs of whole columns.
+    """`feature_moments` together with ZZᵀ, its sketch or ZZᵀ·basis, from slabs of whole columns.
 
     A whole column holds all that its centring and scaling depend on.
     """
@@ -55,7 +58,10 @@ def feature_moments_and_gram(
         if c is None or c.shape != slab.stored.shape:
             remove = RemoveBaseline(moments.baseline(slab.samples.n_groups), fills=True)
             c = remove(slab._replace(columns=slice(0, None), is_copy=False)).values()
-        if basis is not None:
+        if isinstance(basis, Sketching):
+            c *= like(factor, c)
+            totals.put("sketch", slab.rows, basis.of(c.T), Sketch.add)
+        elif basis is not None:
             z = slab.holding(c)._replace(precision="float32" if is_single(c) else "float64")
             _add_gram_product(totals, z, factor, like(basis, c), keeps_loadings)
         else:
@@ -134,4 +140,5 @@ def _with_operand(slabs: Iterable[Slab], matrix: Floats) -> Iterator[tuple[Slab,
     for slab in slabs:
         if operand is None or operand.dtype != slab.stored.dtype:
             operand = like(matrix, slab.stored)
+            operand = aligned(operand) if scipy.sparse.issparse(slab.stored) else operand
         yield slab, operand

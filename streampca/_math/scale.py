@@ -27,6 +27,9 @@ class Scaling(NamedTuple):
         """Return the scaling with its largest weight made 1, so that float32 cannot overflow."""
         return self if self.weights is None else self._replace(weights=self.weights / self.heaviest)
 
+    def take(self, features: Mask) -> "Scaling":
+        return self if self.weights is None else self._replace(weights=self.weights[features])
+
     def check(self, seen: Mask, features: slice = slice(0, None)) -> None:
         if self.weights is not None and (lacking := seen & np.isnan(self.weights[features])).any():
             raise WeightMissing(features.start + int(lacking.argmax()))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._math import eigen
+from streampca._math import eigen, symmetric
 from streampca._math.arrays import (
     Array,
     Floats,
@@ -26,10 +26,13 @@ class Scatter(NamedTuple):
     matrix: Array  # (n, n)
 
     @classmethod
-    def of(cls, rows: Array) -> "Scatter":
+    def of(cls, rows: Array, seen: Mask | None = None) -> "Scatter":
         if isinstance(rows, np.ndarray) and len(rows) < 32:
             return cls(np.dot(rows.T.copy(), rows))  # The copy picks gemm, quicker if thin.
         return cls(rows.T @ rows)  # syrk
+
+    def emptied(self, n: int) -> "Scatter":
+        return Scatter(np.zeros((n, n)))
 
     def add(self, *others: "Scatter") -> "Scatter":
         total = as_float(self.matrix, "float64")
@@ -41,6 +44,10 @@ class Scatter(NamedTuple):
         total = self.add()
         return total.add(self.of(like(rows, total.matrix)))
 
+    def pooled(self, rows: Floats, *others: "Scatter") -> "Scatter":
+        """Return a new sum, of these and more rows."""
+        return self.of(rows).add(self, *others)
+
     def on_host(self) -> "Scatter":
         return Scatter(to_host(self.add().matrix))
 
@@ -50,26 +57,30 @@ class Scatter(NamedTuple):
     def take(self, features: Ints) -> "Scatter":
         return Scatter(self.matrix[np.ix_(features, features)])
 
-    def columns(self, features: Mask) -> Floats:
-        """Return some columns of S."""
-        return self.matrix[:, features]
+    def times(self, rows: Floats, features: Mask) -> Floats:
+        """Return some columns of rows·S."""
+        return rows @ self.matrix[:, features]
 
     def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
         """Solve factor·S·factor, leaving out the features whose factor is zero."""
+        if factor.all():
+            return symmetric.leading(self.matrix, k, rounding, factor)
         used = np.flatnonzero(factor)
-        matrix = self.matrix.copy() if factor.all() else self.take(used).matrix
-        if (factor[used] != 1).any():
-            matrix *= factor[used]
-            matrix *= factor[used, None]
-        return eigen.of_symmetric(matrix, k, rounding)
+        matrix = self.take(used).matrix
+        matrix *= factor[used]
+        matrix *= factor[used, None]
+        return symmetric.leading(matrix, k, rounding)
 
 
 class Root(NamedTuple):
     matrix: Array  # (any, n)
 
     @classmethod
-    def of(cls, rows: Array) -> "Root":
+    def of(cls, rows: Array, seen: Mask | None = None) -> "Root":
         return cls(rows)
+
+    def emptied(self, n: int) -> "Root":
+        return Root(np.zeros((0, n)))
 
     def add(self, *others: "Root") -> "Root":
         rows = [self.matrix, *(other.matrix for other in others)]
@@ -77,6 +88,9 @@ class Root(NamedTuple):
 
     def add_rows(self, rows: Floats) -> "Root":
         return self.add(Root(like(rows, self.matrix)))
+
+    def pooled(self, rows: Floats, *others: "Root") -> "Root":
+        return Root(rows).add(self, *others)
 
     def on_host(self) -> "Root":
         height, width = self.matrix.shape
@@ -88,8 +102,8 @@ class Root(NamedTuple):
     def take(self, features: Ints) -> "Root":
         return Root(self.matrix[:, features])
 
-    def columns(self, features: Mask) -> Floats:
-        return self.matrix.T @ self.matrix[:, features]
+    def times(self, rows: Floats, features: Mask) -> Floats:
+        return (rows @ self.matrix.T) @ self.matrix[:, features]
 
     def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
         return eigen.of_root(self.matrix[:, factor > 0] * factor[factor > 0], k)

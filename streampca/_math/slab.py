@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
+from streampca._math import csr
 from streampca._math.arrays import Allocator, Array, Floats, Ints, as_float, dense, namespace
 
 
@@ -72,9 +74,17 @@ class Slab(NamedTuple):
     def times(self, matrix: Array) -> Array:
         if self.shift is None:
             return self.values() @ matrix
+        if scipy.sparse.issparse(self.stored):
+            means = self.shift[0].astype(matrix.dtype) @ matrix
+            return csr.times(self.stored, matrix, np.ones(self.stored.shape[0]), means)
         return self.stored @ matrix - self.shift @ matrix
 
     def transpose_times(self, matrix: Array) -> Array:
         if self.shift is None:
             return self.values().T @ matrix
-        return self.stored.T @ matrix - self.shift.T * namespace(matrix).sum(matrix, axis=0)
+        if scipy.sparse.issparse(self.stored):
+            sums = matrix.sum(axis=0, dtype=float)
+            return csr.transpose_times(self.stored, matrix, self.shift[0], sums)
+        product = self.stored.T @ matrix
+        product -= self.shift.T * namespace(matrix).sum(matrix, axis=0)
+        return product

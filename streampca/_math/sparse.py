@@ -1,7 +1,6 @@
 """Statistics and products of sparse slabs, without making them dense."""
 
-from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from streampca._math.arrays import Array, Floats, Ints, mirrored, spans
 from streampca._math.centring import LARGEST_VALUE, mean_only
+from streampca._math.csr import compiled
 from streampca._math.scatter import Scatter
 from streampca._math.slab import Slab
 
@@ -21,14 +21,18 @@ _PAIRS_WORTH_COMPILING = 1e6  # In one slab. Compiling takes a second.
 _CACHED_VALUES = 1 << 18
 
 
+def is_thin(slab: Slab) -> bool:
+    """Whether a slab is sparse, and best left so."""
+    block = slab.stored
+    is_plain = scipy.sparse.issparse(block) and slab.shift is None and slab.samples.are_alike
+    return is_plain and block.nnz <= DENSE_ENOUGH * block.shape[0] * block.shape[1]
+
+
 def as_sparse(slab: Slab) -> Array | None:
     """Return a slab as float64 CSR, or None if it should be made dense."""
-    block = slab.stored
-    if not scipy.sparse.issparse(block) or slab.shift is not None or not slab.samples.are_alike:
+    if not is_thin(slab):
         return None
-    if block.nnz > DENSE_ENOUGH * block.shape[0] * block.shape[1]:
-        return None
-    block = scipy.sparse.csr_array(block, dtype=np.float64)
+    block = scipy.sparse.csr_array(slab.stored, dtype=np.float64)
     if not block.has_canonical_format:
         block = block.copy()  # It shares its indices with the caller's matrix.
         block.sum_duplicates()
@@ -36,22 +40,15 @@ def as_sparse(slab: Slab) -> Array | None:
     return block if largest < LARGEST_VALUE else None
 
 
-def as_near_zero(slab: Slab) -> Array | None:
-    """Like `as_sparse`, if the mean can be subtracted after a product at the cost of one digit.
-
-    That holds when a hundredth of every column is zero, as its mean is then within ten
-    deviations of zero.
-    """
-    block = as_sparse(slab)
-    return None if block is None or _stored(block).max() > 0.99 * block.shape[0] else block
-
-
-def mean_and_squares(block: Array) -> tuple[Floats, Floats]:
-    """Return each column's mean, and its scatter about that."""
-    n_rows, n_columns = block.shape
-    mean = block.sum(axis=0) / n_rows
-    squares = np.bincount(block.indices, (block.data - mean[block.indices]) ** 2, n_columns)
-    return mean, squares + (n_rows - _stored(block)) * mean**2
+def mean_and_squares(block: Array) -> tuple[Floats, Floats, Floats]:
+    """Return each column's mean, as an origin and an offset, and its scatter about that."""
+    (n_rows, n_columns), columns = block.shape, block.indices.astype(np.intp)
+    zeros = n_rows - np.bincount(columns, minlength=n_columns)
+    origin = block[[0]].toarray()[0] * (zeros == 0)  # So a constant becomes exactly zero.
+    values = block.data - origin[columns] if origin.any() else block.data
+    offset = np.bincount(columns, values, n_columns) / n_rows
+    squares = np.bincount(columns, (values - offset[columns]) ** 2, n_columns)
+    return origin, offset, squares + zeros * offset**2
 
 
 class SparseScatter:
@@ -127,7 +124,7 @@ class SparseScatter:
             held = slice(edges[0], edges[-1])
             columns = block.indices[held].astype(np.uint32)
             counts = np.bincount(columns, minlength=n_columns)
-            _compiled()(
+            compiled(_add_upper_products)(
                 (edges - edges[0]).astype(np.uint32),
                 columns,
                 block.data[held],
@@ -148,13 +145,6 @@ def _stored(block: Array) -> Ints:
 
 def _is_worth_compiling(block: Array) -> bool:
     return block.nnz**2 > _PAIRS_WORTH_COMPILING * block.shape[0] and bool(find_spec("numba"))
-
-
-@cache
-def _compiled() -> Callable[..., None]:
-    import numba
-
-    return numba.njit(_add_upper_products, nogil=True)
 
 
 def _add_upper_products(

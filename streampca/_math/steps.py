@@ -1,13 +1,14 @@
 """What can sit between the read and the product. A step maps a slab to a slab."""
 
+import math
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from streampca._math.arrays import Ints, Mask, namespace, take
+from streampca._math.arrays import Floats, Ints, Mask, divide, namespace, take
 from streampca._math.baseline import Baseline
 from streampca._math.slab import Samples, Slab
-from streampca._math.sparse import as_near_zero
+from streampca._math.sparse import is_thin
 
 
 class Step(Protocol):
@@ -22,12 +23,24 @@ class RemoveBaseline(NamedTuple):
 
     baseline: Baseline
     fills: bool  # Whether gaps take the baseline, or stay NaN.
+    farthest: float = math.inf  # How many deviations any mean lies from zero.
+
+    @classmethod
+    def of(cls, baseline: Baseline, variance: Floats, fills: bool) -> "RemoveBaseline":
+        distance = divide(np.abs(baseline.mean), np.sqrt(variance))
+        return cls(baseline, fills, float(np.nan_to_num(distance).max(initial=0)))
 
     def __call__(self, slab: Slab) -> Slab:
         baseline = self.baseline.take(slab.columns)
         seen = baseline.seen
-        if seen.all() and (block := as_near_zero(slab)) is not None:
-            return slab.in_float64()._replace(stored=block, shift=baseline.mean, is_copy=False)
+        # Sparse values stay as they are, and the mean is taken out of their products. That costs
+        # a digit for each factor of ten in `farthest`.
+        most = 1e3 if slab.precision == "float32" else 10
+        if is_thin(slab) and seen.all() and self.farthest <= most:
+            slab = slab.in_float64() if self.farthest > 10 else slab
+            if not (self.fills and np.isnan(slab.stored.data).any()):
+                block = slab.stored.astype(slab.precision, copy=False)
+                return slab._replace(stored=block, shift=baseline.mean, is_copy=False)
         slab = baseline.remove(slab)._replace(samples=Samples(weight=slab.samples.weight))
         if not self.fills and seen.all():
             return slab
@@ -80,7 +93,8 @@ class TakeColumns(NamedTuple):
         kept, start = self.kept[slab.columns], int(self.kept[: slab.columns.start].sum())
         columns = slice(start, start + int(kept.sum()))
         values = take(slab.values(), kept, axis=1)
-        return slab._replace(stored=values, shift=None, columns=columns)
+        is_copy = slab.is_copy or values is not slab.stored
+        return slab._replace(stored=values, shift=None, columns=columns, is_copy=is_copy)
 
     def for_columns(self, columns: slice) -> "TakeColumns":
         return TakeColumns(self.kept[columns])

@@ -1,11 +1,13 @@
 """What a pass over any slabs returns: parts that each cover a span of rows or columns."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from streampca._math.arrays import Array, Floats, as_float, to_host
+from streampca._math.sketch import Sketch
 
 
 class Totals(dict[tuple[str, int, int], Any]):
@@ -18,10 +20,11 @@ class Totals(dict[tuple[str, int, int], Any]):
             merged.put(kind, slice(start, stop), part)
         return merged
 
-    def put(self, kind: str, span: slice, part: Any) -> None:
+    def put(self, kind: str, span: slice, part: Any, merge: Any = None) -> None:
         key = (kind, span.start, span.stop)
         if key in self:
-            part = self[key].merge(part) if isinstance(part, tuple) else self[key] + part
+            merge = merge or getattr(type(part), "merge", operator.add)
+            part = merge(self[key], part)
         self[key] = part
 
     def add(self, kind: str, span: slice, product: Array) -> None:
@@ -33,7 +36,12 @@ class Totals(dict[tuple[str, int, int], Any]):
             self[key] = as_float(product, "float64")
 
     def on_host(self) -> "Totals":
-        return Totals({key: x if isinstance(x, tuple) else to_host(x) for key, x in self.items()})
+        def moved(part: Any) -> Any:
+            if isinstance(part, Sketch):
+                return part.on_host()
+            return part if isinstance(part, tuple) else to_host(part)
+
+        return Totals({key: moved(part) for key, part in self.items()})
 
     def parts(self, kind: str) -> Iterator[tuple[slice, Any]]:
         """Yield the spans of one kind with their parts, in order."""

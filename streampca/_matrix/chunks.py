@@ -5,17 +5,19 @@ inside its task, and `column_positions` undoes the resulting order afterwards.
 """
 
 import math
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
 
 from streampca._math.arrays import Array, Ints
 from streampca._math.slab import Samples
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field, ravel_chunk
 from streampca._matrix.graph import plain_origin
-from streampca._matrix.source import Source
+from streampca._matrix.source import Loaded, Source
 
 _GUESSED_CHUNK_VALUES = 16 << 20  # For chunks of unknown length: Dask's usual 128 MiB.
 
@@ -41,21 +43,40 @@ class ChunkGrid:
         self._names, self.all_samples = [field.array.name for field in fields], samples
         sources = [plain_origin(field.array) for field in fields]
         self.sources = sources if all(source is not None for source in sources) else None
+        self._loading = f"load-{uuid.uuid4().hex}"
 
     def key(self, i: int, j: int) -> tuple[Any, ...]:
-        """Return Dask's key of a chunk."""
+        """Return the key of a chunk in Dask's graph, or in `loading_graph`."""
+        if self.sources is not None:
+            return (self._loading, i, j)
         field, chunk = self._field(j)
         index = self._in_array_order(field, self.rows.index(i), self.columns[field].index(chunk))
         return (self._names[field], *index)
 
-    def chunk(self, i: int, j: int, computed: Array = None) -> Array:
-        """Return a chunk in 2-D: as Dask has computed it, or else from the source."""
+    def loading_graph(self) -> dict[Any, Any]:
+        """Return tasks that load the chunks from the sources."""
+        grid = TaskRef(f"grid-{self._loading}")
+        keys = (self.key(i, j) for i, j in np.ndindex(len(self.rows), len(self.widths)))
+        graph = {key: Task(key, ChunkGrid.load, grid, *key[1:]) for key in keys}
+        return graph | {grid.key: DataNode(grid.key, self)}
+
+    def __dask_tokenize__(self) -> str:
+        return self._loading
+
+    def load(self, i: int, j: int) -> Loaded:
+        assert self.sources is not None
         field, chunk = self._field(j)
+        source = self.sources[field]
+        box = self._in_array_order(field, self.rows.box(i), self.columns[field].box(chunk))
+        return (
+            source.load(box) if isinstance(source, Source) else Loaded((np.asarray(source[box]),))
+        )
+
+    def chunk(self, i: int, j: int, computed: Array = None) -> Array:
+        """Return a chunk in 2-D: as a task has computed it, or else from the source."""
         if self.sources is not None:
-            source = self.sources[field]
-            box = self._in_array_order(field, self.rows.box(i), self.columns[field].box(chunk))
-            computed = source.read(box) if isinstance(source, Source) else np.asarray(source[box])
-        return ravel_chunk(computed, *self._axes[field])
+            computed = (computed or self.load(i, j)).values()
+        return ravel_chunk(computed, *self._axes[self._field(j)[0]])
 
     def samples(self, rows: Sequence[int]) -> Samples:
         """Return the samples of some rows of chunks."""

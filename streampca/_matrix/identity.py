@@ -47,6 +47,10 @@ class Identity:
             self.is_known &= any(found) or len(array.dask.layers) == 1
 
     @property
+    def is_in_memory(self) -> bool:
+        return self.is_known and bool(self._in_memory) and not self.inputs
+
+    @property
     def local_paths(self) -> list[str]:
         """What every worker must be able to see."""
         local = [(name, x.location) for name, x in self.inputs.items()]

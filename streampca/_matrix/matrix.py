@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import dask.array as da
@@ -36,6 +36,7 @@ class Matrix:
         self, fields: Sequence[Field], samples: Samples, *, is_double: bool, to_gpu: bool
     ) -> None:
         self.fields, self.samples, self._to_gpu = fields, samples, to_gpu
+        self._is_double = is_double
         self.grid = ChunkGrid(fields, samples)
         self.shape = (int(self.grid.row_edges[-1]), int(self.grid.column_edges[-1]))
         self.precision = precision_for([field.array.dtype for field in fields], is_double)
@@ -48,7 +49,7 @@ class Matrix:
     def select(self, rows: Mask | None = None, columns: Mask | None = None) -> "Matrix":
         """Keep some rows and columns. The other rows keep their numbers, and read as empty."""
         selected = self if rows is None else self.map(EmptyRows(np.flatnonzero(~rows)))
-        if columns is not None:
+        if columns is not None and not columns.all():
             selected = selected.map(TakeColumns(columns))
             selected.shape = (self.shape[0], int(columns.sum()))
         return selected
@@ -59,6 +60,9 @@ class Matrix:
 
     def in_float64(self) -> "Matrix":
         return self._with(precision="float64")
+
+    def in_float32(self) -> "Matrix":
+        return self._with(precision="float32")
 
     def run_by(self, passes: Passes, derived: Derived) -> "Matrix":
         """Return the matrix ready to be reduced, as a plan has it."""
@@ -71,8 +75,12 @@ class Matrix:
         schedule = self.passes.schedule
         assert whole in (None, schedule.whole)
         cut = schedule.whole_cut if whole else schedule.free_cut
-        reading = Reading(self.grid, cut, self.precision, self._steps, statistic, self._to_gpu)
-        return self.passes.run(label, reading, self.problem.n_bytes, self._derived.graph, check)
+        grid, is_cached = self.grid, schedule.cached_bytes > 0
+        reading = Reading(
+            grid, cut, self.precision, self._steps, statistic, self._to_gpu, is_cached
+        )
+        graph = cache(grid.loading_graph) if grid.sources else self._derived.graph
+        return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 
     def project(self, operand: Floats) -> da.Array:
         """Return the product with an (n, k) matrix, lazily, with the dims (*samples, k)."""
@@ -85,6 +93,17 @@ class Matrix:
         density = getattr((grid.sources or [None])[0], "density", None)
         value_bytes = sum(field.array.dtype.itemsize * field.n_features for field in fields)
         value_bytes /= grid.column_edges[-1]
+        loaded = (
+            getattr(source, "loaded_bytes", field.array.dtype.itemsize) * field.n_features
+            for field, source in zip(fields, grid.sources or fields)
+        )
+        loaded_bytes = sum(loaded) / grid.column_edges[-1]
+        on_gpu = self._to_gpu or any(is_cupy_array(field.meta) for field in fields)
+        is_counted = bool(np.isfinite(fields[0].array.size))
+        if on_gpu or not is_counted or self.identity.is_in_memory:
+            loaded_bytes = 0
+        elif density is not None and loaded_bytes:
+            loaded_bytes = density * (loaded_bytes + 4)
         return Problem(
             grid.rows.sizes,
             grid.widths,
@@ -93,10 +112,14 @@ class Matrix:
             np.dtype(self.precision).itemsize,
             self.samples.n_groups,
             self.samples.n_covariates,
-            is_counted=bool(np.isfinite(fields[0].array.size)),
+            is_counted=is_counted,
             is_direct=grid.sources is not None,
             is_sparse=density is not None or scipy.sparse.issparse(fields[0].meta),
-            on_gpu=self._to_gpu or any(is_cupy_array(field.meta) for field in fields),
+            on_gpu=on_gpu,
+            is_exact_in_float32=not self._is_double
+            and all(x.array.dtype.kind in "iub" and x.array.itemsize <= 2 for x in fields),
+            is_remote=len(self.identity.inputs) > len(self.identity.local_paths),
+            cached_bytes=float(loaded_bytes),
             density=1 if density is None else density,
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import scipy.sparse
 from array_api_compat import is_cupy_array
 from dask.base import tokenize
 from dask.task_spec import DataNode
@@ -21,9 +22,9 @@ from streampca._math.steps import Step
 from streampca._matrix.axis import Axis
 from streampca._matrix.chunks import ChunkGrid
 from streampca._matrix.fields import Field, ravel_chunk
-from streampca._matrix.graph import OPERAND
+from streampca._matrix.graph import OPERAND, plain_origin
 from streampca._matrix.slabs import slabs_of
-from streampca._matrix.source import Chunks
+from streampca._matrix.source import Box, Chunks, Source
 from streampca._run import gpu
 from streampca._run.blas import in_task
 
@@ -41,7 +42,7 @@ def project(
             ([step.for_columns(span) for step in steps], matrix[span])
             for _, span in zip(range(len(columns)), spans)
         ]
-        array, mode = field.array, field.array.ndim
+        array, mode = _as_stored(field.array), field.array.ndim
         meta = field.meta if is_cupy_array(field.meta) else np.empty(0)
         product = da.blockwise(
             _project_chunk,
@@ -95,6 +96,20 @@ def expand(
     )
 
 
+def _as_stored(array: da.Array) -> da.Array:
+    """Dask's own readers get a sparse source's chunks dense."""
+    origin = plain_origin(array)
+    if not (isinstance(origin, Source) and origin.density):
+        return array
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    name = f"sparse-{array.name}"
+    return da.from_array(origin, array.chunks, name, asarray=False, getitem=_read, meta=meta)
+
+
+def _read(source: Source, box: Box, **_: Any) -> Array:
+    return source.read(box)
+
+
 def _nodes(axis: Axis, values: list[Any]) -> da.Array:
     """Return an array that holds one object for each chunk of an axis."""
     name = OPERAND + tokenize(axis.counts, values)
@@ -125,7 +140,7 @@ def _project_chunk(
     chunk = gpu.upload(chunk) if moves else chunk
     xp, whole = namespace(chunk), Slab(None, precision, samples or Samples())
     product = xp.zeros((chunk.shape[0], k), dtype=precision)
-    length = max(_SLAB_VALUES // max(n, 1), 64)
+    length = max(_SLAB_VALUES // max(n, 1), 1024 if scipy.sparse.issparse(chunk) else 64)
     with in_task(), closing(slabs_of([[chunk]], whole, 0, length, steps)) as slabs:
         for slab in slabs:
             product[slab.rows] = slab.times(like(matrix, slab.stored))

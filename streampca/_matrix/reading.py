@@ -34,6 +34,7 @@ class Reading:
     steps: tuple[Step, ...]
     statistic: Statistic
     to_gpu: bool
+    is_cached: bool
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __dask_tokenize__(self) -> str:
@@ -46,7 +47,8 @@ class Reading:
             return self.statistic(slabs)
 
     def keys(self, task: int) -> list[Any]:
-        return [] if self.grid.sources else [self.grid.key(*each) for each in self._indices(task)]
+        reads_itself = self.grid.sources and not self.is_cached
+        return [] if reads_itself else [self.grid.key(*each) for each in self._indices(task)]
 
     def _slabs(self, task: int, computed: dict[tuple[int, int], Array]) -> Generator[Slab]:
         def load(region: _Region) -> tuple[_Region, list[list[Array]]]:
@@ -66,7 +68,9 @@ class Reading:
         chunk = self.grid.chunk(i, j, computed)
         if self.cut.reads > 1:
             left = int(self.grid.column_edges[j])
-            chunk = chunk[:, max(kept.start - left, 0) : max(kept.stop - left, 0)].copy()
+            chunk = chunk[:, max(kept.start - left, 0) : max(kept.stop - left, 0)]
+            if not (self.is_cached and computed and computed.finish is None):
+                chunk = chunk.copy()  # A view would keep the rest in memory.
         return gpu.upload(chunk) if self.to_gpu else chunk
 
     def _indices(self, task: int) -> Iterator[tuple[int, int]]:

@@ -27,11 +27,11 @@ def slabs_of(
         across = slice(0, shape[1 - axis])
         rows, columns = (span, across) if axis == 0 else (across, span)
         pieces = [
-            [chunks[i][j][down, along] for j, along in _overlaps(column_edges, columns)]
+            [_part(chunks[i][j], down, along) for j, along in _overlaps(column_edges, columns)]
             for i, down in _overlaps(row_edges, rows)
         ]
         slab = whole._replace(
-            stored=_join([_join(row, axis=1) for row in pieces], axis=0),
+            stored=_join(pieces),
             samples=whole.samples.take(rows),
             rows=_shifted(rows, whole.rows.start),
             columns=_shifted(columns, whole.columns.start),
@@ -58,10 +58,30 @@ def _overlaps(edges: Ints, span: slice) -> Iterator[tuple[int, slice]]:
             yield chunk, slice(max(span.start - start, 0), min(span.stop, stop) - start)
 
 
-def _join(pieces: list[Array], axis: int) -> Array:
-    if len(pieces) == 1:
-        return pieces[0]
-    if all(map(scipy.sparse.issparse, pieces)):
-        return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(pieces, format="csr")
-    pieces = [dense(piece) for piece in pieces]
-    return namespace(pieces[0]).concat(pieces, axis=axis)
+def _part(chunk: Array, rows: slice, columns: slice) -> Array:
+    """SciPy would copy even the whole."""
+    is_whole = (rows.stop - rows.start, columns.stop - columns.start) == chunk.shape
+    return chunk if is_whole else chunk[rows, columns]
+
+
+def _join(pieces: list[list[Array]]) -> Array:
+    flat = [piece for row in pieces for piece in row]
+    if len(flat) == 1:
+        return flat[0]
+    if all(map(scipy.sparse.issparse, flat)):
+        rows = [
+            row[0] if len(row) == 1 else scipy.sparse.hstack(row, format="csr") for row in pieces
+        ]
+        return scipy.sparse.vstack(rows, format="csr")
+    xp, pieces = namespace(flat[0]), [[dense(piece) for piece in row] for row in pieces]
+    if xp is not np:
+        return xp.concat([xp.concat(row, axis=1) for row in pieces], axis=0)
+    heights = np.cumsum([len(row[0]) for row in pieces])
+    shape = (int(heights[-1]), sum(piece.shape[1] for piece in pieces[0]))
+    dtype = np.result_type(*{piece.dtype for piece in flat})
+    # Narrow pieces, such as bands, are laid along memory.
+    is_by_columns = max(piece.shape[1] for piece in pieces[0]) < 8
+    joined = empty_slab(shape[::-1], dtype).T if is_by_columns else empty_slab(shape, dtype)
+    for row, target in zip(pieces, np.split(joined, heights[:-1])):
+        np.concatenate(row, axis=1, out=target)
+    return joined

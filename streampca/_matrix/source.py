@@ -1,8 +1,8 @@
 """Arrays that a task can read any part of by itself, and the chunks that suit them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -13,6 +13,17 @@ from streampca._math.arrays import Array, dense
 CHUNK_BYTES = 32 << 20
 Chunks = tuple[tuple[int, ...], ...]
 Box = tuple[slice, ...]
+
+
+class Loaded(NamedTuple):
+    """Values as compact as they were stored, and how to finish them. Parts may be loaded too."""
+
+    parts: tuple[Any, ...]
+    finish: Callable[..., Array] | None = None
+
+    def values(self) -> Array:
+        parts = [x.values() if isinstance(x, Loaded) else x for x in self.parts]
+        return self.finish(*parts) if self.finish else parts[0]
 
 
 class Source:
@@ -31,10 +42,15 @@ class Source:
         self.is_fixed = is_fixed  # Whether to read one unit at a time, whatever the job.
         self.density: float | None = None  # The share of values stored, if blocks are sparse.
         self.inputs: tuple[Any, ...] = ()  # The sources, or the locations of files, that it reads.
+        self.loaded_bytes: float = self.dtype.itemsize  # For a value; 0 if a read costs nothing.
 
     def read(self, box: Box) -> Array:
         """Return the values in a box whose slices have a start, a stop and no step."""
         raise NotImplementedError
+
+    def load(self, box: Box) -> Loaded:
+        """Do the dear part of a read, whose result may be kept for later passes."""
+        return Loaded((self.read(box),))
 
     def __getitem__(self, key: Any) -> Array:
         key = key if isinstance(key, tuple) else (key,)
@@ -61,6 +77,7 @@ class ArraySource(Source):
         super().__init__(array.shape, array.dtype, unit, **kwargs)
         self.array = array
         if hasattr(array, "nnz"):
+            self.loaded_bytes = 0
             self.density = array.nnz / max(math.prod(self.shape), 1)
 
     def read(self, box: Box) -> Array:

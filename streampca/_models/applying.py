@@ -126,8 +126,11 @@ class Applier:
         x, fills = given.matrix, self._metadata.options["missing"] == "fill_mean"
         numbers = np.concatenate([each.ravel() for each in given.features])
         numbers = numbers[x.grid.column_positions()]
-        baseline = self._modes.baseline.take(numbers)
-        scores = x.map(RemoveBaseline(baseline, fills)).project(operand[numbers])
+        baseline, variance = (
+            self._modes.baseline.take(numbers),
+            self._modes.feature_variance[numbers],
+        )
+        scores = x.map(RemoveBaseline.of(baseline, variance, fills)).project(operand[numbers])
         if not fills:
             return scores
         n_values = x.map(MarkPresent()).project(baseline.seen[:, None].astype(float))

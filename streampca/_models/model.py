@@ -234,6 +234,7 @@ class RotatedModel(_ModeSet):
             components=mixing @ modes.components,
             patterns=mixing @ modes.patterns,
             residual=None,
+            error_bound=None,
         )
         super().__init__(rotated, model._metadata)
         self._matrix = model._to_scores / deviation @ rotation * np.sqrt(variance)

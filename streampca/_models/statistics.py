@@ -18,6 +18,7 @@ from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.faults import GapsFound
 from streampca._math.moments import Moments
 from streampca._math.scatter import Root, Scatter
+from streampca._math.sketch import Sketch
 from streampca._options import checked, integer
 from streampca._solvers.gaps import require_samples
 from streampca._store.bundle import save_bundle
@@ -56,9 +57,9 @@ class Statistics:
         For a Dataset the dims are `feature` and `feature_2`, labelled by variable and position.
         """
         require_samples(self.count, checked("ddof", integer(0), ddof))
-        moments, grid = self._moments, self._metadata.grid
+        moments, grid = _as_scatter(self._moments), self._metadata.grid
         matrix, seen = np.full((grid.size, grid.size), np.nan), moments.counts.seen
-        matrix[np.ix_(seen, seen)] = _as_scatter(moments).scatter.matrix
+        matrix[np.ix_(seen, seen)] = moments.scatter.matrix
         matrix /= self.count - ddof
         side = (
             _flat_features(self._metadata)
@@ -145,6 +146,11 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
 
 
 def _as_scatter(moments: Moments) -> Moments:
+    if isinstance(moments.scatter, Sketch):
+        raise PlanError(
+            "A sketch does not hold the covariance, and merges only with other sketches. "
+            "Accumulate every part with the same solver."
+        )
     is_root = isinstance(moments.scatter, Root)
     return moments._replace(scatter=Scatter.of(moments.scatter.matrix)) if is_root else moments
 

@@ -8,13 +8,17 @@ from streampca._math.sparse import DENSE_ENOUGH
 from streampca._run.plan import Cut, Problem, Resources, Schedule
 
 MIB = 1 << 20
-# Rates of one core. They only rank choices, so a factor of two hardly matters.
-_SECONDS_PER_BYTE_READ = 1.2e-9
+# Rates of one core with AVX2, on zstd chunks. Mostly they rank choices.
+_SECONDS_PER_BYTE_READ = 1.5e-9
+_SECONDS_PER_BYTE_FETCHED = 10e-9
+_SECONDS_PER_BYTE_CENTRED = 0.3e-9
+_SECONDS_PER_BYTE_CACHED = 0.2e-9  # The system must clear fresh memory.
 _SECONDS_PER_BYTE_MERGED = 1.5e-9
-_FLOAT32_FLOPS = 60e9
-LAPACK_FLOPS = 10e9
+_FLOAT32_FLOPS = 55e9
+_DRIVER_FLOPS = 50e9  # In float64, on its own threads.
 
 _SLAB_BYTES = 2 * MIB  # Stays in cache between centring and multiplying.
+_LARGE_SLAB_BYTES = 40 * MIB
 _GPU_SLAB_BYTES = 512 * MIB
 _TASK_BYTES = 256 * MIB  # What a task reads, given data enough.
 _COMPUTED_BYTES = 64 * MIB  # The same where Dask computes all of a task's chunks before it starts.
@@ -29,16 +33,19 @@ class Budget(NamedTuple):
     k: int
     missing: str
     max_passes: int
+    may_switch: bool = False
     threads: int = 1
     shrink: int = 1  # Divides the sizes of slabs and tasks.
     holds_segments: bool = False
+    caches: bool = False
 
 
 class PassCost(NamedTuple):
     cut: Cut
     task_bytes: float
     process_bytes: float
-    seconds: float
+    seconds: float  # Apart from reading.
+    threads: int  # That are busy.
 
 
 class Cost(NamedTuple):
@@ -46,13 +53,17 @@ class Cost(NamedTuple):
 
     schedule: Schedule
     method: str  # In words, for the plan.
-    passes: int
+    passes: int  # Over the matrix, at most.
+    reads: int  # Of the input, at most.
+    likely_passes: float
+    likely_reads: float
     tasks: int
     task_bytes: float
     driver_bytes: float
     peak_bytes: float  # Of a process that runs tasks.
     seconds: float
     order: float  # Of the matrix that LAPACK is given.
+    penalty: float = 1  # Multiplies the seconds, to rank it among the solver's other ways.
 
 
 class Solver(NamedTuple):
@@ -79,23 +90,60 @@ def total_cost(
     held: float,
     driver: float,
     order: float,
+    flops: float = 0,  # On the driver.
+    first: PassCost | None = None,  # A pass before the others, on the main one's cut.
+    likely: float | None = None,  # How many times the main pass is run, if not always the most.
 ) -> Cost:
     """Add up passes, each run a number of times, that keep `held` bytes between them."""
-    problem, runs = budget.problem, [(run, times) for run, times in (main, free) if times]
-    graph = 0 if problem.is_direct else 3000 * len(problem.heights) * len(problem.widths)
-    n = problem.shape[1]
+    problem, workers = budget.problem, budget.resources.workers
+    runs = [(run, times) for run, times in (main, free) if times]
+    graph = (
+        3000 * len(problem.heights) * len(problem.widths) * (budget.caches or not problem.is_direct)
+    )
+    m, n = problem.shape
     always = 2 * feature_bytes(problem, n) + 40 * n + graph + problem.held_bytes
-    process = max(run.process_bytes for run, _ in runs) + held + always
+    process = max(run.process_bytes for run, _ in runs) + held
+    process = max(process, first.process_bytes if first else 0) + always
+    # Workers copy each other's chunks where passes share them out differently.
+    cached = m * n * problem.cached_bytes * budget.caches * min(2 / max(workers, 1), 1)
+
+    runs += [(first, 1)] if first else []
+    usual = [(main[0], likely or main[1]), *runs[1:]]
+    passes, likely_passes = (sum(run.cut.reads * t for run, t in each) for each in (runs, usual))
+    reading = _read_seconds(problem)
+    seconds = sum(run.seconds * times for run, times in usual) + flops / _DRIVER_FLOPS
+    if budget.caches:
+        unpacking = (
+            (problem.cached_bytes < problem.value_bytes)
+            * likely_passes
+            * problem.n_bytes
+            * _SECONDS_PER_BYTE_CENTRED
+        )
+        reading += m * n * problem.cached_bytes * _SECONDS_PER_BYTE_CACHED + unpacking
+        seconds += reading / (budget.threads * max(workers, 1))
+    else:
+        seconds += sum(reading * run.cut.reads * times / run.threads for run, times in usual)
+        seconds += reading * problem.reads_after / main[0].threads
+    schedule = Schedule(whole, main[0].cut, free[0].cut, budget.threads, budget.holds_segments)
     return Cost(
-        Schedule(whole, main[0].cut, free[0].cut, budget.threads, budget.holds_segments),
-        method,
-        passes=problem.reads_before + sum(run.cut.reads * times for run, times in runs),
+        schedule._replace(cached_bytes=math.ceil(cached)),
+        method + "; the data stays in memory after one read" * budget.caches,
+        passes=problem.reads_before + sum(times for _, times in runs),
+        reads=problem.reads_before + (1 if budget.caches else int(passes)),
+        likely_passes=problem.reads_before + likely_passes,
+        likely_reads=problem.reads_before + (1 if budget.caches else likely_passes),
         tasks=sum((2 * run.cut.tasks - 1) * times for run, times in runs),
         task_bytes=max(run.task_bytes for run, _ in runs),
         driver_bytes=driver + always,
-        peak_bytes=process if budget.resources.workers else max(process, driver + always),
-        seconds=sum(run.seconds * times for run, times in runs) + order**3 * 4 / 3 / LAPACK_FLOPS,
+        peak_bytes=cached + (process if workers else max(process, driver + always)),
+        seconds=seconds,
         order=order,
+    )
+
+
+def _read_seconds(problem: Problem) -> float:
+    return problem.n_bytes * (
+        _SECONDS_PER_BYTE_READ + problem.is_remote * _SECONDS_PER_BYTE_FETCHED
     )
 
 
@@ -109,12 +157,23 @@ def feature_bytes(problem: Problem, width: int) -> float:
     return 8 * width * (2 * problem.n_groups + 1) * (1 + problem.n_covariates)
 
 
+def shortest_for_products(problem: Problem, whole: str | None) -> int:
+    """Each slab's product is added to a sum of its own, so slabs should be far larger than that."""
+    if sparse_share(problem) < 1:
+        return 1024
+    length = problem.shape[whole == "rows"] * problem.product_bytes
+    return min(max(_LARGE_SLAB_BYTES // length, 96), 256) if whole else 64
+
+
 def free_pass(budget: Budget, vectors: int) -> PassCost:
     """The features' moments, or one product with `vectors` columns, chunk by chunk."""
     width = int(budget.problem.widths.max())
     result = max(feature_bytes(budget.problem, width), 8 * width * vectors)
-    flops = (2 * vectors + 30) * sparse_share(budget.problem)
-    return one_pass(budget, None, shortest_slab=64, flops=flops, result=result, scratch=result)
+    flops = 2 * vectors * sparse_share(budget.problem)
+    shortest = shortest_for_products(budget.problem, None)
+    return one_pass(
+        budget, None, shortest_slab=shortest, flops=flops, result=result, scratch=result
+    )
 
 
 def one_pass(
@@ -137,12 +196,15 @@ def one_pass(
     slab_rows, slab_columns = (height, slab_length) if whole == "columns" else (slab_length, width)
     slab_bytes = slab_rows * slab_columns * problem.product_bytes
 
-    seconds = problem.n_bytes * reads * _SECONDS_PER_BYTE_READ
+    seconds = m * n * problem.product_bytes * _SECONDS_PER_BYTE_CENTRED * sparse_share(problem)
+    seconds *= 1 + 2 * problem.has_design
+    seconds += m * n / max(slab_rows * slab_columns, 1) * result * _SECONDS_PER_BYTE_CENTRED
     seconds += (
         m * n * flops / _FLOAT32_FLOPS * problem.product_bytes / 4 / (1 + 99 * problem.on_gpu)
     )
     threads = budget.threads * max(resources.workers, 1)
-    merges_worth = seconds / max(result * _SECONDS_PER_BYTE_MERGED, 1e-9)
+    reading = reads * _read_seconds(problem)
+    merges_worth = (seconds + reading) / max(result * _SECONDS_PER_BYTE_MERGED, 1e-9)
     tasks = _count_tasks(problem.n_bytes, merges_worth, threads)
     if not problem.is_direct:
         at_once = max(_COMPUTED_BYTES, min(result * budget.shrink, _TASK_BYTES)) / budget.shrink
@@ -168,7 +230,12 @@ def one_pass(
     process_bytes = min(budget.threads, tasks) * task_bytes + waiting * result
     axis = int(whole == "columns")
     cut = Cut(row_step, column_step, reads, axis, slab_length, regions, tasks, segment)
-    return PassCost(cut, task_bytes, process_bytes, seconds / min(threads, tasks))
+    busy = min(threads, tasks)
+    seconds = (
+        seconds * math.ceil(tasks / busy) / tasks
+        + (tasks - 1) * result * _SECONDS_PER_BYTE_MERGED / busy
+    )
+    return PassCost(cut, task_bytes, process_bytes, seconds, busy)
 
 
 def _region(
@@ -187,7 +254,7 @@ def _region(
 
     # Small chunks are gathered until they fill a slab, but not so far that threads lack work.
     def step(chunk: int, count: int) -> int:
-        enough = max(math.ceil(shortest_slab / budget.shrink / chunk), count // 32)
+        enough = max(round(shortest_slab / budget.shrink / chunk), count // 32)
         return max(min(length // chunk, enough, count), 1) if problem.is_counted else 1
 
     if whole == "columns":
@@ -196,6 +263,7 @@ def _region(
         return len(problem.heights), column_step, max(min(length, width), 1), m, width
     row_step = step(tallest, len(problem.heights))
     height = min(row_step * tallest, m)
+    length = height if height < 1.5 * length and budget.shrink == 1 else length
     column_step = len(problem.widths) if whole == "rows" else 1
     return row_step, column_step, max(min(length, height), 1), height, across
 

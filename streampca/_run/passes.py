@@ -46,7 +46,13 @@ class Passes:
     def __init__(
         self, schedule: Schedule, journal: Journal | None, progress: bool | None, reads: int = 0
     ) -> None:
-        self.schedule, self.reads = schedule, reads
+        self.schedule, self.count, self.reads = (
+            schedule,
+            reads,
+            reads,
+        )  # Of the matrix; of the input.
+        self._cache: dict[Any, Any] = {}  # Graph nodes that stand for chunks in memory.
+        self._has_read = False
         self._journal, self._progress, self._numbers = journal, progress, count(1)
 
     def keep(self, operand: Floats) -> Floats:
@@ -64,6 +70,10 @@ class Passes:
         self._journal.record("operand", number, 0, operand)
         return operand
 
+    def release(self) -> None:
+        """Free the cache, which a traceback might otherwise keep alive."""
+        self._cache.clear()
+
     def run(
         self,
         label: str,
@@ -73,7 +83,10 @@ class Passes:
         check: Check | None,
     ) -> Any:
         number, cut, journal = next(self._numbers), reading.cut, self._journal
-        self.reads += cut.reads
+        caches = self.schedule.cached_bytes > 0
+        self.count += 1
+        self.reads += (not self._has_read) if caches else cut.reads
+        self._has_read = True
         done, total = (journal and journal.recall("pass", number)) or (0, None)
         share = n_bytes * cut.reads // cut.tasks
         step = cut.segment_tasks if journal or self.schedule.holds_segments else cut.tasks
@@ -81,10 +94,15 @@ class Passes:
             for first in range(done, cut.tasks, step):
                 tasks = range(first, min(first + step, cut.tasks))
                 graph, root, leaves = _tree(reading, tasks, check)
-                if chunks := [key for task in tasks for key in reading.keys(task)]:
-                    graph |= cull(chunk_graph(), chunks)[0]
+                chunks = {key for task in tasks for key in reading.keys(task)}
+                if fresh := [key for key in chunks if key not in self._cache]:
+                    graph |= cull(chunk_graph(), fresh)[0]
+                graph |= {key: self._cache[key] for key in chunks & self._cache.keys()}
                 watched, threads = [] if bar.disable else leaves, self.schedule.threads
-                [part] = scheduler.run(graph, [root], watched, lambda _: bar.update(share), threads)
+                [part], kept = scheduler.run_and_keep(
+                    graph, [root], fresh * caches, watched, lambda _: bar.update(share), threads
+                )
+                self._cache |= kept
                 total = part if total is None else _merge(check, total, part)
                 del part
                 if journal:

@@ -1,6 +1,7 @@
 """What the planner is told, and what it answers."""
 
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from streampca._errors import size_text
@@ -24,6 +25,11 @@ class Problem(NamedTuple):
     source_bytes: float = 0  # What one chunk is computed or decoded from.
     held_bytes: float = 0  # The samples' labels, and reductions that Dask's chunks depend on.
     reads_before: int = 0  # For those reductions.
+    cached_bytes: float = 0  # Per value, if kept between passes; 0 if that would save nothing.
+    is_part: bool = False  # Whether more samples will be merged with these.
+    is_exact_in_float32: bool = False  # Short integers, of which float64 was not demanded.
+    is_remote: bool = False
+    reads_after: int = 0  # Passes that follow the fit, if it has cached the data.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -76,15 +82,19 @@ class Schedule(NamedTuple):
     block: int = 0  # For iteration: vectors multiplied in a pass,
     capacity: int = 0  # and vectors kept before a restart.
     keeps_loadings: bool = False  # Whether memory is spent to save the read for the components.
+    refines: bool = False  # Whether a float32 solve is corrected by a pass in float64.
+    sketches: bool = False  # Whether iteration starts from a sketch.
+    cached_bytes: int = 0  # In each process, of the first pass's chunks, for later passes.
 
 
 @dataclass(frozen=True)
 class Plan:
     """What `fit` will do. Sizes are bytes in memory, before any compression.
 
-    For the randomized solver `passes`, `bytes_read` and `tasks` are upper bounds: it stops
-    when it has converged. `peak_bytes` is the forecast for the busiest process, above its
-    idle size. `n_samples` is None for Dask arrays of unknown chunk sizes.
+    `passes` counts reads of the input. For the randomized solver it, `bytes_read` and `tasks`
+    are upper bounds, and `likely_passes` is the usual number. `seconds` is a rough forecast for
+    local files and common processors. `peak_bytes` is the forecast for the busiest process,
+    above its idle size. `n_samples` is None for Dask arrays of unknown chunk sizes.
     """
 
     solver: str
@@ -99,7 +109,11 @@ class Plan:
     peak_driver_bytes: int
     peak_bytes: int
     memory_limit: int
+    likely_passes: int = 0
+    seconds: float = 0
     _schedule: Schedule | None = field(default=None, repr=False)
+    _exact: "Plan | None" = field(default=None, repr=False)  # Run if iteration proves slow.
+    _most_passes: int | None = field(default=None, repr=False)  # Before that.
     _warnings: tuple[str, ...] = field(default=(), repr=False)  # They end the reason, too.
 
     def to_dict(self) -> dict[str, Any]:
@@ -108,14 +122,15 @@ class Plan:
         return {"version": 1, **{name: getattr(self, name) for name in shown}}
 
     def __str__(self) -> str:
-        bound = "at most " if self._schedule and self._schedule.block else ""
+        bound = "at most " * (0 < self.likely_passes < self.passes)
         samples = "an unknown number of" if self.n_samples is None else f"{self.n_samples:,}"
         rows = {
             "data": f"{samples} samples × {self.n_features:,} features",
             "solver": f"{self.solver}: {self.reason}",
             "modes": f"{self.n_components:,}",
-            "passes": f"{bound}{self.passes}",
+            "passes": f"likely {self.likely_passes}, " * bool(bound) + f"{bound}{self.passes}",
             "bytes read": bound + size_text(self.bytes_read),
+            "time": f"about {timedelta(seconds=max(round(float(f'{self.seconds:.2g}')), 1))}",
             "tasks": f"{bound}{self.tasks:,}",
             "peak per task": size_text(self.peak_task_bytes),
             "peak on driver": size_text(self.peak_driver_bytes),

@@ -1,7 +1,9 @@
 """Choose among solvers by their costs, or refuse the job and say what would work."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +13,9 @@ from streampca._options import FitOptions
 from streampca._run.costs import MIB, Budget, Cost, Solver
 from streampca._run.plan import Plan, Problem, Resources
 
-# An iterative solver is taken over an exact one only if it saves this factor and this time.
-_FAR_DEARER, _WORTH_SAVING_SECONDS = 3, 5
+# An iterative solver is taken over an exact one only if it saves this factor and this time:
+_WORTH_SAVING = (1.2, 1)
+_WORTH_SAVING_IF_FINAL = (3, 5)  # where that loses digits, or there could be no turning back.
 _SECONDS_TO_START_A_PASS = 0.1
 _FRACTION_MODES = 100  # Sought by iteration for a variance_fraction with no cap.
 
@@ -21,14 +24,20 @@ class _Choice(NamedTuple):
     solver: Solver
     cost: Cost
     reason: str = "as asked"
+    exact: "_Choice | None" = None  # What it was preferred to.
 
 
 def make_plan(
-    problem: Problem, resources: Resources, options: FitOptions, solvers: Sequence[Solver]
+    problem: Problem,
+    resources: Resources,
+    options: FitOptions,
+    solvers: Sequence[Solver],
+    may_switch: bool,
 ) -> Plan:
+    """With `may_switch`, an iteration that proves slow can give way to an exact solver."""
     m, n = problem.shape
-    k = modes_wanted(m if problem.is_counted else None, n, options)
-    budget = Budget(problem, resources, k, options.missing, options.most_passes)
+    k = modes_wanted(m if problem.is_counted and not problem.is_part else None, n, options)
+    budget = Budget(problem, resources, k, options.missing, options.most_passes, may_switch)
     automatic = [each for each in solvers if each.is_automatic]
     allowed = [each for each in solvers if each.name == options.solver] or automatic
     if not problem.is_counted:
@@ -63,8 +72,9 @@ def _plan(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Pla
         choice = _choose(budget, solvers)
     if choice is None:
         return None
-    if choice.solver.is_exact:
+    if choice.solver.is_exact or choice.solver.form:
         return _as_plan(choice, budget)
+    exact = choice.exact and _as_plan(choice.exact._replace(reason="iteration was slow"), budget)
     if few.k < budget.k and (cheaper := _best(choice.solver, few, streams=True)):
         budget, choice = few, choice._replace(cost=cheaper.cost)
     if choice.cost.passes > budget.max_passes:
@@ -73,6 +83,21 @@ def _plan(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Pla
             f"{choice.solver.name} solver needs at least {choice.cost.passes}."
         )
     plan, problem = _as_plan(choice, budget), budget.problem
+    if exact and budget.may_switch:
+        # Iterate for about as long as the exact solver would take.
+        most = min(
+            max(math.ceil(choice.cost.likely_passes * exact.seconds / plan.seconds), 5),
+            budget.max_passes,
+        )
+        reason = f"{plan.reason}; {exact.solver} takes over if {most} passes do not converge"
+        more = {
+            name: getattr(plan, name) + getattr(exact, name)
+            for name in ("passes", "bytes_read", "tasks")
+        }
+        peak = max(plan.peak_bytes, exact.peak_bytes)
+        return replace(
+            plan, reason=reason, peak_bytes=peak, _exact=exact, _most_passes=most, **more
+        )
     as_stored = budget._replace(problem=problem._replace(is_direct=True))
     if not problem.is_direct and (other := _choose(as_stored, solvers)) and other.solver.is_exact:
         return _with_warning(
@@ -108,10 +133,12 @@ def _choose(budget: Budget, solvers: Sequence[Solver]) -> _Choice | None:
     if exact is None:
         return iterative and iterative._replace(reason="no exact solver fits")
     seconds = exact.cost.seconds
-    if iterative and seconds > _FAR_DEARER * iterative.cost.seconds + _WORTH_SAVING_SECONDS:
+    is_single = budget.problem.product_bytes == 4
+    factor, saved = _WORTH_SAVING if budget.may_switch and is_single else _WORTH_SAVING_IF_FINAL
+    if iterative and seconds > factor * iterative.cost.seconds + saved:
         ratio = seconds / iterative.cost.seconds
-        reason = f"{exact.solver.name} would take about {ratio:.0f} times as long"
-        return iterative._replace(reason=reason)
+        reason = f"{exact.solver.name} would take about {ratio:.2g} times as long"
+        return iterative._replace(reason=reason, exact=exact)
     return exact._replace(reason="the cheapest exact solver")
 
 
@@ -129,25 +156,38 @@ def _best(solver: Solver, budget: Budget, *, streams: bool) -> _Choice | None:
             cost._replace(seconds=cost.seconds * slowdown)
             for cost in solver.costs(each)
             if cost.order <= solver.largest_order
+            and (
+                not each.caches
+                or cost.passes - each.problem.reads_before + each.problem.reads_after > 1
+            )
+            and (cost.passes <= budget.max_passes or not cost.schedule.sketches)
             and cost.peak_bytes <= resources.memory
             and cost.driver_bytes <= resources.driver_memory
         ]
 
     def rank(cost: Cost) -> tuple[float, ...]:
         holds_much = streams and is_large and cost.schedule.whole_cut.regions < 4
-        return holds_much, cost.passes * solver.is_exact, cost.seconds
+        return holds_much, cost.reads * solver.is_exact, cost.seconds * cost.penalty
 
     return _Choice(solver, min(fitting, key=rank)) if fitting else None
 
 
 def _economies(budget: Budget) -> Iterator[Budget]:
     """Yield ways to run, from the quickest to the most frugal."""
-    threads = budget.resources.threads
+    threads, may_cache = budget.resources.threads, _may_cache(budget.problem)
     while threads:
-        for shrink in (1, 4, 16, 256):
-            for holds_segments in (False, True):
-                yield budget._replace(threads=threads, shrink=shrink, holds_segments=holds_segments)
+        for shrink, holds, caches in product((1, 4, 16, 256), (False, True), (True, False)):
+            if not caches or (shrink <= 4 and threads == budget.resources.threads and may_cache):
+                yield budget._replace(
+                    threads=threads, shrink=shrink, holds_segments=holds, caches=caches
+                )
         threads = 0 if budget.resources.workers else threads // 2  # A worker's are not ours.
+
+
+def _may_cache(problem: Problem) -> bool:
+    """Each cached chunk is a task, which many small ones are not worth."""
+    n_chunks = len(problem.heights) * len(problem.widths)
+    return problem.cached_bytes > 0 and n_chunks <= max(512, 4 * problem.n_bytes / MIB)
 
 
 def _as_plan(choice: _Choice, budget: Budget) -> Plan:
@@ -160,13 +200,15 @@ def _as_plan(choice: _Choice, budget: Budget) -> Plan:
         n_samples=m if problem.is_counted else None,
         n_features=n,
         n_components=budget.k,
-        passes=cost.passes,
-        bytes_read=int(cost.passes * problem.n_bytes),
+        passes=cost.reads,
+        bytes_read=int(cost.reads * problem.n_bytes),
         tasks=cost.tasks,
         peak_task_bytes=int(cost.task_bytes),
         peak_driver_bytes=int(cost.driver_bytes),
         peak_bytes=int(cost.peak_bytes),
         memory_limit=budget.resources.memory,
+        likely_passes=round(cost.likely_reads + 0.01),
+        seconds=float(cost.seconds),
         _schedule=cost.schedule,
     )
 
@@ -214,8 +256,9 @@ def _refusal(budget: Budget, allowed: Sequence[Solver], automatic: Sequence[Solv
     few = budget._replace(k=min(budget.k, 10))
     ways = [f"pass n_components={few.k} or another small number"] if _choose(few, allowed) else []
     count = f" and n_components={few.k}" * (few.k < budget.k and not ways)
-    if len(allowed) == 1 and (other := _choose(few, automatic)):
-        with_count = "" if _choose(budget, automatic) else f" and n_components={few.k}"
+    exact = [each for each in automatic if each.is_exact]
+    if len(allowed) == 1 and (other := _choose(few, exact) or _choose(few, automatic)):
+        with_count = "" if _choose(budget, [other.solver]) else f" and n_components={few.k}"
         ways.append(f'pass solver="{other.solver.name}"{with_count}')
     for height, width in _chunk_shapes(budget) if count or few == budget else ():
         chunked = problem._replace(heights=_even(m, height), widths=_even(n, width))

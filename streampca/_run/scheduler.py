@@ -13,7 +13,7 @@ import dask.threaded
 from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, as_completed
 from distributed.system import MEMORY_LIMIT
 
@@ -94,37 +94,54 @@ def run(
     threads: int | None = None,
 ) -> Sequence[Any]:
     """Compute `keys`, calling `on_done` in this thread as each of `watched` is finished."""
+    return run_and_keep(graph, keys, (), watched, on_done, threads)[0]
+
+
+def run_and_keep(
+    graph: Mapping[Any, Any],
+    keys: Sequence[Any],
+    kept: Sequence[Any],
+    watched: Sequence[Any],
+    on_done: Callable[[Any], object],
+    threads: int | None,
+) -> tuple[Sequence[Any], dict[Any, Any]]:
+    """Also leave `kept` in memory where it was computed, and return graph nodes for it."""
     client = current_client()
     if client is not None:
-        return _run_on_cluster(client, graph, keys, watched, on_done)
+        return _run_on_cluster(client, graph, keys, kept, watched, on_done)
     get = get_scheduler() or dask.threaded.get
     wanted = set(watched)
     callback = Callback(posttask=lambda key, *_: key in wanted and on_done(key))
     with in_task(), callback if wanted else nullcontext():
-        return get(graph, list(keys), **({"num_workers": threads} if threads else {}))
+        found = get(graph, [*keys, *kept], **({"num_workers": threads} if threads else {}))
+    return found[: len(keys)], {key: DataNode(key, x) for key, x in zip(kept, found[len(keys) :])}
 
 
 def _run_on_cluster(
     client: Client,
     graph: Mapping[Any, Any],
     keys: Sequence[Any],
+    kept: Sequence[Any],
     watched: Sequence[Any],
     on_done: Callable[[Any], object],
-) -> Sequence[Any]:
+) -> tuple[Sequence[Any], dict[Any, Any]]:
     # A future pins its result in memory, so the watched tasks are followed through empty ones.
     ticks = {(f"done-{key[0]}", *key[1:]): key for key in watched}
     graph = {**graph, **{tick: Task(tick, _nothing, TaskRef(key)) for tick, key in ticks.items()}}
     with warnings.catch_warnings():
         # Large operands are in the graph once. Scattered, they would die with their worker.
         warnings.filterwarnings("ignore", "Sending large graph")
-        futures = client.get(graph, [*keys, *ticks], sync=False)
+        futures = client.get(graph, [*keys, *ticks, *kept], sync=False)
+    n_awaited = len(futures) - len(kept)
     try:
-        for future in as_completed(futures):
+        for future in as_completed(futures[:n_awaited]):
             if future.status != "finished":
                 future.result()
             if future.key in ticks:
                 on_done(ticks[future.key])
-        return client.gather(futures[: len(keys)])
+        results = client.gather(futures[: len(keys)])
+        futures, held = futures[:n_awaited], futures[n_awaited:]
+        return results, dict(zip(kept, held))
     finally:
         for future in futures:  # A traceback would keep them, and so the job, alive.
             future.release()

@@ -4,30 +4,34 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from streampca._math import symmetric
+from streampca._math.arrays import widen
 from streampca._math.faults import GapsFound
 from streampca._math.modes import Solution
-from streampca._math.moments import Form, Moments
+from streampca._math.moments import Moments
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.scatter import Scatter
+from streampca._math.sketch import Sketch, Sketching
 from streampca._matrix.matrix import Matrix
 from streampca._run.costs import Budget, Cost, Solver, free_pass, one_pass, sparse_share, total_cost
 from streampca._solvers import gaps
 
 
-def solve(x: Matrix, request: Request, form: Form = Scatter) -> Solution:
+def solve(x: Matrix, request: Request, form: Any = Scatter) -> Solution:
     if request.missing == "fill_mean":  # Gaps take the baseline, which only a first read can tell.
         filled, scale = gaps.anomalies(x, gaps.read_features(x, request), request)
-        filled = filled.select(columns=scale.features.baseline.seen)
-        return modes_of(moments_of(filled, Scaling(), "fill_mean", form).scatter, scale)
+        seen = scale.features.baseline.seen
+        filled, scaling = filled.select(columns=seen), request.scaling.take(seen)
+        return modes_of(moments_of(filled, scaling, "fill_mean", form).scatter, scale)
     moments = moments_of(x, request.scaling, request.missing, form)  # Centre, multiply, merge.
-    return from_moments(moments, request, x.samples.n_groups)
+    return modes_of(*about_baseline(moments, request, x.samples.n_groups))
 
 
-def from_moments(moments: Moments, request: Request, n_groups: int) -> Solution:
+def about_baseline(moments: Moments, request: Request, n_groups: int) -> tuple[Any, Scale]:
     baseline = moments.baseline(n_groups)
     scatter = moments.about(baseline)
     scale = gaps.scale_of(moments.features(baseline, scatter.diagonal()), request)  # Scale.
-    return modes_of(scatter, scale)
+    return scatter, scale
 
 
 def modes_of(scatter: Any, scale: Scale) -> Solution:
@@ -35,13 +39,21 @@ def modes_of(scatter: Any, scale: Scale) -> Solution:
     factor, rounding = scale.factor[seen], scale.request.product_rounding
     pairs = scatter.leading(factor, scale.n_modes + 1, rounding)  # Solve.
     pairs = pairs.leading(scale.kept(pairs.values))
-    with_light = (factor[:, None] * scatter.columns(scale.light[seen]))[factor > 0]
-    return Solution.of(pairs, scale, pairs.vectors @ with_light)
+    on_scores = scatter.times(widen(pairs.vectors, factor > 0) * factor, scale.light[seen])
+    bound = scatter.error_bound(factor) if isinstance(scatter, Sketch) else None
+    return Solution.of(pairs, scale, on_scores, bound)
 
 
-def moments_of(x: Matrix, scaling: Scaling, missing: str, form: Form) -> Moments:
+def moments_of(x: Matrix, scaling: Scaling, missing: str, form: Any) -> Moments:
+    if form is Sketch:
+        form = Sketching(x.passes.schedule.block, x.precision, scaling.relative())
     check = partial(_check, scaling, gaps.stops_at_gaps(x, missing))
-    return x.reduce("covariance", partial(Moments.of, form=form), whole="rows", check=check)
+    return x.reduce(
+        "sketch" if isinstance(form, Sketching) else "covariance",
+        partial(Moments.of, form=form),
+        whole="rows",
+        check=check,
+    )
 
 
 def _check(scaling: Scaling, refuses_gaps: bool, moments: Moments) -> None:
@@ -53,16 +65,25 @@ def _check(scaling: Scaling, refuses_gaps: bool, moments: Moments) -> None:
 def costs(budget: Budget) -> Iterator[Cost]:
     problem, n = budget.problem, budget.problem.shape[1]
     flops, scratch = n * sparse_share(problem) ** 2, 8 * n * n * (3 if problem.is_sparse else 1)
-    yield cost_of_moments(budget, 2, shortest_slab=min(4 * n, 4096), flops=flops, scratch=scratch)
+    yield cost_of_moments(
+        budget,
+        2,
+        symmetric.flops(n, budget.k),
+        shortest_slab=min(4 * n, 4096),
+        flops=flops,
+        scratch=scratch,
+    )
 
 
-def cost_of_moments(budget: Budget, driver_copies: int, **work: Any) -> Cost:
+def cost_of_moments(budget: Budget, driver_copies: int, solving: float, **work: Any) -> Cost:
     n = budget.problem.shape[1]
     main = one_pass(budget, "rows", result=8 * n * n + 16 * n * budget.problem.n_groups, **work)
     free = (free_pass(budget, 0), int(budget.missing == "fill_mean"))
     method = f"it builds one {n:,} × {n:,} matrix from whole samples"
     driver = driver_copies * 8 * n * n + 32 * n * budget.k
-    return total_cost(budget, "rows", method, (main, 1), free, held=0, driver=driver, order=n)
+    return total_cost(
+        budget, "rows", method, (main, 1), free, held=0, driver=driver, order=n, flops=solving
+    )
 
 
 COVARIANCE = Solver("covariance", solve, costs, 32_000, whole="rows", form=Scatter)

@@ -71,10 +71,26 @@ def anomalies(
     counts, parts = _count(x, totals)[0], [part for _, part in totals.parts("features")]
     features = Features.of(parts, offered or counts, x.samples.n_groups)
     in_float64 = sum(part.sum() for _, part in totals.parts("double"))
-    if in_float64 > features.squares.sum() / 4:  # The first read found float32 too coarse.
-        x = x.in_float64()
-    has_nan = bool((counts.present < x.shape[0]).any())
-    return x.map(RemoveBaseline(features.baseline, has_nan)), scale_of(features, request)
+    scale = scale_of(features, request)
+    return without_baseline(x, scale, in_float64, counts), scale
+
+
+def without_baseline(
+    x: Matrix,
+    scale: Scale,
+    in_float64: float,
+    counts: Counts | None = None,
+    drops_empty: bool = False,
+) -> Matrix:
+    """`in_float64` is how much of the variance the first read found float32 too coarse for."""
+    features = scale.features
+    x = x.in_float64() if in_float64 > features.squares.sum() / 4 else x
+    kept = features.baseline.seen | (not drops_empty)
+    has_nan = bool(((counts or features.counts).present[kept] < x.shape[0]).any())
+    variance = features.squares[kept] / scale.n_samples
+    return x.select(columns=kept).map(
+        RemoveBaseline.of(features.baseline.take(kept), variance, has_nan)
+    )
 
 
 def _count(x: Matrix, totals: Totals) -> tuple[Counts, Mask]:

@@ -4,32 +4,64 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from streampca._math import eigen, products
+import numpy as np
+
+from streampca._math import eigen, products, symmetric
 from streampca._math.arrays import Floats
 from streampca._math.eigen import Eigenpairs
 from streampca._math.modes import Solution
 from streampca._math.scale import Request, Scale
+from streampca._math.sketch import Sketching
 from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._run.costs import Budget, Cost, Solver, free_pass, one_pass, total_cost
 from streampca._solvers import gaps
 
 _MOST_READS = 6  # To gather whole features from chunks of whole samples.
+_SPARE_MODES = 16
+_REFINED_ERROR = 3e-13  # Of the largest eigenvalue.
+_WORTH_REFINING = 2e11  # Operations for the matrix.
 _LARGEST_QR = 2**31 - 1
 
 
 def solve(x: Matrix, request: Request) -> Solution:
+    if x.passes.schedule.refines and (solution := _refined(x, request)):
+        return solution
     anomalies, scale, totals = read_gram(x, request)
     gram = totals.matrix((x.shape[0],) * 2)
-    pairs = eigen.of_symmetric(gram, scale.n_modes + 1, request.product_rounding)
+    pairs = symmetric.leading(gram, scale.n_modes + 1, request.product_rounding)
     del gram, totals
-    return read_components(anomalies, scale, pairs.leading(scale.kept(pairs.values)))
+    pairs = pairs.leading(scale.kept(pairs.values))
+    return read_components(anomalies, scale, pairs)._replace(unit_scores=pairs.vectors)
+
+
+def _refined(x: Matrix, request: Request) -> Solution | None:
+    """Build the matrix in float32, at twice the speed, and correct its modes in float64.
+
+    The read that finds the components does that. An eigenvalue is then off by at most its
+    residual² over its gap; None means that this is too much.
+    """
+    m, (_, scale, totals) = x.shape[0], read_gram(x.in_float32(), request)
+    rounding = float(np.finfo(np.float32).eps)
+    rough = symmetric.leading(totals.matrix((m, m)), scale.n_modes + _SPARE_MODES, rounding)
+    basis = x.passes.keep(rough.vectors.T.copy())
+    _, scale, totals = read_gram(x, request, basis)
+    images = totals.matrix(basis.shape)
+    values, rotation = eigen.of_small(basis.T @ images)
+    vectors, k = rotation @ basis.T, scale.kept(values)
+    residuals = np.linalg.norm(rotation @ images.T - values[:, None] * vectors, axis=1)
+    apart = values[:k] - values[-1] - 2 * residuals.max()
+    if not (residuals[:k] ** 2 < _REFINED_ERROR * values[0] * apart).all():
+        return None
+    loadings = rotation[:k] @ totals.matrix((x.shape[1], len(values)), "loadings").T
+    pairs = Eigenpairs(values, vectors, np.full(len(values), _REFINED_ERROR * values[0]))
+    return Solution.of_samples(pairs.leading(k), scale, loadings)
 
 
 def read_gram(
-    x: Matrix, request: Request, basis: Floats | None = None
+    x: Matrix, request: Request, basis: Floats | Sketching | None = None
 ) -> tuple[Matrix, Scale, Totals]:
-    """Find the baseline, and ZZᵀ or ZZᵀ·basis, in one read of whole columns."""
+    """Find the baseline, and ZZᵀ, its sketch or ZZᵀ·basis, in one read of whole columns."""
     offered = None
     if request.missing == "drop_samples":
         x, offered = gaps.complete_samples(x, gaps.read_features(x, request), request)
@@ -64,21 +96,39 @@ def costs(budget: Budget) -> Iterator[Cost]:
     matrix, modes = 8 * m * m, 8 * n * budget.k
     free = (free_pass(budget, budget.k), 1 + (budget.missing == "drop_samples"))
     driver, order = max(2 * matrix + 16 * m * budget.k, 4 * modes), order_with_components(m, budget)
-    for reads in range(1, _MOST_READS + 1 if budget.problem.is_direct else 2):
+    ways = [*range(1, _MOST_READS + 1)] if budget.problem.is_direct else [1]
+    if budget.caches:  # Then gathering costs no read, but each worker would need all the data.
+        ways = [1] if budget.resources.workers or len(ways) == 1 else [1, 2, 4, 8, 16, 32, 64]
+    is_large = m * m * n > _WORTH_REFINING and 16 * (budget.k + _SPARE_MODES) < m
+    for reads in ways:
+        refines = is_large and budget.problem.is_exact_in_float32 and budget.missing == "raise"
+        refines &= reads == 1 or budget.caches
         main = one_pass(
             budget,
             "columns",
             shortest_slab=min(4 * m, 4096),
-            flops=m + 30,
+            flops=m / 2 + 4 * budget.k if refines else m,
             result=matrix,
             scratch=matrix / 2,
             slab_copies=3,
             reads=reads,
         )
-        gathered = f", gathered in {reads} reads" * (reads > 1)
+        gathered = f", gathered in {reads} reads" * (reads > 1 and not budget.caches)
         method = f"it builds one {m:,} × {m:,} matrix from whole features{gathered}"
-        yield total_cost(
-            budget, "columns", method, (main, 1), free, held=modes, driver=driver, order=order
+        held = 4 * n * 8 * (budget.k + _SPARE_MODES) if refines else modes
+        cost = total_cost(
+            budget,
+            "columns",
+            method,
+            (main, 1),
+            free,
+            held=held,
+            driver=driver,
+            order=order,
+            flops=symmetric.flops(m, budget.k) + 8 * n * budget.k**2,
+        )
+        yield cost._replace(
+            schedule=cost.schedule._replace(refines=refines, keeps_loadings=refines)
         )
 
 

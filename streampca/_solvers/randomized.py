@@ -1,9 +1,10 @@
-"""The randomized solver: block Krylov on ZᵀZ or ZZᵀ, with a read or two for each product."""
+"""The randomized solver: block Krylov on ZᵀZ or ZZᵀ, from a sketch or from random vectors."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,85 +13,166 @@ from streampca._math.arrays import Floats, Mask
 from streampca._math.eigen import Eigenpairs
 from streampca._math.krylov import Krylov, Ritz, orthonormalise
 from streampca._math.modes import Solution
-from streampca._math.scale import Request, Scale
+from streampca._math.scale import Request, Scale, Scaling
+from streampca._math.sketch import Sketch, Sketching
 from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._run import costs as cost_of
-from streampca._run.costs import LAPACK_FLOPS, Budget, Cost, Solver
-from streampca._solvers import gaps, gram
+from streampca._run.costs import Budget, Cost, Solver
+from streampca._solvers import covariance, gaps, gram, sketch
 
-# Products needed on spectra such as 1/j, by (least block, blocks kept).
-_USUAL_PRODUCTS = {(64, 6): 5, (40, 8): 6, (40, 3): 8}
+# Random vectors that ride along with a sketch. They show a mode that is too thinly spread over
+# the data to have entered it.
+_PROBES = 8
+
+
+class _Start(NamedTuple):
+    anomalies: Matrix
+    scale: Scale
+    features: Mask  # Those that the matrix has kept.
+    vectors: Floats
+    images: Floats | None = None
+
+
+class _Product(NamedTuple):
+    """Multiplies rows by ZᵀZ or ZZᵀ over its trace, which keeps them in float32's range."""
+
+    c: Matrix
+    scale: Scale
+    features: Mask
+
+    @property
+    def on_samples(self) -> bool:
+        return _is_on_samples(self.c.passes.schedule.whole, *self.c.shape)
+
+    @property
+    def n_carried(self) -> int:
+        keeps_loadings = self.c.passes.schedule.keeps_loadings
+        return self.c.shape[1] * keeps_loadings if self.on_samples else int(self.scale.light.sum())
+
+    def __call__(self, rows: Floats) -> Floats:
+        norm = np.sqrt(self.scale.total)
+        factor = self.scale.factor[self.features] / norm
+        if self.on_samples:
+            return _over_samples(self.c, factor, rows)
+        product, light = _over_features(self.c, factor, rows), self.scale.light[self.features]
+        # Each image is followed by CᵀZv for the light features.
+        images = product * factor
+        return np.hstack([images, product[:, light] * norm]) if light.any() else images
 
 
 def solve(x: Matrix, request: Request) -> Solution:
-    schedule, (m, n) = x.passes.schedule, x.shape
-    on_samples = _is_on_samples(schedule.whole, m, n)
-    # Each sample or feature gets the same numbers, however the data is chunked.
-    positions = x.grid.rows.positions() if on_samples else x.grid.column_positions()
-    start = np.random.default_rng(request.seed).standard_normal((schedule.block, len(positions)))
-    start, images = start[:, positions], None
-    if schedule.whole == "columns":
-        start = x.passes.keep(orthonormalise(start))
-        c, scale, totals = gram.read_gram(x, request, start.T.copy())
-        images = _gram_images(c, totals, len(start), 1)
-        del totals
-    else:
-        c, scale = _anomalies(x, request)
-        start = x.passes.keep(orthonormalise(start if on_samples else start * scale.used))
-    if scale.total == 0:  # Nothing varies.
+    schedule = x.passes.schedule
+    reads_again = _is_on_samples(schedule.whole, *x.shape) and not schedule.keeps_loadings
+    last_start = request.max_passes - reads_again - (1 if schedule.whole else 2)
+    times, ritz, unconverged = _iterate(x, request, last_start)
+    scale = times.scale
+    if ritz is None:  # Nothing varies.
         nothing = Eigenpairs(np.zeros(0), np.zeros((0, 0)), np.zeros(0))
         return _with_residuals(Solution.of(nothing, scale, np.zeros((0, scale.light.sum()))), [])
 
-    reads_again = on_samples and not schedule.keeps_loadings
-    multiply = _over_samples if on_samples else _over_features
-    last_start = request.max_passes - reads_again - (1 if schedule.whole else 2)
-    ritz, unconverged = _iterate(c, scale, multiply, start, images, last_start)
-
-    k, rounding = len(unconverged), request.product_rounding
-    noise = np.full(len(ritz.values), 2 * rounding * ritz.values[0])
-    pairs = Eigenpairs(ritz.values, ritz.vectors, noise).leading(k)
+    k, residuals = len(unconverged), ritz.residuals
+    values, vectors, carried = ritz.refined(k)
+    del ritz
+    noise = np.full(len(values), 2 * request.product_rounding * values[0] * scale.total)
+    pairs = Eigenpairs(values * scale.total, vectors, noise).leading(k)
     if reads_again:
-        solution = gram.read_components(c, scale, pairs)
-    elif on_samples:
-        solution = Solution.of_samples(pairs, scale, ritz.images[:k, m:])
+        solution = gram.read_components(times.c, scale, pairs)
+    elif times.on_samples:
+        solution = Solution.of_samples(pairs, scale, carried)
     else:
-        pairs = pairs._replace(vectors=pairs.vectors[:, scale.used])
-        solution = Solution.of(pairs, scale, ritz.images[:k, n:])
+        pairs = pairs._replace(vectors=vectors[:, scale.used[times.features]])
+        solution = Solution.of(pairs, scale, carried)
     late = tuple(int(mode) + 1 for mode in np.flatnonzero(unconverged))
-    return _with_residuals(solution, ritz.residuals(rounding)[:k])._replace(unconverged=late)
+    return _with_residuals(solution, residuals[:k])._replace(unconverged=late)
 
 
-def _iterate(
-    c: Matrix,
-    scale: Scale,
-    multiply: Callable[[Matrix, Scale, Floats], Floats],
-    vectors: Floats,
-    images: Floats | None,
-    last_start: int,
-) -> tuple[Ritz, Mask]:
-    """Grow the space until the modes converge, or `last_start` reads have been exceeded."""
-    passes, request = c.passes, scale.request
-    schedule, size = passes.schedule, vectors.shape[1]
-    carried = (
-        c.shape[1] * schedule.keeps_loadings if multiply is _over_samples else scale.light.sum()
-    )
-    krylov = Krylov(size, schedule.block, schedule.capacity, int(carried))
+def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, Ritz | None, Mask]:
+    """Grow the space until the modes converge, or `last_start` passes have been exceeded."""
+    passes, schedule = x.passes, x.passes.schedule
+    start = _from_sketch if schedule.sketches else _from_noise
+    c, scale, features, vectors, images = start(x, request)
+    times, ritz = _Product(c, scale, features), None
+    if scale.total == 0:
+        return times, None, np.zeros(0, bool)
+    size, rounding = vectors.shape[1], request.product_rounding
+    krylov = Krylov(size, schedule.block, schedule.capacity, rounding, times.n_carried)
     for step in count():
-        ritz = krylov.extend(vectors, multiply(c, scale, vectors) if images is None else images)
-        k = scale.kept(ritz.values)
-        unconverged = ritz.unconverged(k, request.tol, request.product_rounding)
-        # Random vectors hardly show a mode that stands just above a flat spectrum.
-        if (step and not unconverged.any()) or passes.reads > last_start:
+        ritz = None  # Its memory is free during the pass.
+        ritz = krylov.extend(vectors, times(vectors) if images is None else images)
+        k, images = scale.kept(ritz.values * scale.total), None
+        excess = ritz.excess(k, request.tol)
+        # One product hardly shows a mode that stands just above a flat spectrum.
+        is_clear = step > 0 or (schedule.sketches and ritz.outside[k - 1] < 0.5)
+        if (is_clear and excess.max() <= 1) or passes.count > last_start:
             break
-        vectors, images = passes.keep(krylov.next_vectors(ritz)), None
+        # Sparse products are compiled for one width.
+        pairs = ritz.worth_expanding(excess) if is_clear and not x.problem.is_sparse else None
+        del vectors
+        vectors = passes.keep(krylov.next_vectors(ritz, pairs))
         if len(vectors) == 0:
             break
-    return ritz, unconverged
+    return times, ritz, excess > 1
 
 
 def _is_on_samples(whole: str | None, m: int, n: int) -> bool:
     return whole == "columns" or (whole is None and m < n)
+
+
+def _noise(x: Matrix, request: Request, count: int) -> Floats:
+    """Each sample or feature gets the same numbers, however the data is chunked."""
+    on_samples = _is_on_samples(x.passes.schedule.whole, *x.shape)
+    positions = x.grid.rows.positions() if on_samples else x.grid.column_positions()
+    return np.random.default_rng(request.seed).standard_normal((count, len(positions)))[
+        :, positions
+    ]
+
+
+def _from_noise(x: Matrix, request: Request) -> _Start:
+    schedule, features = x.passes.schedule, np.ones(x.shape[1], bool)
+    start = _noise(x, request, schedule.block)
+    if schedule.whole == "columns":
+        start = x.passes.keep(orthonormalise(start))
+        c, scale, totals = gram.read_gram(x, request, start.T.copy())
+        images = _gram_images(c, totals, len(start), 1 / (scale.total or 1))
+        return _Start(c, scale, features, start, images)
+    c, scale = _anomalies(x, request)
+    start = start if _is_on_samples(schedule.whole, *x.shape) else start * scale.used
+    return _Start(c, scale, features, x.passes.keep(orthonormalise(start)))
+
+
+def _from_sketch(x: Matrix, request: Request) -> _Start:
+    """The read that finds the baseline also finds a nearly converged start."""
+    block = x.passes.schedule.block
+    form = Sketching(max(block - _PROBES, 1), x.precision, probes=_noise(x, request, _PROBES))
+    if x.passes.schedule.whole == "columns":
+        c, scale, totals = gram.read_gram(x, request, form)
+        [(_, found)] = totals.parts("sketch")
+        features, factor, kept = np.ones(x.shape[1], bool), np.ones(x.shape[0]), slice(None)
+    else:
+        c, scale, found = _sketch_rows(x, request, form)
+        features = kept = scale.features.baseline.seen  # type: ignore[assignment]
+        factor = scale.factor[features]
+    rows = np.vstack([found.matrix, found.probed])
+    rows *= factor / np.abs(rows).max(axis=1, keepdims=True, initial=np.finfo(float).tiny ** 0.5)
+    start = orthonormalise(rows)[:block]
+    if len(start) < block:  # The data has few modes.
+        rest = _noise(x, request, block + _PROBES)[len(start) + _PROBES :, kept] * (factor > 0)
+        start = np.vstack([start, orthonormalise(rest, start)])
+    return _Start(c, scale, features, x.passes.keep(start))
+
+
+def _sketch_rows(x: Matrix, request: Request, form: Sketching) -> tuple[Matrix, Scale, Sketch]:
+    """Return the anomalies and the sketch of the features that have values."""
+    form = form._replace(scaling=request.scaling.relative())
+    if request.missing == "raise":
+        moments = covariance.moments_of(x, request.scaling, request.missing, form)
+        found, scale = covariance.about_baseline(moments, request, x.samples.n_groups)
+        return gaps.without_baseline(x, scale, found.in_float64, drops_empty=True), scale, found
+    c, scale = _anomalies(x, request)
+    seen = scale.features.baseline.seen
+    found = covariance.moments_of(c, Scaling(), "fill_mean", form).scatter
+    return c.select(columns=seen), scale, found.take(np.flatnonzero(seen))
 
 
 def _anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
@@ -101,42 +183,39 @@ def _anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
     return gaps.anomalies(x, totals, request, offered)
 
 
-def _over_features(c: Matrix, scale: Scale, rows: Floats) -> Floats:
-    """Return rows of ZᵀZv, each followed by CᵀZv for the light features.
-
-    Z has unit norm inside, to stay in float32's range.
-    """
-    (m, n), norm = c.shape, np.sqrt(scale.total)
-    operand = (rows * (scale.factor / norm)).T.copy()
+def _over_features(c: Matrix, factor: Floats, rows: Floats) -> Floats:
+    """Return rows of CᵀC·factor·v."""
+    m, n = c.shape
+    # Tasks share an operand that is in their precision already.
+    is_single = c.precision == "float32" and not c.problem.is_sparse
+    operand = np.empty(rows.shape[::-1], np.float32 if is_single else float)
+    np.multiply(rows.T, factor[:, None], out=operand)
     if c.passes.schedule.whole:
         totals = _read(c, products.scatter_times, operand)
     else:
         scores = _read(c, products.times, operand).matrix((m, len(rows)))
         totals = _read(c, products.transpose_times, scores)
-    product = totals.matrix((n, len(rows))).T
-    images = product * (scale.factor * norm)
-    return np.hstack([images, product[:, scale.light] * norm]) if scale.light.any() else images
+    return totals.matrix((n, len(rows))).T
 
 
-def _over_samples(c: Matrix, scale: Scale, rows: Floats) -> Floats:
+def _over_samples(c: Matrix, factor: Floats, rows: Floats) -> Floats:
     (m, n), schedule = c.shape, c.passes.schedule
-    factor = scale.factor / np.sqrt(scale.total)
     if schedule.whole:
         times = partial(products.gram_times, factor=factor, keeps_loadings=schedule.keeps_loadings)
-        return _gram_images(c, _read(c, times, rows.T.copy()), len(rows), scale.total)
+        return _gram_images(c, _read(c, times, rows.T.copy()), len(rows), 1)
     operand = _read(c, products.transpose_times, rows.T.copy()).matrix((n, len(rows)))
     operand = operand * factor[:, None] ** 2
-    return _read(c, products.times, operand).matrix((m, len(rows))).T * scale.total
+    return _read(c, products.times, operand).matrix((m, len(rows))).T
 
 
 def _read(c: Matrix, product: Callable[..., Totals], operand: Floats) -> Totals:
     statistic = partial(product, matrix=operand)
-    return c.reduce(f"read {c.passes.reads + 1}", statistic, c.passes.schedule.whole)
+    return c.reduce(f"pass {c.passes.count + 1}", statistic, c.passes.schedule.whole)
 
 
-def _gram_images(c: Matrix, totals: Totals, width: int, total: float) -> Floats:
+def _gram_images(c: Matrix, totals: Totals, width: int, factor: float) -> Floats:
     """Return rows of ZZᵀv, each followed by Cᵀv if the pass kept that."""
-    images = totals.matrix((c.shape[0], width)).T * total
+    images = totals.matrix((c.shape[0], width)).T * factor
     if not c.passes.schedule.keeps_loadings:
         return images
     return np.hstack([images, totals.matrix((c.shape[1], width), "loadings").T])
@@ -148,52 +227,87 @@ def _with_residuals(solution: Solution, residuals: Any) -> Solution:
     return solution._replace(modes=solution.modes._replace(residual=residual))
 
 
+class _Way(NamedTuple):
+    block: int
+    blocks_kept: int
+    products: float  # The usual number, where variances fall as 1/j or a little faster.
+    sketches: bool = False
+
+
+def _ways(k: int, is_sparse: bool) -> Iterator[_Way]:
+    def block(wanted: int) -> int:
+        return math.ceil(max(wanted, k + 20, k * 5 // 4) / 8) * 8
+
+    for least, kept, usual in ((64, 8, 5), (64, 5, 5.5), (40, 8, 6), (40, 3, 8)):
+        yield _Way(block(least), kept, usual * (1 + is_sparse))  # Counts have a floor of noise.
+    for times, usual in ((8, 1.6), (5, 2), (3, 3.7), (2, 5)) * (not is_sparse):
+        wanted = max(min(times * k, k + 50 * times), 7 * times + 20)
+        for kept, more in ((4, 0), (2, 0.1)):
+            yield _Way(block(wanted) + _PROBES, kept, usual + more, sketches=True)
+
+
 def costs(budget: Budget) -> Iterator[Cost]:
-    for whole in ("rows", "columns", None):
-        for sizes in _USUAL_PRODUCTS:
-            yield _cost(budget, whole, *sizes, keeps_loadings=False)
-    m, n = budget.problem.shape
-    if n <= 8 * m:  # Wider, the loadings would dwarf the basis.
-        yield _cost(budget, "columns", *next(iter(_USUAL_PRODUCTS)), keeps_loadings=True)
+    for way in _ways(budget.k, cost_of.sparse_share(budget.problem) < 1):
+        yield _cost(budget, "rows", way, keeps_loadings=False)
+        yield _cost(budget, "columns", way, keeps_loadings=False)
+        yield _cost(budget, "columns", way, keeps_loadings=True)
+        if not way.sketches:
+            yield _cost(budget, None, way, keeps_loadings=False)
 
 
-def _cost(
-    budget: Budget, whole: str | None, least_block: int, blocks_kept: int, keeps_loadings: bool
-) -> Cost:
+def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) -> Cost:
     problem, k = budget.problem, budget.k
     m, n = problem.shape
     on_samples = _is_on_samples(whole, m, n)
     size = m if on_samples else n
-    block = min(max(least_block, k + 20, k * 5 // 4), size)
-    capacity, vectors = min(blocks_kept * block, size), 8 * size * block
+    block = min(way.block, size)
+    capacity, vectors = min(way.blocks_kept * block, size), 8 * size * block
 
     main = free = cost_of.free_pass(budget, block)
-    reads, between = 2, 3 * 8 * max(m, n) * block
+    step, between = 2, 3 * 8 * max(m, n) * block
+    # From a sketch, all products but the first are narrow.
+    width = (block + (way.products - 1) * (k + 10)) / way.products if way.sketches else block
     if whole:
-        flops = (4 * block + 30) * cost_of.sparse_share(problem)
+        flops = 4 * width * cost_of.sparse_share(problem)
+        shortest = cost_of.shortest_for_products(problem, whole)
         main = cost_of.one_pass(
-            budget, whole, shortest_slab=256, flops=flops, result=vectors, scratch=vectors
+            budget,
+            whole,
+            shortest_slab=shortest,
+            flops=flops,
+            result=vectors,
+            scratch=vectors / 2,
+            slab_copies=1,
         )
-        reads, between = 1, 8 * n * (capacity + 3 * block) * keeps_loadings
-    others = (budget.missing == "drop_samples") + (whole != "columns")  # For the baseline,
+        step, between = 1, 8 * n * (capacity + 3 * block) * keeps_loadings
+    others = int(budget.missing == "drop_samples")
+    if way.sketches:
+        others += budget.missing != "raise" and whole == "rows"
+    else:
+        others += whole != "columns"  # For the baseline,
     others += on_samples and not keeps_loadings  # and for the components.
-    most = max((budget.max_passes - problem.reads_before - others) // reads, 1)
+    most = max((budget.max_passes - problem.reads_before - others - way.sketches) // step, 1)
     basis = 16 * size * capacity + 16 * capacity**2
+    start = "from a sketch, " * way.sketches
     cost = cost_of.total_cost(
         budget,
         whole,
-        f"{block} vectors at a time, {'one read' if whole else 'two reads'} for each step",
-        (main, most * reads),
+        f"{start}{block} vectors at a time, {'one pass' if whole else 'two passes'} for each step",
+        (main, most * step),
         (free, others),
-        held=basis + 2 * vectors + between,
-        driver=basis + 7 * vectors + between + 32 * n * k,
+        first=sketch.sketching(budget, whole, block) if whole and way.sketches else None,
+        likely=min(way.products, most) * step,
+        held=basis + 1.5 * vectors + between,
+        driver=basis + 6 * vectors + between + 32 * n * k,
         order=gram.order_with_components(capacity, budget) if on_samples else capacity,
+        flops=way.products * (16 * block * capacity * size + 4 * capacity**3)
+        + way.products * keeps_loadings * n * block * (capacity + 200),
     )
-    usual = _USUAL_PRODUCTS[least_block, blocks_kept]
-    seconds = main.seconds * usual * reads + free.seconds * others
-    seconds += (usual * 16 * size * block * capacity / 3 + capacity**3) / LAPACK_FLOPS
-    schedule = cost.schedule._replace(block=block, capacity=capacity, keeps_loadings=keeps_loadings)
-    return cost._replace(schedule=schedule, seconds=seconds)
+    schedule = cost.schedule._replace(
+        block=block, capacity=capacity, keeps_loadings=keeps_loadings, sketches=way.sketches
+    )
+    # Storage is shared, and often slower than forecast, so reads count for more than their time.
+    return cost._replace(schedule=schedule, penalty=cost.likely_reads)
 
 
 RANDOMIZED = Solver("randomized", solve, costs, 16_000, is_exact=False)

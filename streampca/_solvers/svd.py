@@ -14,7 +14,13 @@ from streampca._solvers import covariance
 def costs(budget: Budget) -> Iterator[Cost]:
     n = budget.problem.shape[1]
     yield covariance.cost_of_moments(
-        budget, 7, shortest_slab=min(4 * n, 8192), flops=8 * n, scratch=32 * n * n, slab_copies=5
+        budget,
+        7,
+        30 * n**3,
+        shortest_slab=min(4 * n, 8192),
+        flops=8 * n,
+        scratch=32 * n * n,
+        slab_copies=5,
     )
 
 

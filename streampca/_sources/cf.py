@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from streampca._errors import FormatError
 from streampca._labels.grid import without_stale
 from streampca._math.arrays import Array, dense
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source
 from streampca._sources.catalog import Stored
 
 
@@ -47,12 +47,18 @@ class Decoded(Source):
             )
         super().__init__(self._raw.shape, dtype, self._raw.unit, is_fixed=self._raw.is_fixed)
         self.density, self.inputs = self._raw.density, (self._raw,)
+        self.loaded_bytes = self._raw.loaded_bytes
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         return self._raw.chunks(axes, n_bytes * self._raw.dtype.itemsize / self.dtype.itemsize)
 
     def read(self, box: Box) -> Array:
-        block = self._raw.read(box)
+        return self.load(box).values()
+
+    def load(self, box: Box) -> Loaded:
+        return Loaded((self._raw.load(box),), self._finish)
+
+    def _finish(self, block: Array) -> Array:
         if scipy.sparse.issparse(block) and 0 not in self._fills and not self._offset.any():
             return type(block)((self._decode(block.data), block.indices, block.indptr), block.shape)
         return self._decode(np.asarray(dense(block)))
@@ -61,9 +67,10 @@ class Decoded(Source):
         raw = raw.astype(raw.dtype.newbyteorder("="), copy=False).view(self._stored_type)
         values = raw
         if self._is_packed:
-            values = raw.astype(self.dtype)
-            values *= self._scale.astype(self.dtype)[0] if len(self._scale) else 1
-            values += self._offset.astype(self.dtype)[0] if len(self._offset) else 0
+            scale = self._scale.astype(self.dtype)[0] if len(self._scale) else 1
+            values = np.asarray(np.multiply(raw, scale, dtype=self.dtype))
+            if self._offset.any():
+                values += self._offset.astype(self.dtype)[0]
         tests = [(raw, np.equal, fill) for fill in self._fills]
         if self._is_packed:  # A user may mean the sentinel as stored, or as xarray shows it.
             tests += [(values, np.equal, value) for value in self._nodata]
@@ -71,7 +78,7 @@ class Decoded(Source):
         for subject, is_missing, threshold in tests:
             if (missing := is_missing(subject, threshold)).any():
                 values = values.astype(self.dtype) if values is raw else values
-                values[missing] = np.nan
+                np.copyto(values, np.nan, where=missing)
         return values.astype(self.dtype, copy=False)
 
     def _as_stored(self, value: Any) -> Any:

@@ -19,6 +19,7 @@ class Mapped(FileSource):
     ) -> None:
         super().__init__(file, shape, dtype)
         self._offset, self._order = offset, order
+        self.loaded_bytes = 0  # The system keeps its pages.
 
     def read_file(self, box: Box) -> Any:
         whole = np.memmap(self.file.name, self.dtype, "r", self._offset, self.shape, self._order)  # type: ignore[call-overload]

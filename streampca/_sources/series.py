@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from streampca._errors import LayoutError, listing
 from streampca._labels.matching import same_values
 from streampca._labels.times import calendar_of
 from streampca._math.arrays import Array, dense
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source
 from streampca._sources.catalog import Stored
 
 _ROW_DIMS = ("sample", "obs", "dim_0")  # What readers call rows that have no other name.
@@ -44,6 +45,7 @@ class _Joined(Source):
         super().__init__(shape, np.result_type(*(part.dtype for part in parts)), is_fixed=True)
         self.inputs = tuple(parts)
         self.density = max((part.density or 0 for part in parts), default=0) or None
+        self.loaded_bytes = max(part.loaded_bytes for part in parts)
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         """Keep each file's own chunks, but let small files share one."""
@@ -65,22 +67,28 @@ class _Joined(Source):
         return tuple(chunks)
 
     def read(self, box: Box) -> Array:
+        return self.load(box).values()
+
+    def load(self, box: Box) -> Loaded:
         span, axis, blocks = box[self._axis], self._axis, []
         first = int(np.searchsorted(self._edges, span.start, side="right")) - 1
         for i in range(first, int(np.searchsorted(self._edges, span.stop))):
             start, stop = int(self._edges[i]), int(self._edges[i + 1])
             inside = slice(max(span.start - start, 0), min(span.stop, stop) - start)
-            if self._is_new:
-                blocks.append(dense(self._parts[i].read(box[1:]))[None])
-            else:
-                blocks.append(self._parts[i].read((*box[:axis], inside, *box[axis + 1 :])))
+            own = box[1:] if self._is_new else (*box[:axis], inside, *box[axis + 1 :])
+            blocks.append(self._parts[i].load(own))
         if not blocks:
-            return np.empty([each.stop - each.start for each in box], self.dtype)
-        if len(blocks) == 1:
-            return blocks[0].astype(self.dtype, copy=False)
-        if axis == 0 and all(map(scipy.sparse.issparse, blocks)):
-            return scipy.sparse.vstack(blocks, format="csr", dtype=self.dtype)
-        return np.concatenate([dense(block) for block in blocks], axis, dtype=self.dtype)
+            return Loaded((np.empty([each.stop - each.start for each in box], self.dtype),))
+        return Loaded(tuple(blocks), partial(_end_to_end, axis, self._is_new, self.dtype))
+
+
+def _end_to_end(axis: int, is_new: bool, dtype: Any, *blocks: Array) -> Array:
+    blocks = tuple(dense(block)[None] for block in blocks) if is_new else blocks
+    if len(blocks) == 1:
+        return blocks[0].astype(dtype, copy=False)
+    if axis == 0 and all(map(scipy.sparse.issparse, blocks)):
+        return scipy.sparse.vstack(blocks, format="csr", dtype=dtype)
+    return np.concatenate([dense(block) for block in blocks], axis, dtype=dtype)
 
 
 def join(files: list[Opened]) -> Opened:

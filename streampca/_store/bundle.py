@@ -17,7 +17,7 @@ from streampca._matrix.source import grown_chunks
 from streampca._store.draft import MARKER, ROOT, SPARE, Draft, root_metadata
 from streampca._store.ownership import check_target
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that can be read.
 KINDS = ("model", "statistics")
 _CHUNK_VALUES = 4 << 20
 

@@ -18,10 +18,17 @@ from streampca._math.features import FeatureMoments
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
 from streampca._math.scatter import Root, Scatter
+from streampca._math.sketch import Sketch
 from streampca._math.totals import Totals
 from streampca._matrix.identity import Identity
 from streampca._run.plan import Cut, Plan, Schedule
-from streampca._store.formats import Arrays, moments_from_arrays, without_trend
+from streampca._store.formats import (
+    Arrays,
+    moments_from_arrays,
+    sketch_from_arrays,
+    sketch_to_arrays,
+    without_trend,
+)
 
 _MEANS = ("weight", "origin", "offset", "covariate_origin", "covariate_offset")
 _PLAN = (
@@ -34,7 +41,7 @@ _CUT = (
 )
 _SCHEDULE = (
     *("whole_cut", "free_cut", "whole", "threads", "holds_segments"),
-    *("block", "capacity", "keeps_loadings"),
+    *("block", "capacity", "keeps_loadings", "sketches", "cached_bytes", "refines"),
 )
 
 
@@ -91,20 +98,29 @@ def result_from_arrays(arrays: Arrays) -> Any:
 
 
 def _fields(part: Any) -> dict[str, Any]:
+    if isinstance(part, Sketch):
+        return sketch_to_arrays(part)
     groups, means, root, cross = part.regression
     fields = {"groups": groups, "covariate_root": root, "cross": cross, **dict(zip(_MEANS, means))}
     if isinstance(part, FeatureMoments):
         return fields | {"present": part.present, "squares": part.squares}
-    fields["root" if isinstance(part.scatter, Root) else "scatter"] = part.scatter.matrix
+    if isinstance(part.scatter, Sketch):
+        fields |= sketch_to_arrays(part.scatter)
+    else:
+        fields["root" if isinstance(part.scatter, Root) else "scatter"] = part.scatter.matrix
     return fields | dict(zip(("present", "n_rows", "n_complete"), part.counts))
 
 
-def _record(fields: Arrays) -> Moments | FeatureMoments:
+def _record(fields: Arrays) -> Moments | FeatureMoments | Sketch:
+    if "groups" not in fields:
+        return sketch_from_arrays(fields)
     means = Means._make(fields[name] for name in _MEANS)
     regression = Regression(fields["groups"], means, fields["covariate_root"], fields["cross"])
     if "squares" in fields:
         return FeatureMoments(fields["present"], regression, fields["squares"])
     counts = Counts(fields["present"], int(fields["n_rows"]), int(fields["n_complete"]))
+    if "sketch" in fields:
+        return Moments(counts, regression, sketch_from_arrays(fields))
     scatter = Root(fields["root"]) if "root" in fields else Scatter(fields["scatter"])
     return Moments(counts, regression, scatter)
 

@@ -1,4 +1,7 @@
-"""Format 1 of models and statistics. Every stored name is written out here."""
+"""Models and statistics as stored. Every stored name is written out here.
+
+They are in format 1, except that the statistics of a sketch need format 2.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,10 +22,16 @@ from streampca._math.modes import Modes
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
 from streampca._math.scatter import Root, Scatter
-from streampca._store.bundle import FORMAT_VERSION
+from streampca._math.sketch import Sketch
 from streampca._version import VERSION
 
 Arrays = Mapping[str, NDArray[Any]]
+_SKETCH = {  # The dims of its arrays.
+    "sketch": ("sketch_row", "sketch_column"),
+    **dict.fromkeys(["sketch_size", "sketch_standardize", "sketch_in_float64"], ()),
+    **dict.fromkeys(["sketch_weights", "sketch_squares", "sketch_lost"], ("sketch_column",)),
+    **dict.fromkeys(["sketch_probes", "sketch_probed"], ("sketch_probe", "sketch_column")),
+}
 
 
 def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
@@ -48,6 +57,8 @@ def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
         per_feature["slope"] = ((), slope)
     if modes.residual is not None:
         others["residual"] = ("mode", modes.residual)
+    if modes.error_bound is not None:
+        others["error_bound"] = ("mode", modes.error_bound)
     return _dataset("model", metadata, per_feature, others)
 
 
@@ -66,7 +77,10 @@ def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
         arrays["feature_variance"],
         float(dataset["total_variance"]),
         int(dataset["n_samples"]),
-        dataset["residual"].values if "residual" in dataset.data_vars else None,
+        *(
+            dataset[x].values if x in dataset.data_vars else None
+            for x in ("residual", "error_bound")
+        ),
     )
     return modes, metadata
 
@@ -84,7 +98,11 @@ def statistics_to_dataset(
     p, top = len(regression.root), np.hstack([regression.root[..., 0].T, regression.cross])
     variables: dict[str, Any] = {"count": ("group", means.weight[:, 0].astype(np.int64))}
     variables |= {"origin": origin, "offset": offset}
-    if isinstance(moments.scatter, Root):
+    if isinstance(moments.scatter, Sketch):
+        variables["trend"] = (("covariate", "column"), top)
+        arrays = sketch_to_arrays(moments.scatter)
+        variables |= {name: (_SKETCH[name], values) for name, values in arrays.items()}
+    elif isinstance(moments.scatter, Root):
         variables["root"] = (("row", "column"), np.vstack([top, np.pad(matrix, [(0, 0), (p, 0)])]))
     else:
         variables["scatter"] = (
@@ -115,6 +133,8 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
     ours = (("row", "column"), ("residual_row", "residual_column"))
     arrays |= {str(k): v.values for k, v in dataset.data_vars.items() if v.dims in ours}
     arrays |= {name: dataset[name].values for name in ("n_rows", "count", "origin", "offset")}
+    if "sketch" in dataset.data_vars and dataset.attrs["format_version"] > 1:
+        arrays |= {name: dataset[name].values for name in ("trend", *_SKETCH)}
     coverage, runs = [], dataset["coverage"].values
     for part in metadata.findings.pop("parts"):
         found = {}
@@ -133,6 +153,9 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
     origin, offset, weight = origin[groups], offset[groups], count[groups, None].astype(float)
     covariates = (values[:, :p].T[..., None] for values in (origin, offset))
     means = Means(weight, origin[:, p:], offset[:, p:], *covariates)
+    if "sketch" in arrays:
+        regression = Regression(groups, means, arrays["trend"][:, :p, None], arrays["trend"][:, p:])
+        return Moments(counts, regression, sketch_from_arrays(arrays))
     if "root" in arrays:
         root = arrays["root"]
         regression, root = Regression.of(groups, means, root[:, :p].T[..., None], root[:, p:])
@@ -148,6 +171,34 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
     return Moments(counts, regression, Scatter(rest))
 
 
+def sketch_to_arrays(sketch: Sketch) -> dict[str, Any]:
+    return {
+        "sketch": sketch.matrix,
+        "sketch_size": sketch.size,
+        "sketch_standardize": int(sketch.standardize),
+        "sketch_weights": sketch.weights,
+        "sketch_probes": sketch.probes,
+        "sketch_squares": sketch.squares,
+        "sketch_lost": sketch.lost,
+        "sketch_probed": sketch.probed,
+        "sketch_in_float64": sketch.in_float64,
+    }
+
+
+def sketch_from_arrays(arrays: Arrays) -> Sketch:
+    return Sketch(
+        size=int(arrays["sketch_size"]),
+        standardize=bool(arrays["sketch_standardize"]),
+        weights=arrays["sketch_weights"],
+        probes=arrays["sketch_probes"],
+        blocks=(arrays["sketch"],),
+        squares=arrays["sketch_squares"],
+        lost=arrays["sketch_lost"],
+        probed=arrays["sketch_probed"],
+        in_float64=float(arrays["sketch_in_float64"]),
+    )
+
+
 def without_trend(squares: Floats, cross: Floats) -> Floats:
     """Take a trend out of sums of squares that hold it. What cancellation could leave is zero."""
     rest = squares - (cross**2).sum(axis=0)
@@ -158,7 +209,7 @@ def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dat
     dataset, layout = pack(metadata.grid, metadata.design, features, others)
     dataset.attrs = {
         "streampca": kind,
-        "format_version": FORMAT_VERSION,
+        "format_version": 2 if "sketch" in others else 1,
         "streampca_version": VERSION,
         "source": metadata.source or "",
         "options": json.dumps(metadata.options),

@@ -1,0 +1,27 @@
+"""Short integers multiply without rounding, so they can be centred after their product."""
+
+import numpy as np
+
+from streampca._math.arrays import Floats
+from streampca._math.slab import Slab
+
+_MOST_ROWS = 1 << 18  # Sums of products of 16-bit numbers stay exact in float64.
+
+
+def mean_and_scatter(slab: Slab) -> tuple[Floats, Floats, Floats] | None:
+    """Return the mean, as an origin and an offset, and the scatter; or None for other slabs."""
+    block = slab.stored
+    is_short = isinstance(block, np.ndarray) and block.dtype.kind in "iub" and block.itemsize <= 2
+    if not (is_short and slab.samples.are_alike and slab.shift is None):
+        return None
+    n_rows, n_columns = block.shape
+    if not 4 * n_columns <= n_rows <= _MOST_ROWS:  # Otherwise the n × n steps below cost more.
+        return None
+    values = block.astype(float)
+    products, sums = values.T @ values, np.ones(n_rows) @ values
+    origin = np.rint(sums / n_rows)
+    rest = sums - n_rows * origin
+    products -= np.outer(origin, sums) + np.outer(rest, origin)
+    # About the nearest integer the mean is at most the deviation, so this loses at most one bit.
+    products -= np.outer(rest, rest) / n_rows
+    return origin, rest / n_rows, products

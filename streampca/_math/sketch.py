@@ -1,0 +1,172 @@
+"""A sketch: a root of the scatter, cut to its leading rows whenever it grows.
+
+What is cut away is positive semidefinite. So a sketch's eigenvalues are lower bounds, and the sum
+of the largest value lost in each cut bounds their error.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._math import eigen
+from streampca._math.arrays import (
+    Array,
+    Floats,
+    Ints,
+    Mask,
+    as_float,
+    column_squares,
+    divide,
+    like,
+    namespace,
+    spans,
+    to_host,
+)
+from streampca._math.eigen import Eigenpairs
+from streampca._math.scale import Scaling
+
+_PANEL_VALUES = 1 << 19
+_LEAST_WEIGHT = 1e-12  # Every feature needs some, for its loss to be bounded.
+
+
+class Sketching(NamedTuple):
+    """How to sketch. The scaling only chooses what to keep: the rows stay in the data's units."""
+
+    size: int
+    precision: str
+    scaling: Scaling = Scaling()
+    probes: Floats | None = None  # (p, n) vectors to multiply by the whole scatter on the way.
+
+    def of(self, rows: Array, seen: Mask | slice = slice(None)) -> "Sketch":
+        n, weights = rows.shape[1], self.scaling.weights
+        weights = np.ones(n) if weights is None else np.fmax(weights[seen], _LEAST_WEIGHT)
+        probes = np.zeros((0, n)) if self.probes is None else self.probes[:, seen]
+        blocks, zeros = (as_float(rows[:0, :], self.precision),), np.zeros(n)
+        settings = (self.size, self.scaling.standardize, weights, probes)
+        sketch = Sketch(*settings, blocks, zeros, zeros, np.zeros_like(probes), 0.0).beside(rows)
+        is_double = rows.dtype == namespace(rows).float64
+        return sketch._replace(in_float64=float(sketch.squares.sum()) * is_double)
+
+
+class Sketch(NamedTuple):
+    """With R the blocks stacked and S the scatter, 0 ⪯ S - RᵀR ⪯ diag(lost)."""
+
+    size: int
+    standardize: bool
+    weights: Floats  # (n,)
+    probes: Floats  # (p, n)
+    blocks: tuple[Array, ...]
+    squares: Floats  # (n,) the diagonal of S
+    lost: Floats  # (n,)
+    probed: Floats  # (p, n) probes·S
+    in_float64: float  # How much of the squares came from slabs in float64.
+
+    @property
+    def matrix(self) -> Floats:
+        """R, once `on_host` has made it one block."""
+        [rows] = self.blocks
+        return rows
+
+    def emptied(self, n: int) -> "Sketch":
+        probes = np.zeros((len(self.probes), n))
+        return Sketching(self.size, self.matrix.dtype.name, probes=probes).of(np.zeros((0, n)))
+
+    def beside(self, rows: Array) -> "Sketch":
+        """Return the sketch with more rows, and none cut."""
+        if 0 in rows.shape:
+            return self
+        squares = self.squares + to_host(column_squares(rows))[0]
+        probed = self.probed
+        if len(probed):
+            probed = probed + to_host((like(self.probes, rows) @ rows.T) @ rows)
+        rows = namespace(self.blocks[0]).asarray(rows, dtype=self.blocks[0].dtype)
+        return self._replace(blocks=(*self.blocks, rows), squares=squares, probed=probed)
+
+    def add(self, *others: "Sketch") -> "Sketch":
+        total = self
+        for other in others:
+            lead = max(total, other, key=lambda each: (each.squares.any(), each.size))
+            sums = (a + b for a, b in zip(total[4:], other[4:]))  # type: ignore[operator]
+            total = Sketch(*lead[:4], *sums)  # type: ignore[arg-type]
+        return total._cut() if total._height >= 2.5 * total.size else total
+
+    def add_rows(self, rows: Floats) -> "Sketch":
+        return self.beside(rows).add()
+
+    def pooled(self, rows: Floats, *others: "Sketch") -> "Sketch":
+        return self.beside(rows).add(*others).on_host()
+
+    def merge(self, other: "Sketch") -> "Sketch":
+        return self.add(other).on_host()
+
+    def on_host(self) -> "Sketch":
+        cut = self._cut() if self._height > self.size else self
+        rows = [to_host(block) for block in cut.blocks]
+        return cut._replace(blocks=(np.concatenate(rows) if len(rows) > 1 else rows[0],))
+
+    def diagonal(self) -> Floats:
+        return self.squares
+
+    def take(self, features: Ints) -> "Sketch":
+        names = ("weights", "probes", "squares", "lost", "probed")
+        taken = {name: getattr(self, name)[..., features] for name in names}
+        return self._replace(blocks=(self.matrix[:, features],), **taken)
+
+    def times(self, rows: Floats, features: Mask) -> Floats:
+        return (rows @ self.matrix.T) @ self.matrix[:, features]
+
+    def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
+        root = self.matrix[:, factor > 0] * factor[factor > 0]
+        values, rotation = (x[: min(k, root.shape[1])] for x in eigen.of_small(root @ root.T))
+        vectors = eigen.orthonormal_rows(rotation @ root) if len(values) else root[:0]
+        return Eigenpairs(values, vectors, 16 * rounding * values[:1].repeat(len(values)))
+
+    def error_bound(self, factor: Floats) -> float:
+        """Bound how far any eigenvalue of factor·S·factor lies from that of the sketch."""
+        kept = np.einsum("ij,ij->j", self.matrix, self.matrix, dtype=float)
+        # The products' rounding, in whichever direction.
+        slack = 16 * np.finfo(self.matrix.dtype).eps * (factor**2 @ self.squares)
+        by_trace = factor**2 @ np.maximum(self.squares - kept, 0)
+        return float(min((factor**2 * self.lost).max(initial=0), by_trace) + slack)
+
+    @property
+    def _height(self) -> int:
+        return sum(block.shape[0] for block in self.blocks)
+
+    def _cut(self) -> "Sketch":
+        """Take in about twice the size at a time, which costs least for each row."""
+        shares = divide(self.weights, self.squares) if self.standardize else self.weights
+        shares = divide(shares * (self.squares > 0), shares @ self.squares)
+        xp, first = namespace(self.blocks[0]), self.blocks[0]
+        scale = like(np.sqrt(shares).clip(max=xp.finfo(first.dtype).max), first)
+        shares, lost = to_host(scale).astype(float) ** 2, 0.0
+        stack: list[Array] = []
+        pieces = list(self._pieces())
+        for number, piece in enumerate(pieces, 1):
+            stack.append(piece)
+            if sum(x.shape[0] for x in stack) >= 2.5 * self.size or number == len(pieces):
+                kept, loss = _leading_rows(stack, scale, self.size)
+                stack, lost = [kept], lost + loss
+        return self._replace(blocks=tuple(stack), lost=self.lost + divide(lost, shares))
+
+    def _pieces(self) -> Iterator[Array]:
+        for block in (each for each in self.blocks if each.shape[0]):
+            yield from (block[span, :] for span in spans(block.shape[0], 3 * self.size))
+
+
+def _leading_rows(blocks: list[Array], scale: Array, size: int) -> tuple[Array, float]:
+    """Return the leading combinations of the rows, and the largest eigenvalue that is lost."""
+    xp, height, n = namespace(scale), sum(x.shape[0] for x in blocks), scale.shape[0]
+    panels = spans(n, max(_PANEL_VALUES // height, 256) if xp is np else n)
+    gram = np.zeros((height, height))
+    for panel in panels:
+        scaled = xp.concat([block[:, panel] for block in blocks], axis=0)
+        scaled *= scale[panel]
+        gram += to_host(scaled @ scaled.T)
+    values, rotation = eigen.of_small(gram)
+    mixing = like(rotation[:size], scale)
+    kept = xp.empty((mixing.shape[0], n), dtype=scale.dtype)
+    for panel in panels:
+        kept[:, panel] = mixing @ xp.concat([block[:, panel] for block in blocks], axis=0)
+    return kept, float(values[size:].max(initial=0))
