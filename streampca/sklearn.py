@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from streampca._api.functions import accumulate, fit
+from streampca._api.functions import fit
+from streampca._api.streams import Stream
 from streampca._errors import MissingDataError, PlanError, require
 from streampca._labels.inputs import as_labelled
 from streampca._models.model import PCAModel
-from streampca._models.statistics import Statistics, pooled
-from streampca._options import checked, choice, fraction, integer
+from streampca._options import FitOptions, checked, choice, fraction, integer
 
 require("sklearn", "sklearn", "streampca.sklearn")
 
@@ -26,6 +26,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["PCA"]
 
 _FLOATS = [np.float64, np.float32]
+_RESULTS = (
+    *("model_", "mean_", "components_", "explained_variance_", "explained_variance_ratio_"),
+    *("singular_values_", "noise_variance_", "n_samples_", "n_components_", "n_features_"),
+)
 # scikit-learn's and dask-ml's names for what they want, and the solver that gives it.
 _SOLVERS = {
     **dict.fromkeys(["auto", "arpack"], "auto"),
@@ -85,24 +89,37 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             if self.random_state is None
             else check_random_state(self.random_state).randint(2**31 - 1)
         )
-        self._statistics: Statistics | None = None
+        self._stream: Any = None
         return self._adopt(fit(X, **self._wanted(), solver=solver, tol=self.tol or None, seed=seed))
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add a batch of any size. The result is that of one fit on all the batches."""
-        earlier = getattr(self, "_statistics", None)
-        if earlier is None and hasattr(self, "model_"):
+        stream = getattr(self, "_stream", None)
+        if stream is None and "model_" in vars(self):
             warnings.warn("partial_fit starts afresh: fit keeps no running totals.", stacklevel=2)
-        batch = accumulate(self._validated(X, reset=earlier is None, least=1), precision="double")
-        statistics = batch if earlier is None else pooled(earlier, batch)
-        statistics._coverage = ()  # Batches have no labels to remember.
-        self._statistics, self.n_samples_seen_ = statistics, statistics.count
-        if statistics.count < 2:
-            return self
-        wanted = self._wanted()
-        if "n_components" in wanted and statistics.count < self.n_features_in_:
-            wanted["n_components"] = min(wanted["n_components"], statistics.count)
-        return self._adopt(fit(statistics, **wanted))
+        X = self._validated(X, reset=stream is None, least=1)
+        options = FitOptions(**self._wanted(), precision="double")
+        if stream is None:
+            stream, self.n_samples_seen_ = Stream(options), 0
+        stream.add(X)
+        self.n_samples_seen_ = (
+            stream.statistics().count if _is_lazy(X) else self.n_samples_seen_ + X.shape[0]
+        )
+        self._stream, self._unsolved = stream, self._wanted()
+        for name in _RESULTS:
+            self.__dict__.pop(name, None)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        """After `partial_fit`, the eigenproblem waits until a result is asked for."""
+        state = vars(self)
+        if name not in _RESULTS or state.get("_stream") is None or self.n_samples_seen_ < 2:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        wanted = {"n_components": None} | self._unsolved
+        if wanted["n_components"] and self.n_samples_seen_ < self.n_features_in_:
+            wanted["n_components"] = min(wanted["n_components"], self.n_samples_seen_)
+        self._adopt(self._stream.model(**wanted))
+        return state[name]
 
     def transform(self, X: Any) -> Any:
         """Return the scores of X: a Dask array for Dask input."""

@@ -7,7 +7,10 @@ import xarray as xr
 
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
 from streampca._api.job import Job
+from streampca._api.streams import consume, is_stream
+from streampca._errors import PlanError
 from streampca._locations.locate import StorageOptions, StoreLike, locate
+from streampca._locations.location import Location
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
@@ -50,8 +53,8 @@ def fit(
     Parameters
     ----------
     data
-        A DataArray, Dataset or DataFrame; a Dask, NumPy, zarr, CuPy or SciPy sparse array; or
-        `Statistics`.
+        A DataArray, Dataset or DataFrame; a Dask, NumPy, zarr, CuPy or SciPy sparse array; an
+        iterator of batches of samples, which is consumed once; or `Statistics`.
     sample_dims, feature_dims
         One of them: names, or axis numbers. 2-D data with neither is samples × features.
     n_components, variance_fraction
@@ -68,11 +71,11 @@ def fit(
     ddof
         Variances divide by the sample count less this.
     solver
-        "auto", "covariance", "svd", "gram" or "randomized". `plan` shows the choice.
+        "auto", "covariance", "svd", "gram", "randomized" or "sketch". `plan` shows the choice.
     precision
         "double" multiplies float32 input in float64, as a fit on a GPU always does.
     tol, max_passes, seed
-        For the randomized solver: the largest relative residual, the most reads, and the start.
+        For the randomized solver: the largest relative residual, the most passes, and the start.
     memory_limit
         Bytes, or text such as "8GB", for this process or for each worker.
     checkpoint, storage_options
@@ -85,8 +88,22 @@ def fit(
     options = FitOptions.pick(locals())
     if isinstance(data, Statistics):
         return fit_statistics(data, options)
+    if is_stream(data):
+        return consume(data, options, checkpoint, progress).model()
     location = None if checkpoint is None else locate(checkpoint, storage_options)
     return fit_data(Job(data, options, location), progress)[0]
+
+
+def fit_and_score(
+    data: Any, checkpoint: Location | None, progress: bool | None, **options: Any
+) -> tuple[PCAModel, xr.DataArray]:
+    """Return the model and its scores, which are lazy unless the fit had them at no cost."""
+    job = Job(data, FitOptions(**options), checkpoint, wants_scores=True)
+    model, found = fit_data(job, progress)
+    scores = model.transform(data, device=job.options.device)
+    if found is not None:
+        scores = scores.copy(data=found.reshape(scores.shape).astype(scores.dtype)).chunk("auto")
+    return model, scores
 
 
 def plan(data: Any, **options: Any) -> Plan:
@@ -97,6 +114,8 @@ def plan(data: Any, **options: Any) -> Plan:
     options.pop("progress", None)
     if isinstance(data, Statistics):
         return plan_statistics(data, FitOptions(**options))
+    if is_stream(data):
+        raise PlanError("An iterator cannot be planned without consuming it. Plan one batch.")
     location = None if checkpoint is None else locate(checkpoint, storage_options)
     return Job(data, FitOptions(**options), location).plan
 
@@ -122,6 +141,8 @@ def accumulate(
     The options are those of `fit` that bear on the pass. Give the others to `fit` later.
     """
     options = FitOptions.pick(locals())
+    if is_stream(data):
+        return consume(data, options, checkpoint, progress).statistics()
     location = None if checkpoint is None else locate(checkpoint, storage_options)
     return accumulate_data(data, options, location, progress)
 

@@ -1,5 +1,6 @@
 """Which samples a set of statistics covers, so that none is merged twice."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from streampca._labels.table import Table, coords_on
 from streampca._labels.times import calendar_of, microseconds
 from streampca._math.arrays import Ints
+from streampca._math.digest import digest
 
 
 class Coverage(NamedTuple):
@@ -30,6 +32,18 @@ class Coverage(NamedTuple):
                 distinct.append(str(name))
                 extents.append(f"{name} {values[0]} to {values[-1]}")
         return cls(runs, tuple(distinct), fingerprint, ", ".join(extents[:2]) or "no labels")
+
+    @classmethod
+    def joined(cls, parts: "Sequence[Coverage]") -> "Coverage":
+        """Return the coverage of batches, as one part."""
+        first, last = parts[0], parts[-1]
+        names = [name for name in first.runs if all(name in part.runs for part in parts)]
+        runs = {name: _union(np.vstack([part.runs[name] for part in parts])) for name in names}
+        distinct = tuple(name for name in names if all(name in part.distinct for part in parts))
+        extent = first.extent.partition(" to ")[0] + "".join(
+            last.extent.partition(", ")[0].partition(" to ")[1:]
+        )
+        return cls(runs, distinct, digest([part.fingerprint for part in parts]), extent)
 
     def overlaps(self, other: "Coverage") -> bool:
         """Any coordinate with no value in common, such as an ensemble member, tells them apart."""
@@ -60,6 +74,12 @@ def _runs(codes: Ints) -> Ints:
         return np.zeros((0, 2), np.int64)
     breaks = np.flatnonzero(np.diff(codes) != 1)
     return np.column_stack([codes[np.append(0, breaks + 1)], codes[np.append(breaks, -1)]])
+
+
+def _union(runs: Ints) -> Ints:
+    first, last = np.sort(runs, axis=0).T
+    breaks = np.flatnonzero(first[1:] - 1 > last[:-1])
+    return np.column_stack([first[np.append(0, breaks + 1)], last[np.append(breaks, -1)]])
 
 
 def _meet(a: Ints, b: Ints) -> bool:

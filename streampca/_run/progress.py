@@ -1,6 +1,8 @@
 """Progress bars, on standard error."""
 
 import sys
+from collections.abc import Iterable
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -14,8 +16,18 @@ def progress_bar(label: str, n_bytes: float, done: float, shown: bool | None) ->
         unit="B",
         unit_scale=True,
         unit_divisor=1024,
-        disable=None if shown is None else not shown,
-        delay=2 if shown is None else 0,
-        mininterval=0.1 if sys.stderr.isatty() else 10,  # A log needs few lines.
-        smoothing=0.05,
+        **_settings(shown),
     )
+
+
+def batch_counter(batches: Iterable[Any], shown: bool | None) -> Iterable[Any]:
+    return tqdm(batches, unit=" batches", **_settings(shown))
+
+
+def _settings(shown: bool | None) -> dict[str, Any]:
+    return {
+        "disable": None if shown is None else not shown,
+        "delay": 2 if shown is None else 0,
+        "mininterval": 0.1 if sys.stderr.isatty() else 10,  # A log needs few lines.
+        "smoothing": 0.05,
+    }

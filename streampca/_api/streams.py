@@ -1,0 +1,153 @@
+"""Batches of samples that come one after another, and are seen once."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from streampca._api.fitting import accumulate_data, fit_statistics
+from streampca._errors import LayoutError, MissingDataError, PlanError, StreamPCAError, size_text
+from streampca._labels.coverage import Coverage
+from streampca._labels.grid import Grid
+from streampca._labels.table import as_table
+from streampca._labels.weights import feature_weights
+from streampca._math.arrays import Floats
+from streampca._models.model import PCAModel
+from streampca._models.statistics import Statistics, pooled
+from streampca._options import FitOptions
+from streampca._run import scheduler
+from streampca._run.progress import batch_counter
+from streampca._solvers.covariance import COVARIANCE
+
+_GATHERED_BYTES = 32 << 20  # Small batches wait for more, since each read returns an n × n matrix.
+_MATRICES_HELD = 8  # The total, a batch's, their sum, and those of its tasks.
+
+
+def is_stream(data: Any) -> bool:
+    is_whole = isinstance(data, Sequence | Mapping | os.PathLike) or hasattr(data, "shape")
+    return isinstance(data, Iterable) and not is_whole and not hasattr(data, "__array__")
+
+
+class Stream:
+    """The running statistics of batches. With solver="auto", a sketch if need be."""
+
+    def __init__(self, options: FitOptions) -> None:
+        if not isinstance(options.groupby, str | None):
+            raise PlanError("Batches carry their own labels: give groupby as a coordinate's name.")
+        self.options, self.notes, self.n_batches = options, list[str](), 0
+        self._total: Statistics | None = None
+        self._weights: Floats | None = None
+        self._waiting: list[Any] = []
+        self._waiting_bytes = 0
+        self._memory = scheduler.resources(options.memory_limit).memory
+
+    def add(self, batch: Any) -> None:
+        """The caller may reuse the batch's memory afterwards."""
+        if isinstance(batch, tuple | Mapping):
+            raise LayoutError(
+                f"Batch {self.n_batches + 1:,} is a {type(batch).__name__}. Yield the samples "
+                "alone, as in (x for x, y in loader)."
+            )
+        if not self.n_batches:
+            self._begin(batch)
+        self.n_batches += 1
+        if hasattr(batch, "__dlpack__") and not hasattr(batch, "__array_function__"):
+            batch = np.asarray(batch)  # Such as a PyTorch tensor.
+        is_bare = type(batch) is np.ndarray or scipy.sparse.issparse(batch)
+        is_by_rows = self.options.feature_dims is None and self.options.sample_dims in (None, (0,))
+        can_wait = is_bare and is_by_rows and batch.ndim > 1
+        if self._waiting and not (can_wait and _kind(batch) == _kind(self._waiting[0])):
+            self._read_waiting(self.n_batches - 1)
+        if not can_wait:
+            return self._read(batch, f"batch {self.n_batches:,}")
+        self._waiting.append(
+            batch.tocsr(copy=True) if scipy.sparse.issparse(batch) else batch.copy()
+        )
+        self._waiting_bytes += self._waiting[-1].data.nbytes + 200
+        if self._waiting_bytes >= min(_GATHERED_BYTES, self._memory / 16):
+            self._read_waiting(self.n_batches)
+        return None
+
+    def statistics(self) -> Statistics:
+        if self._waiting:
+            self._read_waiting(self.n_batches)
+        if self._total is None:
+            raise MissingDataError(
+                "The iterator gave no samples. If it has been consumed already, make a new one."
+            )
+        return self._total
+
+    def model(self, **wanted: Any) -> PCAModel:
+        """`wanted` may give another number of modes, or share of the variance."""
+        unset: dict[str, Any] = {"n_components": None, "variance_fraction": None}
+        options = replace(self.options, **unset | wanted) if wanted else self.options
+        model = fit_statistics(self.statistics(), options, self.notes, self._weights)
+        model._metadata.findings["reads"] = 1
+        return model
+
+    def _begin(self, batch: Any) -> None:
+        """Find what the first batch shows to be wrong, and choose the solver."""
+        options, table = self.options, as_table(batch, self.options)
+        grid = Grid.of(table)
+        self._weights = feature_weights(options.feature_weights, grid, table.holder)
+        if (options.n_components or 0) > grid.size:
+            raise PlanError(
+                f"n_components={options.n_components} is more modes than {grid.size:,} features "
+                "give. Ask for fewer."
+            )
+        needed = _MATRICES_HELD * 8 * grid.size**2
+        if options.solver == "auto" and (
+            needed > self._memory or grid.size > COVARIANCE.largest_order
+        ):
+            self.options = replace(options, solver="sketch")
+            self.notes.append(
+                f"The covariance of {grid.size:,} features would need {size_text(needed)}, and "
+                "batches can be read only once. So this is a sketch: its variances are lower "
+                "bounds, within to_dataset().error_bound. For exact ones, raise memory_limit or "
+                "fit a stored array."
+            )
+            warnings.warn(self.notes[-1], stacklevel=5)
+
+    def _read_waiting(self, last: int) -> None:
+        batches, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        where = (
+            f"batches {last - len(batches) + 1:,} to {last:,}" if batches[1:] else f"batch {last:,}"
+        )
+        join = scipy.sparse.vstack if scipy.sparse.issparse(batches[0]) else np.concatenate
+        batches = [join(batches)]
+        self._read(batches.pop(), where)
+
+    def _read(self, batch: Any, where: str) -> None:
+        if 0 in as_table(batch, self.options).holder.sizes.values():
+            return
+        # The total and the sum of the two need room beside the read.
+        options = replace(self.options, memory_limit=self._memory * 5 // 8)
+        try:
+            part = accumulate_data(batch, options, None, False)
+            total = part if self._total is None else pooled(self._total, part)
+        except StreamPCAError as error:
+            raise type(error)(f"In {where}: {error}") from None
+        total._coverage = (Coverage.joined(total._coverage),)
+        self._total = total
+
+
+def consume(
+    batches: Iterable[Any], options: FitOptions, checkpoint: Any, progress: bool | None
+) -> Stream:
+    if checkpoint is not None:
+        raise PlanError(
+            "An iterator cannot be resumed, so takes no checkpoint. Accumulate it in parts, save "
+            "each, and merge them."
+        )
+    stream = Stream(options)
+    for batch in batch_counter(batches, progress):
+        stream.add(batch)
+    return stream
+
+
+def _kind(batch: Any) -> tuple[Any, ...]:
+    return scipy.sparse.issparse(batch), batch.shape[1:], batch.dtype
