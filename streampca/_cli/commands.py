@@ -61,9 +61,12 @@ def _fit(
         check_page(places["report"], overwrite)
 
     with running(settings.cluster):
-        model = api.fit(
-            data, **options, checkpoint=arguments.checkpoint, progress=arguments.progress, **remote
-        )
+        if arguments.scores:
+            checkpoint = places.get("checkpoint")
+            model, scores = api.fit_and_score(data, checkpoint, arguments.progress, **options)
+        else:
+            options |= {"checkpoint": arguments.checkpoint, "progress": arguments.progress}
+            model = api.fit(data, **options, **remote)
         if overwrite and not arguments.overwrite:
             earlier = api.load(arguments.model, **remote)
             if not earlier.explained_variance.equals(model.explained_variance):
@@ -71,7 +74,6 @@ def _fit(
         else:
             model.save(arguments.model, overwrite=overwrite, **remote)
         if arguments.scores:
-            scores = model.transform(data, device=settings.fit.device)
             api.write(
                 scores, arguments.scores, overwrite=overwrite, progress=arguments.progress, **remote
             )
