@@ -50,13 +50,7 @@ def of_accuracy(
             f"the largest residual is {modes.residual.max():.1e}. Raise max_passes, or use an "
             "exact solver."
         )
-    if solution.first_noisy and not SOLVERS[plan.solver].is_double:
-        is_single = metadata.findings["product_rounding"] > 1e-10
-        yield (
-            f"From mode {solution.first_noisy} on, eigenvalues are near the rounding level of "
-            f"the {plan.solver} solver, or are zero. If those modes matter, pass "
-            + ('precision="double" or solver="svd".' if is_single else 'solver="svd".')
-        )
+    yield from of_noise(solution.first_noisy, plan, metadata)
     size = np.abs(np.nan_to_num(modes.baseline.mean)).max(axis=0)
     is_rounded = (size >= 2**53) & (np.spacing(size) > 1e-10 * np.sqrt(modes.feature_variance))
     if metadata.findings.get("has_long_integers") and is_rounded.any():
@@ -71,4 +65,14 @@ def of_accuracy(
         yield (
             f"The {plan.n_components} modes sought explain {reached:.1%} of the variance, short of "
             f"variance_fraction={options.variance_fraction}. Pass a larger n_components as the cap."
+        )
+
+
+def of_noise(first_noisy: int, plan: Plan, metadata: Metadata) -> Iterator[str]:
+    if first_noisy and not SOLVERS[plan.solver].is_double:
+        is_single = metadata.findings["product_rounding"] > 1e-10
+        yield (
+            f"From mode {first_noisy} on, eigenvalues are near the rounding level of "
+            f"the {plan.solver} solver, or are zero. If those modes matter, pass "
+            + ('precision="double" or solver="svd".' if is_single else 'solver="svd".')
         )

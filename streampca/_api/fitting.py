@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca._api import cautions
 from streampca._api.job import Job
+from streampca._api.lazy_fitting import fit_lazily
 from streampca._errors import ConvergenceWarning, PlanError
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
@@ -39,8 +40,12 @@ _OPTIONS_OF_THE_READ = ("groupby", "detrend", "missing", "precision")
 def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
     """Return the model; and its (m, k) scores, if they are wanted and cost no read."""
     options, weights = job.options, job.weights
-    notes = cautions.of_units(job.metadata, options.standardize or weights is not None)
+    notes = cautions.of_units(
+        job.metadata, options.standardize or options.feature_weights is not None
+    )
     _warn(notes, UserWarning)
+    if job.is_lazy:
+        return fit_lazily(job, _request(options, job.plan, job.metadata, None), notes, progress)
     reads = 0
     while True:
         with job.running(progress) as x:

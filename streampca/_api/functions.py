@@ -11,12 +11,17 @@ from streampca._api.streams import consume, is_stream
 from streampca._errors import PlanError
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._locations.location import Location
+from streampca._models.lazy_model import LazyModel
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
 from streampca._run.plan import Plan
 from streampca._store.bundle import load_bundle
-from streampca._store.formats import model_from_dataset, statistics_from_dataset
+from streampca._store.formats import (
+    lazy_model_from_dataset,
+    model_from_dataset,
+    statistics_from_dataset,
+)
 from streampca._store.output import write_result
 
 DimsLike = Hashable | Sequence[Hashable] | None
@@ -150,6 +155,8 @@ def accumulate(
 def load(store: StoreLike, *, storage_options: StorageOptions = None) -> Any:
     """Return the `PCAModel` or `Statistics` that `save` wrote."""
     dataset = load_bundle(locate(store, storage_options))
+    if dataset.attrs.get("lazy"):
+        return LazyModel(*lazy_model_from_dataset(dataset))
     if dataset.attrs["streampca"] == "model":
         return PCAModel(*model_from_dataset(dataset))
     return Statistics(*statistics_from_dataset(dataset))

@@ -10,14 +10,16 @@ import numpy as np
 from array_api_compat import is_cupy_array
 
 from streampca._api import resuming
+from streampca._errors import PlanError
 from streampca._labels.design import Design
 from streampca._labels.faults import in_labels
 from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import as_table
-from streampca._labels.weights import feature_weights
+from streampca._labels.weights import compact_weights, feature_weights
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
+from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
 from streampca._matrix.matrix import Matrix
@@ -29,6 +31,8 @@ from streampca._run.plan import Plan
 from streampca._run.planner import make_plan
 from streampca._solvers import SOLVERS
 from streampca._solvers.gaps import require_samples
+from streampca._solvers.gram import LARGEST_QR
+from streampca._solvers.lazy_gram import LAZY_GRAM
 from streampca._store.checkpoint import Checkpoint, holding
 from streampca._store.ownership import refuse_inputs
 
@@ -54,11 +58,14 @@ class Job:
         self.table = table = as_table(data, options)
         grid = Grid.of(table)
         design, self._samples = Design.of(table, options.groupby, options.detrend)
-        self.weights = feature_weights(options.feature_weights, grid, table.holder)
         self._fields = table.chunked()
         is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
         self._on_gpu = options.device == "gpu" or is_on_gpu
         self._resources = scheduler.resources(options.memory_limit, self._on_gpu)
+        self.is_lazy = not is_part and self._has_large_components(grid.size)
+        weighing = (options.feature_weights, grid, table.holder)
+        self.weights = None if self.is_lazy else feature_weights(*weighing)
+        self.compact_weights = compact_weights(*weighing) if self.is_lazy else None
         self._make_plan()
 
         dtypes = [field.array.dtype for field in self._fields]
@@ -94,15 +101,36 @@ class Job:
             assert self.plan._schedule is not None
             passes = Passes(self.plan._schedule, journal, progress, len(self._derived.reductions))
             stack.callback(passes.release)
-            with in_labels(self._metadata.grid, self.matrix.grid.column_positions()):
+            grid = self.matrix.grid
+            numbers = ColumnPositions(grid) if self.is_lazy else grid.column_positions()
+            with in_labels(self._metadata.grid, numbers):
                 yield self.matrix.run_by(passes, self._derived)
+
+    def _has_large_components(self, n: int) -> bool:
+        """Whether the modes' maps cannot be held, though the problem between samples is small."""
+        field, options = self._fields[0], self.options
+        m = math.prod(field.array.shape[axis] for axis in field.sample_axes)
+        k = options.n_components or (1 if options.variance_fraction else m)
+        is_large = n * (32 * k + 88) > self._resources.driver_memory or n * k > LARGEST_QR
+        is_wide = m < n and m <= LAZY_GRAM.largest_order and options.solver in ("auto", "gram")
+        if is_large and is_wide and (options.missing == "drop_samples" or self._on_gpu):
+            raise PlanError(
+                f"{k:,} components of {n:,} features are too large for memory, and lazy ones take "
+                'neither missing="drop_samples" nor a GPU. Select the complete samples first, use '
+                "the CPU, or raise memory_limit."
+            )
+        return is_large and is_wide
 
     def _resume(self, checkpoint: Checkpoint) -> Checkpoint:
         """A stored plan fixes the order of every sum, whatever cluster resumes it."""
         if checkpoint.plan is not None:
             self._lay_out(checkpoint.plan.memory_limit)
         key = resuming.checked_key(
-            checkpoint, self.table, self.matrix, self.weights, self._metadata.options
+            checkpoint,
+            self.table,
+            self.matrix,
+            self.compact_weights or self.weights,
+            self._metadata.options,
         )
         if checkpoint.plan is not None:
             plan = resuming.within_memory(checkpoint, self._resources)
@@ -111,7 +139,10 @@ class Job:
         return checkpoint
 
     def _lay_out(self, memory: int) -> None:
-        options, solver = self.options, SOLVERS.get(self.options.solver)
+        options, solver = (
+            self.options,
+            LAZY_GRAM if self.is_lazy else SOLVERS.get(self.options.solver),
+        )
         # A power of two, so that a slightly different limit cuts the data the same way.
         chunk_bytes = min(CHUNK_BYTES, 1 << int(math.log2(max(memory / 16, 1))))
         by_rows = solver.whole == "rows" if solver and solver.whole else None
@@ -128,17 +159,17 @@ class Job:
     def _make_plan(self) -> None:
         self._lay_out(self._resources.memory)
         labels = sum(values.nbytes for values in self._samples if values is not None)
-        problem = self.matrix.problem._replace(
+        problem = replace(
+            self.matrix.problem,
             source_bytes=self._derived.source_bytes,
             held_bytes=self._derived.held_bytes + labels,
             reads_before=len(self._derived.reductions),
             is_part=self._is_part,
-            reads_after=int(self.wants_scores),
+            reads_after=int(self.wants_scores and not self.is_lazy),
         )
         if problem.is_counted and problem.shape[0] < 2 - self._is_part:
             require_samples(problem.shape[0], self.options.ddof)
+        solvers = [LAZY_GRAM] if self.is_lazy else list(SOLVERS.values())
         # A checkpoint holds the state of one solver.
         may_switch = self._checkpoint is None and self.options.max_passes is None
-        self.plan = make_plan(
-            problem, self._resources, self.options, list(SOLVERS.values()), may_switch
-        )
+        self.plan = make_plan(problem, self._resources, self.options, solvers, may_switch)

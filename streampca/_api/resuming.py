@@ -10,7 +10,6 @@ import numpy as np
 from streampca._errors import PlanError, size_text
 from streampca._labels.packing import jsonable
 from streampca._labels.table import Table
-from streampca._math.arrays import Floats
 from streampca._math.digest import digest
 from streampca._matrix.identity import content_token
 from streampca._matrix.matrix import Matrix
@@ -23,7 +22,7 @@ _FREE_OPTIONS = ("memory_limit", "max_passes", "tol")  # A resumed job may chang
 
 
 def checked_key(
-    checkpoint: Checkpoint, table: Table, x: Matrix, weights: Floats | None, options: dict[str, Any]
+    checkpoint: Checkpoint, table: Table, x: Matrix, weights: Any, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Return all that the state of a pass depends on. A checkpoint of another job is refused."""
     arrays, (group, covariates, _) = [field.array for field in x.fields], x.samples

@@ -49,12 +49,12 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
     found, options, seen = metadata.findings, metadata.options, modes.baseline.seen
     title = (
         f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
-        f"{_count(len(seen), 'feature')}"
+        f"{_count(metadata.grid.size, 'feature')}"
     )
     scaling = ["standardised"] * options["standardize"]
     scaling += [f"weighted by {options['feature_weights']}"] * bool(options["feature_weights"])
     left_out = {
-        "feature{} with no values": int((~seen).sum()),
+        "feature{} with no values": found.get("empty_features", int((~seen).sum())),
         "sample{} with no values": found["empty_samples"],
         "sample{} with gaps": found["dropped_samples"],
     }

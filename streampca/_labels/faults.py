@@ -2,23 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from streampca._errors import LayoutError, MissingDataError
 from streampca._labels.grid import Grid
 from streampca._math.arrays import Ints
-from streampca._math.faults import GapsFound, InfinityFound, WeightMissing
+from streampca._math.faults import GapFound, GapsFound, InfinityFound, WeightMissing
 
 
 @contextmanager
-def in_labels(grid: Grid, features: Ints | None = None) -> Iterator[None]:
+def in_labels(grid: Grid, features: Any = None) -> Iterator[None]:
     """`features` holds the grid's number for each column of the matrix."""
     numbers = np.arange(grid.size) if features is None else features
     try:
         yield
     except GapsFound as gaps:
         raise MissingDataError(_gaps_text(gaps, grid, numbers)) from None
+    except GapFound as fault:
+        raise MissingDataError(
+            f"The data has gaps; one is in {grid.describe(numbers[fault.feature])}. Fill the gaps, "
+            'or pass missing="fill_mean" to fill them with the mean.'
+        ) from None
     except InfinityFound as fault:
         raise MissingDataError(
             f"The data holds infinity, or a value too large to square, for "

@@ -83,9 +83,19 @@ class Grid:
         has_units: bool = False,
     ) -> Labelled:
         """Label (..., n) values. `leading` holds the coordinate of each other dim."""
+        return self.wrap_fields(self.shaped(values), name, leading, has_units=has_units)
+
+    def shaped(self, values: NDArray[Any]) -> list[Any]:
+        """Split (..., n) values into (..., *features) for each variable."""
+        return [
+            values[..., span].reshape((*values.shape[:-1], *x.shape)) for _, x, span in self.spans()
+        ]
+
+    def wrap_fields(
+        self, arrays: list[Any], name: str, leading: Mapping[str, Any] | None, *, has_units: bool
+    ) -> Labelled:
         leading, fields = leading or {}, {}
-        for variable, each, span in self.spans():
-            shaped = values[..., span].reshape((*values.shape[:-1], *each.shape))
+        for (variable, each), shaped in zip(self.templates.items(), arrays):
             kept = ("units", "grid_mapping") if has_units else ("grid_mapping",)
             attrs = {key: each.attrs[key] for key in kept if key in each.attrs}
             field = xr.DataArray(shaped, each.coords.copy(), (*leading, *each.dims), name, attrs)

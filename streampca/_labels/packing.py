@@ -17,7 +17,9 @@ from streampca._labels.design import Design
 from streampca._labels.grid import Grid, template
 from streampca._labels.times import calendar_of
 
-PerFeature = Mapping[str, tuple[tuple[str, ...], NDArray[Any]]]  # Leading dims, (..., n) values.
+PerFeature = Mapping[
+    str, tuple[tuple[str, ...], Any]
+]  # Leading dims, and an array for each variable.
 Layout = dict[str, Any]
 
 
@@ -95,7 +97,7 @@ def pack(
     if design.groups is not None:
         add_coord("group", "group", xr.Variable("group", design.groups), ["group"])
     fields = []
-    for name, each, span in grid.spans():
+    for number, (name, each) in enumerate(grid.templates.items()):
         stacked = {
             d: list(i.names) for d, i in each.indexes.items() if d in each.dims and i.nlevels > 1
         }
@@ -105,8 +107,7 @@ def pack(
         arrays = {}
         for key, (leading, values) in per_feature.items():
             arrays[key] = names.fresh(f"{key}_{name}") if grid.is_dataset else key
-            shaped = values[..., span].reshape((*values.shape[:-1], *each.shape))
-            variables[arrays[key]] = xr.Variable((*leading, *dims), shaped)
+            variables[arrays[key]] = xr.Variable((*leading, *dims), values[number])
         fields.append(
             {
                 "name": name,
@@ -133,7 +134,7 @@ def pack(
     return others.assign(variables).assign_coords(coords), jsonable(layout)
 
 
-def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str, NDArray[Any]]]:
+def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str, list[Any]]]:
     """Undo `pack`, on a Dataset that was opened with no decoding."""
 
     def coord_values(stored: str) -> NDArray[Any]:
@@ -150,7 +151,7 @@ def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str,
         values = variable.values
         return values.astype(object) if values.dtype.kind == "T" else values
 
-    templates, orders, pieces = {}, {}, dict[str, list[NDArray[Any]]]()
+    templates, orders, pieces = {}, {}, dict[str, list[Any]]()
     for field in layout["fields"]:
         dims = dict(zip(field["stored_dims"], field["dims"]))
         coords = {
@@ -165,11 +166,9 @@ def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str,
         templates[field["name"]] = each.set_index(field["stacked"])
         orders[field["name"]] = tuple(field["order"])
         for key, stored in field["arrays"].items():
-            values = dataset[stored].values
-            leading = values.shape[: values.ndim - each.ndim]
-            pieces.setdefault(key, []).append(values.reshape((*leading, each.size)))
+            pieces.setdefault(key, []).append(dataset[stored].data)
     sample_dims = tuple(layout["sample_dims"])
     grid = Grid(templates, orders, sample_dims, layout["is_dataset"], layout["is_bare"])
     groups = coord_values("group") if layout["groupby"] else None
     design = Design(layout["groupby"], groups, layout["detrend"], layout["calendar"])
-    return grid, design, {key: np.concatenate(parts, axis=-1) for key, parts in pieces.items()}
+    return grid, design, pieces

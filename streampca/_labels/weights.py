@@ -30,7 +30,9 @@ def feature_weights(given: Any, grid: Grid, holder: Labelled | None) -> Floats |
             return feature_weights(given.rename_axis(dim).to_xarray(), grid, holder)
         weights = np.array(given, float)
     else:
-        weights = np.concatenate([_on(given, *item).ravel() for item in grid.templates.items()])
+        fields = grid.templates.items()
+        each = (np.broadcast_to(_on(given, name, field), field.shape) for name, field in fields)
+        weights = np.concatenate([values.ravel() for values in each])
     if (bad := (weights < 0) | np.isinf(weights)).any():
         first = int(bad.argmax())
         raise LayoutError(
@@ -42,6 +44,21 @@ def feature_weights(given: Any, grid: Grid, holder: Labelled | None) -> Floats |
             "Every one of feature_weights is zero or NaN. Give some feature a weight."
         )
     return weights
+
+
+def compact_weights(given: Any, grid: Grid, holder: Labelled) -> list[Floats] | None:
+    """Return weights that broadcast against each variable, and are not spread over it."""
+    if given is None:
+        return None
+    given = _look_up(given, grid, holder) if isinstance(given, str) and given != "coslat" else given
+    found = [_on(given, *item) for item in grid.templates.items()]
+    is_bad = any(((weights < 0) | np.isinf(weights)).any() for weights in found)
+    if is_bad or not any((weights > 0).any() for weights in found):
+        raise LayoutError(
+            "feature_weights must be finite and not negative, and some must be above zero. Clip "
+            'them at zero, as "coslat" does.'
+        )
+    return found
 
 
 def _look_up(name: str, grid: Grid, holder: Labelled | None) -> xr.DataArray:
@@ -83,7 +100,7 @@ def _on(given: Any, name: Hashable, field: xr.DataArray) -> Floats:
             f"{listing(field.dims)}. Rename it, or give a Dataset with weights for each variable."
         )
     aligned = given.variable.isel(positions(given, field, "feature_weights and the data differ"))
-    return aligned.set_dims(dict(field.sizes)).values.astype(float)
+    return aligned.set_dims(field.dims).values.astype(float)
 
 
 def latitudes(field: xr.DataArray) -> list[xr.DataArray]:

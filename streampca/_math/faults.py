@@ -24,5 +24,9 @@ class InfinityFound(FeatureFault):
     """A value is infinite, or too large to square."""
 
 
+class GapFound(FeatureFault):
+    """A feature has a gap, in a pass that keeps no counts."""
+
+
 class WeightMissing(FeatureFault):
     """A feature has values, but its weight is NaN."""

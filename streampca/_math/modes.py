@@ -29,6 +29,14 @@ class Modes(NamedTuple):
     residual: Floats | None = None  # (k,) from an iterative solver
     error_bound: Floats | None = None  # (k,) from a sketch
 
+    @classmethod
+    def without_features(
+        cls, variance: Floats, total: float, n_samples: int, origin: Floats
+    ) -> "Modes":
+        maps, none = np.zeros((len(variance), 0)), np.zeros(0)
+        baseline = Baseline(np.zeros((1, 0)), np.zeros((len(origin), 0)), origin)
+        return cls(variance, maps, maps, baseline, none, none, total, n_samples)
+
     def select(self, modes: slice | Ints) -> "Modes":
         return self._replace(
             variance=self.variance[modes],

@@ -4,7 +4,8 @@ C is the matrix of anomalies, samples × features, and Z is C with each column s
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import scipy.sparse
@@ -29,7 +30,9 @@ def feature_moments(slabs: Iterable[Slab], *, refuses_gaps: bool) -> Totals:
 
     def add(slab: Slab) -> Totals | None:
         measured = measure(slab)
-        return measured and _record(totals, slab, *measured, refuses_gaps)
+        if measured:
+            _record(refuses_gaps, totals, slab, *measured)
+        return measured and totals
 
     deque(precisely(add, slabs), maxlen=0)
     return totals
@@ -43,10 +46,18 @@ def feature_moments_and_gram(
     basis: Floats | Sketching | None,
     keeps_loadings: bool = False,
 ) -> Totals:
-    """`feature_moments` together with ZZᵀ, its sketch or ZZᵀ·basis, from slabs of whole columns.
+    """`feature_moments` together with ZZᵀ, its sketch or ZZᵀ·basis."""
+    return gram(slabs, scaling, partial(_record, refuses_gaps), basis, keeps_loadings)
 
-    A whole column holds all that its centring and scaling depend on.
-    """
+
+def gram(
+    slabs: Iterable[Slab],
+    scaling: Scaling,
+    record: Callable[[Totals, Slab, FeatureMoments, Centred], None],
+    basis: Floats | Sketching | None = None,
+    keeps_loadings: bool = False,
+) -> Totals:
+    """Slabs hold whole columns, and so all that their centring and scaling depend on."""
     totals = Totals()
 
     def add(slab: Slab) -> Totals | None:
@@ -54,10 +65,7 @@ def feature_moments_and_gram(
             return None
         moments, centred = measured
         factor = scaling.factor(moments.varying_squares(), moments.present > 0, slab.columns)
-        c = centred.residuals
-        if c is None or c.shape != slab.stored.shape:
-            remove = RemoveBaseline(moments.baseline(slab.samples.n_groups), fills=True)
-            c = remove(slab._replace(columns=slice(0, None), is_copy=False)).values()
+        c = anomalies_of(slab, moments, centred)
         if isinstance(basis, Sketching):
             c *= like(factor, c)
             totals.put("sketch", slab.rows, basis.of(c.T), Sketch.add)
@@ -67,19 +75,28 @@ def feature_moments_and_gram(
         else:
             if (factor != 1).any():
                 c *= like(factor, c)
-            gram = Scatter.of(c.T)
-            if is_single(c) and not sums_agree(c.T, gram.diagonal()):
+            product = Scatter.of(c.T)
+            if is_single(c) and not sums_agree(c.T, product.diagonal()):
                 return None
-            totals.add("sum", slab.rows, gram.matrix)
-        return _record(totals, slab, moments, centred, refuses_gaps)
+            totals.add("sum", slab.rows, product.matrix)
+        record(totals, slab, moments, centred)
+        return totals
 
     deque(precisely(add, slabs), maxlen=0)
     return totals.on_host()
 
 
+def anomalies_of(slab: Slab, moments: FeatureMoments, centred: Centred) -> Array:
+    """Return a new array of whole columns less their baseline, with zero where nothing is."""
+    if centred.residuals is not None and centred.residuals.shape == slab.stored.shape:
+        return centred.residuals
+    remove = RemoveBaseline(moments.baseline(slab.samples.n_groups), fills=True)
+    return remove(slab._replace(columns=slice(0, None), is_copy=False)).values()
+
+
 def _record(
-    totals: Totals, slab: Slab, moments: FeatureMoments, centred: Centred, refuses_gaps: bool
-) -> Totals:
+    refuses_gaps: bool, totals: Totals, slab: Slab, moments: FeatureMoments, centred: Centred
+) -> None:
     counts = centred.counts
     if refuses_gaps and counts.has_gaps:
         present = np.concatenate([np.zeros(slab.columns.start, np.int64), counts.present])
@@ -88,7 +105,6 @@ def _record(
     totals.put("values", slab.rows, centred.per_row)
     if slab.precision == "float64":  # How much of the variance float32 could not hold.
         totals.put("double", slice(0, 0), np.array([moments.squares.sum()]))
-    return totals
 
 
 def times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:

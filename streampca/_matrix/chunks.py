@@ -6,7 +6,7 @@ inside its task, and `column_positions` undoes the resulting order afterwards.
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from streampca._math.slab import Samples
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field, ravel_chunk
 from streampca._matrix.graph import plain_origin
-from streampca._matrix.source import Loaded, Source
+from streampca._matrix.slabs import overlaps
+from streampca._matrix.source import Box, Loaded, Source
 
 _GUESSED_CHUNK_VALUES = 16 << 20  # For chunks of unknown length: Dask's usual 128 MiB.
 
@@ -87,6 +88,12 @@ class ChunkGrid:
         starts = np.cumsum([0, *(math.prod(axis.shape) for axis in self.columns)])
         return np.concatenate([x.positions() + start for x, start in zip(self.columns, starts)])
 
+    def boxes(self, columns: slice) -> Iterator[tuple[int, Box, slice]]:
+        """Yield the field, the box and the part of each chunk that some columns lie in."""
+        for j, part in overlaps(self.column_edges, columns):
+            field, chunk = self._field(j)
+            yield field, self.columns[field].box(chunk), part
+
     def _field(self, j: int) -> tuple[int, int]:
         field = int(np.searchsorted(self._first_columns, j, side="right")) - 1
         return field, j - int(self._first_columns[field])
@@ -97,3 +104,34 @@ class ChunkGrid:
         sample_axes, feature_axes = self._axes[field]
         by_axis = dict(zip(sample_axes + feature_axes, samples + features))
         return tuple(by_axis[axis] for axis in range(len(by_axis)))
+
+
+class ColumnValues:
+    """A value for each column, found when asked for. Each array broadcasts against one field."""
+
+    def __init__(self, grid: ChunkGrid, arrays: Sequence[Array]) -> None:
+        self._grid, self._arrays = grid, arrays
+
+    def __getitem__(self, columns: slice) -> Array:
+        return np.concatenate(
+            [
+                np.broadcast_to(self._arrays[field], self._grid.columns[field].shape)[box].flat[
+                    part
+                ]
+                for field, box, part in self._grid.boxes(columns)
+            ]
+        )
+
+
+class ColumnPositions:
+    """`column_positions`, one at a time."""
+
+    def __init__(self, grid: ChunkGrid) -> None:
+        self.grid = grid
+
+    def __getitem__(self, column: int) -> int:
+        [(field, box, part)] = self.grid.boxes(slice(column, column + 1))
+        shapes = [axis.shape for axis in self.grid.columns]
+        inside = np.unravel_index(part.start, [span.stop - span.start for span in box])
+        index = [span.start + i for span, i in zip(box, inside)]
+        return sum(map(math.prod, shapes[:field])) + int(np.ravel_multi_index(index, shapes[field]))

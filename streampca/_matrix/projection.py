@@ -45,11 +45,11 @@ def project(
         array, mode = _as_stored(field.array), field.array.ndim
         meta = field.meta if is_cupy_array(field.meta) else np.empty(0)
         product = da.blockwise(
-            _project_chunk,
+            project_chunk,
             (*field.sample_axes, *field.feature_axes, mode),
             *(array, tuple(range(mode))),
             *(_nodes(columns, shares), field.feature_axes),
-            *_sample_arguments(grid.all_samples, grid.rows, field.sample_axes),
+            *sample_arguments(grid.all_samples, grid.rows, field.sample_axes),
             axes=field[1:],
             to_gpu=to_gpu,
             new_axes={mode: matrix.shape[1]},
@@ -84,11 +84,11 @@ def expand(
     rows = None if samples.are_alike else Axis(scores.chunks[:-1])
     meta = da.utils.meta_from_array(scores)
     return da.blockwise(
-        _expand_chunk,
+        expand_chunk,
         (*sample_axes, *feature_axes),
         *(scores.rechunk({scores.ndim - 1: -1}), (*sample_axes, mode)),
         *(_nodes(columns, shares), feature_axes),
-        *_sample_arguments(samples, rows, sample_axes),
+        *sample_arguments(samples, rows, sample_axes),
         adjust_chunks=dict(zip(feature_axes, feature_chunks)),
         align_arrays=False,
         meta=np.empty_like(meta, patterns.dtype, shape=(0,) * (len(sample_axes) + features.ndim)),
@@ -118,14 +118,14 @@ def _nodes(axis: Axis, values: list[Any]) -> da.Array:
     return da.Array(graph, name, tuple((1,) * count for count in axis.counts), dtype=object)
 
 
-def _sample_arguments(samples: Samples, rows: Axis | None, axes: tuple[int, ...]) -> list[Any]:
+def sample_arguments(samples: Samples, rows: Axis | None, axes: tuple[int, ...]) -> list[Any]:
     if rows is None or samples.are_alike:
         return []
     each = [samples.within(rows.shape, [rows.box(chunk)]) for chunk in range(len(rows))]
     return [_nodes(rows, each), axes]
 
 
-def _project_chunk(
+def project_chunk(
     chunk: Array,
     share: tuple[list[Step], Floats],
     samples: Samples | None = None,
@@ -159,7 +159,7 @@ def _refuse_infinity(values: Array) -> None:
         ) from None
 
 
-def _expand_chunk(
+def expand_chunk(
     chunks: list[Array], share: tuple[Baseline, Floats, Any], samples: Samples | None = None
 ) -> Array:
     [scores], (baseline, patterns, feature_shape) = chunks, share

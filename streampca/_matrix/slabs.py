@@ -27,8 +27,8 @@ def slabs_of(
         across = slice(0, shape[1 - axis])
         rows, columns = (span, across) if axis == 0 else (across, span)
         pieces = [
-            [_part(chunks[i][j], down, along) for j, along in _overlaps(column_edges, columns)]
-            for i, down in _overlaps(row_edges, rows)
+            [_part(chunks[i][j], down, along) for j, along in overlaps(column_edges, columns)]
+            for i, down in overlaps(row_edges, rows)
         ]
         slab = whole._replace(
             stored=_join(pieces),
@@ -49,7 +49,7 @@ def _shifted(span: slice, start: int) -> slice:
     return slice(start + span.start, start + span.stop)
 
 
-def _overlaps(edges: Ints, span: slice) -> Iterator[tuple[int, slice]]:
+def overlaps(edges: Ints, span: slice) -> Iterator[tuple[int, slice]]:
     """Yield each chunk that a span touches, and the part of it that is touched."""
     first = int(np.searchsorted(edges, span.start, side="right")) - 1
     for chunk in range(first, int(np.searchsorted(edges, span.stop))):

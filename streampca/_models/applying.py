@@ -16,6 +16,7 @@ from streampca._labels.metadata import Metadata
 from streampca._labels.table import Dims, Table, coords_on
 from streampca._math.arrays import Floats, Ints
 from streampca._math.modes import Modes
+from streampca._math.slab import Samples
 from streampca._math.steps import MarkPresent, RemoveBaseline
 from streampca._matrix.fields import cut_alike
 from streampca._matrix.graph import with_zarr_readers
@@ -48,19 +49,23 @@ class Applier:
         matrix = (
             self._matrix / np.where(deviation > 0, deviation, np.inf) if whiten else self._matrix
         )
-        values = self._scores(given, matrix)
+        return self.labelled_scores(
+            self._scores(given, matrix), table, given.matrix.samples, whiten
+        )
+
+    def labelled_scores(
+        self, values: da.Array, table: Table, samples: Samples, whiten: bool
+    ) -> xr.DataArray:
         coords = coords_on(table.holder, table.sample_dims)
         coords = coords.assign_coords(
-            self._metadata.design.label_coords(
-                table.holder, table.sample_dims, given.matrix.samples
-            )
+            self._metadata.design.label_coords(table.holder, table.sample_dims, samples)
         )
-        coords = coords.assign_coords(mode=np.arange(1, len(deviation) + 1))
+        coords = coords.assign_coords(mode=np.arange(1, values.shape[-1] + 1))
         coords = coords.assign_coords(whitened=True) if whiten else coords
         dims = (*table.sample_dims, "mode")
         scores = xr.DataArray(values, coords.drop_encoding().coords, dims, name="scores")
         scores.attrs = self._score_attrs(table, whiten)
-        return _finished(scores, table.is_lazy, table.source)
+        return finished(scores, table.is_lazy, table.source)
 
     def reconstruct(self, data: Any, groupby: Any, device: str) -> Labelled:
         given = self._match(data, groupby, device)
@@ -81,11 +86,11 @@ class Applier:
                 values, field.coords, field.dims, field.name, without_stale(field.attrs)
             )
             fields[name] = rebuilt.drop_encoding()
-        return _finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
+        return finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
 
     def inverse_transform(self, scores: Any, groupby: Any) -> Labelled:
-        scores, is_lazy = self._as_scores(scores)
-        modes = self._mode_positions(scores)
+        scores, is_lazy = self.as_scores(scores)
+        modes = self.mode_positions(scores)
         sample_dims = scores.dims[:-1]
         samples = self._metadata.design.samples(scores, sample_dims, groupby)
         patterns = self._modes.patterns[modes]
@@ -104,8 +109,8 @@ class Applier:
             data = expand(values, chunks, numbers.values, samples, self._modes.baseline, patterns)
             field = xr.DataArray(data, each.coords, (*sample_dims, *each.dims), name, each.attrs)
             field = field.assign_coords(coords).copy(deep=True, data=data)
-            fields[name] = field.transpose(*_fitted_order(field.dims, grid.dim_orders[name]))
-        return _finished(grid.gather(fields), is_lazy, scores.encoding.get("source"))
+            fields[name] = field.transpose(*fitted_order(field.dims, grid.dim_orders[name]))
+        return finished(grid.gather(fields), is_lazy, scores.encoding.get("source"))
 
     def _match(self, data: Any, groupby: Any, device: str) -> _Input:
         metadata, to_gpu = self._metadata, FitOptions(device=device).device == "gpu"
@@ -152,7 +157,7 @@ class Applier:
                 attrs["grid_mapping"] = mapping
         return attrs
 
-    def _as_scores(self, given: Any) -> tuple[xr.DataArray, bool]:
+    def as_scores(self, given: Any) -> tuple[xr.DataArray, bool]:
         scores, is_bare, is_lazy = as_labelled(given)
         if isinstance(scores, xr.Dataset):
             if "scores" not in scores.data_vars:
@@ -173,7 +178,7 @@ class Applier:
             )
         return scores.transpose(..., "mode"), is_lazy
 
-    def _mode_positions(self, scores: xr.DataArray) -> Ints:
+    def mode_positions(self, scores: xr.DataArray) -> Ints:
         k = len(self._modes.variance)
         numbers = scores["mode"].values + ("mode" not in scores.coords)
         if not np.isin(numbers, np.arange(1, k + 1)).all() or len(set(numbers)) < len(numbers):
@@ -193,11 +198,11 @@ class Applier:
         )
 
 
-def _fitted_order(dims: Dims, fitted: Dims) -> list[Hashable]:
+def fitted_order(dims: Dims, fitted: Dims) -> list[Hashable]:
     return [*(dim for dim in dims if dim not in fitted), *(dim for dim in fitted if dim in dims)]
 
 
-def _finished(result: Any, is_lazy: bool, source: str | None) -> Any:
+def finished(result: Any, is_lazy: bool, source: str | None) -> Any:
     """Data that was in memory gives results in memory."""
     result = result if is_lazy else result.compute()
     if source:

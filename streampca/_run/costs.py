@@ -78,6 +78,7 @@ class Solver(NamedTuple):
     is_automatic: bool = True  # Whether the planner may choose it unasked.
     is_double: bool = False  # Whether it always multiplies in float64.
     form: Any = None  # How it holds its moments, if one read of mergeable moments is all it needs.
+    reason: str = "as asked"  # For running it, when it is the only one offered.
 
 
 def total_cost(
@@ -93,6 +94,7 @@ def total_cost(
     flops: float = 0,  # On the driver.
     first: PassCost | None = None,  # A pass before the others, on the main one's cut.
     likely: float | None = None,  # How many times the main pass is run, if not always the most.
+    maps: bool = True,  # Whether it keeps something for every feature.
 ) -> Cost:
     """Add up passes, each run a number of times, that keep `held` bytes between them."""
     problem, workers = budget.problem, budget.resources.workers
@@ -101,7 +103,7 @@ def total_cost(
         3000 * len(problem.heights) * len(problem.widths) * (budget.caches or not problem.is_direct)
     )
     m, n = problem.shape
-    always = 2 * feature_bytes(problem, n) + 40 * n + graph + problem.held_bytes
+    always = (2 * feature_bytes(problem, n) + 40 * n) * maps + graph + problem.held_bytes
     process = max(run.process_bytes for run, _ in runs) + held
     process = max(process, first.process_bytes if first else 0) + always
     # Workers copy each other's chunks where passes share them out differently.
@@ -167,7 +169,7 @@ def shortest_for_products(problem: Problem, whole: str | None) -> int:
 
 def free_pass(budget: Budget, vectors: int) -> PassCost:
     """The features' moments, or one product with `vectors` columns, chunk by chunk."""
-    width = int(budget.problem.widths.max())
+    width = budget.problem.largest_chunk[1]
     result = max(feature_bytes(budget.problem, width), 8 * width * vectors)
     flops = 2 * vectors * sparse_share(budget.problem)
     shortest = shortest_for_products(budget.problem, None)
@@ -244,7 +246,7 @@ def _region(
     """Return a region's chunks down and across, its slab length, its height and its width."""
     problem = budget.problem
     m, n = problem.shape
-    tallest, widest = max(int(problem.heights.max()), 1), max(int(problem.widths.max()), 1)
+    tallest, widest = (max(size, 1) for size in problem.largest_chunk)
     across = max({"rows": n, "columns": m, None: widest}[whole], 1)
     slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else _SLAB_BYTES
     length = max(slab_bytes // (across * problem.product_bytes), shortest_slab)

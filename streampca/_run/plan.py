@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from streampca._errors import size_text
 from streampca._math.arrays import Ints
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Problem:
     """The samples × features matrix, as a grid of chunks."""
 
     heights: Ints  # Samples in each row of chunks; a guess if not `is_counted`.
@@ -31,9 +33,13 @@ class Problem(NamedTuple):
     is_remote: bool = False
     reads_after: int = 0  # Passes that follow the fit, if it has cached the data.
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return int(self.heights.sum()), int(self.widths.sum())
+
+    @cached_property
+    def largest_chunk(self) -> tuple[int, int]:
+        return int(self.heights.max()), int(self.widths.max())
 
     @property
     def n_bytes(self) -> float:
@@ -41,7 +47,7 @@ class Problem(NamedTuple):
 
     @property
     def chunk_bytes(self) -> float:
-        return int(self.heights.max()) * int(self.widths.max()) * self.value_bytes
+        return self.largest_chunk[0] * self.largest_chunk[1] * self.value_bytes
 
     @property
     def has_design(self) -> bool:

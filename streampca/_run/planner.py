@@ -23,7 +23,7 @@ _FRACTION_MODES = 100  # Sought by iteration for a variance_fraction with no cap
 class _Choice(NamedTuple):
     solver: Solver
     cost: Cost
-    reason: str = "as asked"
+    reason: str
     exact: "_Choice | None" = None  # What it was preferred to.
 
 
@@ -45,7 +45,7 @@ def make_plan(
     if plan := _plan(budget, allowed, options):
         return plan
     # The forecast for what is not ours to shrink is rough, so that alone stops no job.
-    bare = budget._replace(problem=problem._replace(source_bytes=0, held_bytes=0))
+    bare = budget._replace(problem=replace(problem, source_bytes=0, held_bytes=0))
     if plan := _plan(bare, allowed, options):
         return _over_limit(plan, problem, resources)
     raise PlanError(_refusal(bare, allowed, automatic))
@@ -98,7 +98,7 @@ def _plan(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Pla
         return replace(
             plan, reason=reason, peak_bytes=peak, _exact=exact, _most_passes=most, **more
         )
-    as_stored = budget._replace(problem=problem._replace(is_direct=True))
+    as_stored = budget._replace(problem=replace(problem, is_direct=True))
     if not problem.is_direct and (other := _choose(as_stored, solvers)) and other.solver.is_exact:
         return _with_warning(
             plan,
@@ -126,10 +126,17 @@ def _plan_uncounted(budget: Budget, solvers: Sequence[Solver], options: FitOptio
 def _choose(budget: Budget, solvers: Sequence[Solver]) -> _Choice | None:
     if len(solvers) == 1:
         return _best(solvers[0], budget, streams=not solvers[0].is_exact)
-    choices = [choice for each in solvers if (choice := _best(each, budget, streams=True))]
-    choices.sort(key=lambda each: each.cost.seconds + _SECONDS_TO_START_A_PASS * each.cost.passes)
-    exact = next((each for each in choices if each.solver.is_exact), None)
-    iterative = next((each for each in choices if not each.solver.is_exact), None)
+
+    def quickest(is_exact: bool) -> _Choice | None:
+        choices = (_best(x, budget, streams=True) for x in solvers if x.is_exact == is_exact)
+        return min(
+            filter(None, choices),
+            key=lambda x: x.cost.seconds + _SECONDS_TO_START_A_PASS * x.cost.passes,
+            default=None,
+        )
+
+    exact = quickest(True)
+    iterative = None if exact and exact.cost.seconds <= _WORTH_SAVING[1] else quickest(False)
     if exact is None:
         return iterative and iterative._replace(reason="no exact solver fits")
     seconds = exact.cost.seconds
@@ -152,24 +159,27 @@ def _best(solver: Solver, budget: Budget, *, streams: bool) -> _Choice | None:
     for each in _economies(budget):
         # Small slabs cost time that the forecast does not count.
         slowdown = 1 + (each.shrink > 4) + 0.05 * each.holds_segments + 0.1 * (each.shrink > 1)
-        fitting += [
+        costs = [cost for cost in solver.costs(each) if _is_sound(cost, solver, each)]
+        fits = [
             cost._replace(seconds=cost.seconds * slowdown)
-            for cost in solver.costs(each)
-            if cost.order <= solver.largest_order
-            and (
-                not each.caches
-                or cost.passes - each.problem.reads_before + each.problem.reads_after > 1
-            )
-            and (cost.passes <= budget.max_passes or not cost.schedule.sketches)
-            and cost.peak_bytes <= resources.memory
-            and cost.driver_bytes <= resources.driver_memory
+            for cost in costs
+            if cost.peak_bytes <= resources.memory and cost.driver_bytes <= resources.driver_memory
         ]
+        fitting += fits
+        if len(fits) == len(costs) and not each.caches:  # No way needs to be more frugal.
+            break
 
     def rank(cost: Cost) -> tuple[float, ...]:
         holds_much = streams and is_large and cost.schedule.whole_cut.regions < 4
         return holds_much, cost.reads * solver.is_exact, cost.seconds * cost.penalty
 
-    return _Choice(solver, min(fitting, key=rank)) if fitting else None
+    return _Choice(solver, min(fitting, key=rank), solver.reason) if fitting else None
+
+
+def _is_sound(cost: Cost, solver: Solver, budget: Budget) -> bool:
+    is_reread = cost.passes - budget.problem.reads_before + budget.problem.reads_after > 1
+    has_passes = cost.passes <= budget.max_passes or not cost.schedule.sketches
+    return cost.order <= solver.largest_order and has_passes and (is_reread or not budget.caches)
 
 
 def _economies(budget: Budget) -> Iterator[Budget]:
@@ -257,11 +267,15 @@ def _refusal(budget: Budget, allowed: Sequence[Solver], automatic: Sequence[Solv
     ways = [f"pass n_components={few.k} or another small number"] if _choose(few, allowed) else []
     count = f" and n_components={few.k}" * (few.k < budget.k and not ways)
     exact = [each for each in automatic if each.is_exact]
-    if len(allowed) == 1 and (other := _choose(few, exact) or _choose(few, automatic)):
+    if (
+        len(allowed) == 1
+        and len(automatic) > 1
+        and (other := _choose(few, exact) or _choose(few, automatic))
+    ):
         with_count = "" if _choose(budget, [other.solver]) else f" and n_components={few.k}"
         ways.append(f'pass solver="{other.solver.name}"{with_count}')
     for height, width in _chunk_shapes(budget) if count or few == budget else ():
-        chunked = problem._replace(heights=_even(m, height), widths=_even(n, width))
+        chunked = replace(problem, heights=_even(m, height), widths=_even(n, width))
         if _choose(few._replace(problem=chunked), allowed):
             ways.append(f"store it in chunks of {height:,} samples × {width:,} features{count}")
             break

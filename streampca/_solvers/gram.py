@@ -21,7 +21,7 @@ _MOST_READS = 6  # To gather whole features from chunks of whole samples.
 _SPARE_MODES = 16
 _REFINED_ERROR = 3e-13  # Of the largest eigenvalue.
 _WORTH_REFINING = 2e11  # Operations for the matrix.
-_LARGEST_QR = 2**31 - 1
+LARGEST_QR = 2**31 - 1
 
 
 def solve(x: Matrix, request: Request) -> Solution:
@@ -88,7 +88,7 @@ def read_components(anomalies: Matrix, scale: Scale, pairs: Eigenpairs) -> Solut
 
 def order_with_components(order: int, budget: Budget) -> float:
     """The n × k components go through one QR, whose size LAPACK must be able to count."""
-    return order if budget.problem.shape[1] * budget.k <= _LARGEST_QR else math.inf
+    return order if budget.problem.shape[1] * budget.k <= LARGEST_QR else math.inf
 
 
 def costs(budget: Budget) -> Iterator[Cost]:

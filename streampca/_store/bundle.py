@@ -6,6 +6,7 @@ import warnings
 import zlib
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore
@@ -72,6 +73,8 @@ def _save(dataset: xr.Dataset, target: Location) -> None:
 def load_bundle(location: Location) -> xr.Dataset:
     """Return the Dataset in memory, undecoded, once every key has passed its checksum."""
     attributes = _root_attributes(location)
+    if attributes.get("lazy"):
+        return _open_lazily(location)
     try:
         checksums = json.loads(attributes.pop("checksums"))
         is_intact = checksums.pop(ROOT) == _attributes_checksum(attributes)
@@ -89,6 +92,18 @@ def load_bundle(location: Location) -> xr.Dataset:
     buffer = default_buffer_prototype().buffer
     store = MemoryStore({key: buffer.from_bytes(data) for key, data in files.items()})
     return xr.open_zarr(store, chunks=None, consolidated=False, decode_cf=False).load()
+
+
+def _open_lazily(location: Location) -> xr.Dataset:
+    """A lazy model is too large to check by reading it, so its chunks are counted."""
+    dataset = xr.open_zarr(location.zarr_store(read_only=True), decode_cf=False)
+    stored = {key for key, stamp in location.listing().items() if stamp.size != 0}
+    for name, variable in dataset.data_vars.items():
+        is_map = variable.chunks is not None and variable.dims != ("mode",)
+        for index in np.ndindex(variable.data.numblocks) if is_map else ():
+            if (key := "/".join(map(str, (name, "c", *index)))) not in stored:
+                raise damaged(location, f"{key} is absent")
+    return dataset
 
 
 def damaged(location: Location, detail: str) -> FormatError:

@@ -1,6 +1,6 @@
 """Models and statistics as stored. Every stored name is written out here.
 
-They are in format 1, except that the statistics of a sketch need format 2.
+They are in format 1, except that lazy models and the statistics of a sketch need format 2.
 """
 
 import json
@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
 from streampca._math.scatter import Root, Scatter
 from streampca._math.sketch import Sketch
+from streampca._matrix.graph import with_zarr_readers
 from streampca._version import VERSION
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -35,13 +37,30 @@ _SKETCH = {  # The dims of its arrays.
 
 
 def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
-    baseline, is_grouped = modes.baseline, metadata.design.groupby is not None
+    flat = {
+        name: getattr(modes, name)
+        for name in ("components", "patterns", "factor", "feature_variance")
+    }
+    flat |= {"mean": modes.baseline.mean, "slope": modes.baseline.slope}
+    return _model_dataset(modes, metadata, {k: metadata.grid.shaped(v) for k, v in flat.items()})
+
+
+def lazy_model_to_dataset(
+    modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any]]
+) -> xr.Dataset:
+    return _model_dataset(modes, metadata, maps).assign_attrs(format_version=2, lazy=1)
+
+
+def _model_dataset(modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any]]) -> xr.Dataset:
+    baseline, means = modes.baseline, maps["mean"]
     per_feature = {
-        "components": (("mode",), modes.components),
-        "patterns": (("mode",), modes.patterns),
-        "mean": (("group",), baseline.mean) if is_grouped else ((), baseline.mean[0]),
-        "factor": ((), modes.factor),
-        "feature_variance": ((), modes.feature_variance),
+        "components": (("mode",), maps["components"]),
+        "patterns": (("mode",), maps["patterns"]),
+        "mean": ((), [x[0] for x in means])
+        if metadata.design.groupby is None
+        else (("group",), means),
+        "factor": ((), maps["factor"]),
+        "feature_variance": ((), maps["feature_variance"]),
     }
     others = xr.Dataset(
         {
@@ -53,8 +72,8 @@ def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
         {"mode": np.arange(1, len(modes.variance) + 1)},
     )
     if len(baseline.slope):
-        [slope], [others["time_origin"]] = baseline.slope, baseline.origin
-        per_feature["slope"] = ((), slope)
+        [others["time_origin"]] = baseline.origin
+        per_feature["slope"] = ((), [each[0] for each in maps["slope"]])
     if modes.residual is not None:
         others["residual"] = ("mode", modes.residual)
     if modes.error_bound is not None:
@@ -83,6 +102,23 @@ def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
         ),
     )
     return modes, metadata
+
+
+def lazy_model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata, list[Any]]:
+    """Return modes with no features, and the stack of each variable."""
+    metadata, maps = _maps(dataset)
+    origin = dataset["time_origin"].values[None] if "slope" in maps else np.zeros(0)
+    totals = float(dataset["total_variance"]), int(dataset["n_samples"])
+    modes = Modes.without_features(dataset["explained_variance"].values, *totals, origin)
+    keys = [
+        key for key in ("patterns", "mean", "slope", "factor", "feature_variance") if key in maps
+    ]
+    stacks = []
+    for number, each in enumerate(metadata.grid.templates.values()):
+        parts = [with_zarr_readers(maps[key][number]) for key in keys]
+        rows = [part if part.ndim > each.ndim else part[None] for part in parts]
+        stacks.append(da.concatenate(rows).rechunk({0: -1}))
+    return modes, metadata, stacks
 
 
 def statistics_to_dataset(
@@ -124,7 +160,7 @@ def statistics_to_dataset(
         for part in coverage
     ]
     metadata = replace(metadata, findings=metadata.findings | {"parts": parts})
-    present = {"present": ((), moments.counts.present)}
+    present = {"present": ((), metadata.grid.shaped(moments.counts.present))}
     return _dataset("statistics", metadata, present, xr.Dataset(variables))
 
 
@@ -221,6 +257,17 @@ def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dat
 
 def _unpacked(dataset: xr.Dataset) -> tuple[Metadata, dict[str, NDArray[Any]]]:
     """Return the metadata, and the (..., n) arrays that were stored on the grid."""
+    metadata, maps = _maps(dataset)
+    templates = metadata.grid.templates.values()
+
+    def flat(parts: list[Any]) -> NDArray[Any]:
+        each = (x.reshape((*x.shape[: x.ndim - t.ndim], t.size)) for x, t in zip(parts, templates))
+        return np.concatenate(list(each), axis=-1)
+
+    return metadata, {key: flat(parts) for key, parts in maps.items()}
+
+
+def _maps(dataset: xr.Dataset) -> tuple[Metadata, dict[str, list[Any]]]:
     attrs = dataset.attrs
     grid, design, arrays = unpack(dataset, json.loads(attrs["layout"]))
     options, findings = json.loads(attrs["options"]), json.loads(attrs["facts"])

@@ -44,15 +44,21 @@ _SMALL_CHUNK_VALUES = 1 << 18  # Smaller chunks are joined, while enough of them
 _ENOUGH_CHUNKS = 256
 
 
-def check_output(target: Location, overwrite: bool, names: ownership.Names = None) -> bool:
+def check_output(
+    target: Location, overwrite: bool, names: ownership.Names = None, kind: str = KIND
+) -> bool:
     """Raise unless a result may, and can, be written there. Return whether it replaces one."""
     if _is_netcdf(target) and not isinstance(target, Folder):
         raise PlanError(f"netCDF cannot be written to {target.name}. Write zarr, or a local file.")
-    return ownership.check_target(target, KIND, overwrite, names, is_netcdf=_is_netcdf(target))
+    return ownership.check_target(target, kind, overwrite, names, is_netcdf=_is_netcdf(target))
 
 
-def write_result(result: Any, target: Location, overwrite: bool, progress: bool | None) -> None:
-    dataset = _as_dataset(result)
+def write_result(
+    result: Any, target: Location, overwrite: bool, progress: bool | None, kind: str = KIND
+) -> None:
+    if kind != KIND and _is_netcdf(target):
+        raise PlanError(f"A {kind} is stored as zarr. Choose a name other than {target.name}.")
+    dataset = _as_dataset(result).assign_attrs(streampca=kind)
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
     identity, draft = Identity(list(lazy.values())), Draft(target)
     ownership.refuse_inputs(target, identity.inputs, lazy and result.encoding.get("source"))
@@ -62,7 +68,7 @@ def write_result(result: Any, target: Location, overwrite: bool, progress: bool 
     with one_writer(target):
         if job and draft.was_published_by(job):
             return target.remove([MARKER])
-        if check_output(target, overwrite, dataset.variables) and not identity.is_known:
+        if check_output(target, overwrite, dataset.variables, kind) and not identity.is_known:
             raise PathExistsError(
                 f"Nothing shows what this result reads, and it could be {target.name} itself, so "
                 "that is not replaced. Open the input with open_data, or write to a new path, or "
@@ -77,7 +83,7 @@ def write_result(result: Any, target: Location, overwrite: bool, progress: bool 
         writers = {name: _Writer(draft.work, str(name), files) for name in lazy}
         _write_chunks(lazy, writers, draft.work, progress)
         if isinstance(target, Folder):  # It may have changed in the meantime.
-            check_output(target, overwrite, dataset.variables)
+            check_output(target, overwrite, dataset.variables, kind)
         root = json.loads(files.pop(ROOT))
         draft.put_all(files)
         root["attributes"][SEAL] = ownership.store_seal(target, draft.work, root["attributes"])
@@ -123,7 +129,7 @@ def _as_dataset(result: Any) -> xr.Dataset:
             variable = variable.as_numpy()
         variables[name] = storable(variable)
     names = {name: str(name).replace("/", "_") for name in (*variables, *result.dims)}
-    dataset = xr.Dataset(variables, attrs={**jsonable(result.attrs), "streampca": KIND})
+    dataset = xr.Dataset(variables, attrs=jsonable(result.attrs))
     dataset = dataset.set_coords(list(result.coords))
     return dataset.rename({old: new for old, new in names.items() if old != new})
 

@@ -97,7 +97,9 @@ def _check_store(target: Location, kind: str, names: Names) -> None:
     keys = [
         k for k in _sizes(target) if not (_ARRAY_KEY.fullmatch(k) and k.split("/")[0] in arrays)
     ]
-    if kind != "result":  # Models and statistics name their keys, each with its checksum.
+    if (
+        kind != "result" and "lazy" not in attributes
+    ):  # Models and statistics name their keys, each with its checksum.
         ours = attributes.get("checksums", "")
         keys += [name for name in arrays if json.dumps(f"{name}/{ROOT}") not in ours]
     elif SEAL not in attributes:

@@ -1,0 +1,153 @@
+"""A model whose maps are too large for memory. They are Dask arrays, on the data or on a store."""
+
+from collections.abc import Hashable
+from typing import Any, NoReturn
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from streampca._errors import PlanError
+from streampca._labels.grid import without_stale
+from streampca._labels.matching import positions, table_on
+from streampca._labels.metadata import Metadata
+from streampca._labels.table import Table, coords_on
+from streampca._locations.locate import StorageOptions, StoreLike, locate
+from streampca._math.modes import Modes
+from streampca._math.slab import Samples
+from streampca._math.stack import Stack
+from streampca._matrix import stacks
+from streampca._matrix.fields import cut_alike
+from streampca._matrix.matrix import precision_for
+from streampca._models.applying import finished, fitted_order
+from streampca._models.model import Labelled, PCAModel
+from streampca._store.formats import lazy_model_to_dataset
+from streampca._store.output import write_result
+
+
+class LazyModel(PCAModel):
+    """Its `Modes` have no features. Each variable has a lazy stack instead."""
+
+    def __init__(self, modes: Modes, metadata: Metadata, held: list[da.Array]) -> None:
+        super().__init__(modes, metadata)
+        self._stack = Stack(len(modes.variance), metadata.design.n_groups, modes.baseline.origin)
+        self._stacks = dict(zip(metadata.grid.templates, held))
+
+    @property
+    def components(self) -> Labelled:
+        return self._wrap(self._components(), "components")
+
+    @property
+    def patterns(self) -> Labelled:
+        return self._wrap(self._rows("patterns"), "patterns", has_units=True)
+
+    @property
+    def mean(self) -> Labelled:
+        groups, means = self._metadata.group_coord(), self._rows("mean")
+        means = means if groups else [each[0] for each in means]
+        return self._metadata.grid.wrap_fields(means, "mean", groups, has_units=True)
+
+    def covariance_maps(self) -> Labelled:
+        return self._wrap(self._lazy_covariances(), "covariance", has_units=True)
+
+    def correlation_maps(self) -> Labelled:
+        pairs = zip(self._lazy_covariances(), self._rows("feature_variance"))
+        maps = [(c / da.where(v == 0, np.inf, np.sqrt(v))).clip(-1, 1) for c, v in pairs]
+        return self._wrap(maps, "correlation")
+
+    def transform(
+        self, data: Any, *, whiten: bool = False, groupby: Any = None, device: str = "cpu"
+    ) -> xr.DataArray:
+        table, samples, _, scores = self._project(data, groupby, device)
+        deviation = np.sqrt(self._modes.variance)
+        if whiten:
+            scores = scores / np.where(deviation > 0, deviation, np.inf).astype(scores.dtype)
+        return self._applier.labelled_scores(scores, table, samples, whiten)
+
+    def reconstruct(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> Labelled:
+        table, samples, held, scores = self._project(data, groupby, device)
+        fields = {}
+        for (name, field), values in zip(table.fields.items(), held):
+            dims = (*table.sample_dims, *table.feature_dims(name))
+            lazy = stacks.expand(scores, values, samples, self._stack)
+            rebuilt = xr.DataArray(lazy, field.coords, dims, field.name, without_stale(field.attrs))
+            fields[name] = rebuilt.transpose(*field.dims).drop_encoding()
+        return finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
+
+    def inverse_transform(self, scores: Any, *, groupby: Any = None) -> Labelled:
+        scores, grid = self._applier.as_scores(scores)[0], self._metadata.grid
+        modes, dims = self._applier.mode_positions(scores), scores.dims[:-1]
+        is_white = "whitened" in scores.coords and scores["whitened"].all()
+        spread = np.diag(np.sqrt(self._modes.variance) if is_white else np.ones(self._stack.k))
+        values = da.asarray(scores.data) @ spread[modes].astype(
+            precision_for([scores.dtype], False)
+        )
+        samples = self._metadata.design.samples(scores, dims, groupby)
+        coords = coords_on(scores, dims).drop_vars("whitened", errors="ignore").coords
+        fields = {}
+        for name, each in grid.templates.items():
+            data = stacks.expand(values, self._stacks[name], samples, self._stack)
+            field = xr.DataArray(data, each.coords, (*dims, *each.dims), name, each.attrs)
+            fields[name] = field.assign_coords(coords).transpose(
+                *fitted_order(field.dims, grid.dim_orders[name])
+            )
+        return grid.gather(fields)
+
+    def truncate(self, k: int) -> "LazyModel":
+        modes = super().truncate(k)._modes
+        kept = np.r_[:k, self._stack.k : self._stack.height]
+        return LazyModel(modes, self._metadata, [each[kept] for each in self._stacks.values()])
+
+    def varimax(self, k: int, *, normalize: bool = True) -> NoReturn:
+        raise PlanError(
+            "Varimax needs the components in memory, and these are too large for it. Fit a "
+            "region or a coarser grid, or raise memory_limit."
+        )
+
+    def to_dataset(self) -> xr.Dataset:
+        maps = {key: self._rows(key) for key in self._stack.rows} | {
+            "components": self._components()
+        }
+        return lazy_model_to_dataset(self._modes, self._metadata, maps)
+
+    def save(
+        self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
+    ) -> None:
+        write_result(self.to_dataset(), locate(store, storage_options), overwrite, None, "model")
+
+    def _project(
+        self, data: Any, groupby: Any, device: str
+    ) -> tuple[Table, Samples, list[da.Array], da.Array]:
+        """Return the data's table and samples, the stacks in its order, and its scores."""
+        if device != "cpu":
+            raise PlanError('Components too large for memory are applied with device="cpu" only.')
+        grid, options = self._metadata.grid, self._metadata.options
+        table, held = table_on(grid, data), []
+        for name, each in grid.templates.items():
+            picked = positions(each, table.fields[name], "The data is not on the model's grid")
+            row: Hashable = "mode"
+            values = xr.Variable((row, *each.dims), self._stacks[name]).isel(picked)
+            held.append(values.transpose(row, *table.feature_dims(name)).data)
+        samples = self._metadata.design.samples(table.holder, table.sample_dims, groupby)
+        fields = cut_alike(table.chunked(), by_rows=False)
+        precision = precision_for([x.array.dtype for x in fields], options["precision"] == "double")
+        fills = options["missing"] == "fill_mean"
+        return (
+            table,
+            samples,
+            held,
+            stacks.project(fields, held, samples, self._stack, precision, fills),
+        )
+
+    def _rows(self, key: str) -> list[da.Array]:
+        return [each[self._stack.rows[key]] for each in self._stacks.values()]
+
+    def _components(self) -> list[da.Array]:
+        return [p * factor for p, factor in zip(self._rows("patterns"), self._rows("factor"))]
+
+    def _lazy_covariances(self) -> list[da.Array]:
+        return [(each.T * np.sqrt(self._modes.variance)).T for each in self._rows("patterns")]
+
+    def _wrap(self, maps: list[da.Array], name: str, has_units: bool = False) -> Labelled:
+        leading = {"mode": np.array(self._numbers)}
+        return self._metadata.grid.wrap_fields(maps, name, leading, has_units=has_units)
