@@ -1,6 +1,5 @@
 import os
 
-import dask
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,6 +8,8 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummysecret", AWS_EC2_METADATA_DISABLED="true"
 )
 os.environ.setdefault("MPLBACKEND", "agg")
+# Test processes run side by side, and their idle BLAS threads would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # `every_cut` holds no state, so the examples of a property may share it.
 COMMON = settings(
@@ -18,16 +19,6 @@ settings.register_profile("quick", COMMON, max_examples=25, derandomize=True)
 settings.register_profile("thorough", COMMON, max_examples=500)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def one_blas_thread():
-    """Test processes run side by side, and their idle BLAS threads would spin."""
-    import scipy.linalg  # noqa: F401
-    from threadpoolctl import threadpool_limits
-
-    with threadpool_limits(1):
-        yield
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +51,8 @@ def every_cut(request, monkeypatch):
 
 @pytest.fixture
 def short_segments():
+    import dask
+
     with dask.config.set({"streampca.segment-tasks": 2}):
         yield
 

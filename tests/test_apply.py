@@ -1,6 +1,8 @@
 """transform, inverse_transform and reconstruct."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import dask
 import dask.array as da
@@ -200,7 +202,7 @@ def test_components_are_in_the_graph_once():
     assert sum(len(pickle.dumps(task)) for task in graph.values()) < 3 * model.components.nbytes
 
 
-def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch):
+def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch, request):
     def n_threads():
         return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
 
@@ -208,8 +210,15 @@ def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch):
     times, seen = Slab.times, set()
     monkeypatch.setattr(Slab, "times", lambda *given: seen.update(n_threads()) or times(*given))
     model = fit(x, n_components=2)
-    with threadpool_limits(2):
-        for apply in (model.transform, model.reconstruct) * 2:
-            apply(x).compute(scheduler="threads", num_workers=4)
-            assert n_threads() == {2}
+
+    def set_threads(count):
+        """From a thread that ends: threadpoolctl obeys only the first live one that calls it."""
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(threadpool_limits, count, "blas").result()
+
+    request.addfinalizer(partial(set_threads, max(n_threads())))
+    set_threads(2)
+    for apply in (model.transform, model.reconstruct) * 2:
+        apply(x).compute(scheduler="threads", num_workers=4)
+        assert n_threads() == {2}
     assert seen == {1}
