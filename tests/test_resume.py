@@ -241,7 +241,7 @@ def test_a_lower_memory_limit_is_obeyed_or_refused(tmp_path, monkeypatch):
         planned = plan(x)
         with pytest.raises(MemoryError):
             fit(x, checkpoint=state)
-        store.failure, runs = None, calls_of(monkeypatch, scheduler, "run")
+        store.failure, runs = None, calls_of(monkeypatch, scheduler, "run_and_keep")
         least = planned.peak_bytes - planned.peak_task_bytes
         with pytest.raises(PlanError, match="planned with more memory"):
             fit(x, checkpoint=state, memory_limit=least - 1)
@@ -253,6 +253,6 @@ def test_a_new_option_invalidates_no_checkpoint(tmp_path, monkeypatch):
     x, summary = decaying(30, 3), FitOptions.summary
     model = fit(x, checkpoint=tmp_path / "state")
     monkeypatch.setattr(FitOptions, "summary", lambda self: summary(self) | {"novelty": 7})
-    runs = calls_of(monkeypatch, scheduler, "run")
+    runs = calls_of(monkeypatch, scheduler, "run_and_keep")
     xr.testing.assert_equal(fit(x, checkpoint=tmp_path / "state").components, model.components)
     assert len(runs) == 1  # The check of the values, and no pass.

@@ -57,12 +57,11 @@ class Ritz(NamedTuple):
             np.flatnonzero(excess > 0.1),
             k + np.argsort(-(self.values + self.norms)[k:]),
         )
-        outside = self.outside[:k]
-        is_last = (excess * (outside / (2 - outside)) ** 2).max() <= 1
-        width = len(rough) + _SPARE_VECTORS
-        width = -(-width // 8) * 8 if is_last else n_pairs // 16 * 8
-        if len(rough) + _SPARE_VECTORS > width:
+        gain = (self.outside[:k] / (2 - self.outside[:k])) ** 2  # Of one step.
+        width = -(-(len(rough) + _SPARE_VECTORS) // 8) * 8
+        if (excess * gain**2).max() > 1:  # The end is not near, and a wide block brings it nearer.
             return np.arange(n_pairs)
+        width = width if (excess * gain).max() <= 1 else max(width, n_pairs // 16 * 8)
         return np.concatenate([rough, rivals, np.flatnonzero(excess <= 0.1)[::-1]])[:width]
 
     def refined(self, k: int) -> tuple[Floats, Floats, Floats]:

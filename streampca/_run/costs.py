@@ -250,6 +250,8 @@ def _region(
     across = max({"rows": n, "columns": m, None: widest}[whole], 1)
     slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else _SLAB_BYTES
     length = max(slab_bytes // (across * problem.product_bytes), shortest_slab)
+    if problem.is_exact_in_float32 and whole == "rows" and not problem.has_design:
+        length = max(length, min(slab_bytes // across // 2, 1 << 17))  # They are not centred.
     if problem.n_groups > 64 and whole != "columns":
         length = min(length, 2048)  # With gaps, centring builds a rows × groups matrix.
     length = max(length // budget.shrink, 1)

@@ -170,7 +170,8 @@ def _best(solver: Solver, budget: Budget, *, streams: bool) -> _Choice | None:
             break
 
     def rank(cost: Cost) -> tuple[float, ...]:
-        holds_much = streams and is_large and cost.schedule.whole_cut.regions < 4
+        holds_much = streams and cost.schedule.whole_cut.regions < 4
+        holds_much &= is_large or not solver.is_exact
         return holds_much, cost.reads * solver.is_exact, cost.seconds * cost.penalty
 
     return _Choice(solver, min(fitting, key=rank), solver.reason) if fitting else None
@@ -217,7 +218,7 @@ def _as_plan(choice: _Choice, budget: Budget) -> Plan:
         peak_driver_bytes=int(cost.driver_bytes),
         peak_bytes=int(cost.peak_bytes),
         memory_limit=budget.resources.memory,
-        likely_passes=round(cost.likely_reads + 0.01),
+        likely_passes=min(round(cost.likely_reads + 0.01), cost.reads),
         seconds=float(cost.seconds),
         _schedule=cost.schedule,
     )

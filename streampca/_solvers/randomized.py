@@ -57,8 +57,9 @@ class _Product(NamedTuple):
             return _over_samples(self.c, factor, rows)
         product, light = _over_features(self.c, factor, rows), self.scale.light[self.features]
         # Each image is followed by CᵀZv for the light features.
-        images = product * factor
-        return np.hstack([images, product[:, light] * norm]) if light.any() else images
+        carried = product[:, light] * norm
+        product *= factor
+        return np.hstack([product, carried]) if light.any() else product
 
 
 def solve(x: Matrix, request: Request) -> Solution:
@@ -242,7 +243,7 @@ def _ways(k: int, is_sparse: bool) -> Iterator[_Way]:
         yield _Way(block(least), kept, usual * (1 + is_sparse))  # Counts have a floor of noise.
     for times, usual in ((8, 1.6), (5, 2), (3, 3.7), (2, 5)) * (not is_sparse):
         wanted = max(min(times * k, k + 50 * times), 7 * times + 20)
-        for kept, more in ((4, 0), (2, 0.1)):
+        for kept, more in ((8, 0), (4, 0.1), (2, 0.3)):  # Flat spectra need a large space.
             yield _Way(block(wanted) + _PROBES, kept, usual + more, sketches=True)
 
 
@@ -288,6 +289,7 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
     others += on_samples and not keeps_loadings  # and for the components.
     most = max((budget.max_passes - problem.reads_before - others - way.sketches) // step, 1)
     basis = 16 * size * capacity + 16 * capacity**2
+    used = min(way.products * block, size)
     start = "from a sketch, " * way.sketches
     cost = cost_of.total_cost(
         budget,
@@ -296,12 +298,12 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
         (main, most * step),
         (free, others),
         first=sketch.sketching(budget, whole, block) if whole and way.sketches else None,
-        likely=min(way.products, most) * step,
+        likely=way.products * step,
         held=basis + 1.5 * vectors + between,
         driver=basis + 6 * vectors + between + 32 * n * k,
         order=gram.order_with_components(capacity, budget) if on_samples else capacity,
-        flops=way.products * (16 * block * capacity * size + 4 * capacity**3)
-        + way.products * keeps_loadings * n * block * (capacity + 200),
+        flops=way.products * (16 * block * used * size + 4 * used**3)
+        + way.products * keeps_loadings * n * block * (used + 200),
     )
     schedule = cost.schedule._replace(
         block=block, capacity=capacity, keeps_loadings=keeps_loadings, sketches=way.sketches

@@ -18,7 +18,6 @@ from streampca._matrix.source import grown_chunks
 from streampca._store.draft import MARKER, ROOT, SPARE, Draft, root_metadata
 from streampca._store.ownership import check_target
 
-FORMAT_VERSION = 2  # The newest that can be read.
 KINDS = ("model", "statistics")
 _CHUNK_VALUES = 4 << 20
 
@@ -136,10 +135,11 @@ def _root_attributes(location: Location) -> dict[str, Any]:
             "Give the path that save or `streampca fit` wrote; data is opened with open_data."
         )
     version = attributes.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    newest = 2 if attributes.get("lazy") or attributes["streampca"] == "statistics" else 1
+    if isinstance(version, int) and version > newest:
         raise FormatError(
             f"{location.name} has format version {version}, from a newer streampca; this one "
-            f"reads up to {FORMAT_VERSION}. Upgrade streampca."
+            f"reads up to {newest}. Upgrade streampca."
         )
     return attributes
 
