@@ -59,11 +59,22 @@ def take(block: Array, index: NDArray[Any], axis: int) -> Array:
     return xp.take(block, xp.asarray(index), axis=axis)
 
 
+def _is_by_columns(block: Array) -> bool:
+    return (
+        isinstance(block, np.ndarray) and block.flags.f_contiguous and not block.flags.c_contiguous
+    )
+
+
 def column_sums(block: Array) -> Array:
     """Sum each column to float64, at the speed of BLAS."""
     xp = namespace(block)
     n_rows, n_columns = block.shape
     whole = n_rows - n_rows % _RUN
+    if _is_by_columns(block):  # Its runs of rows could not be laid out without a copy.
+        runs = block.T[:, :whole].reshape(n_columns, whole // _RUN, _RUN) @ np.ones(
+            _RUN, block.dtype
+        )
+        return (runs.sum(axis=1, dtype=float) + block[whole:].sum(axis=0, dtype=float))[None]
     ones = xp.ones((1, _RUN), dtype=block.dtype)
     total = (
         as_float(ones[:, : n_rows - whole] @ block[whole:, :], "float64") if whole < n_rows else 0
@@ -77,6 +88,9 @@ def column_sums(block: Array) -> Array:
 def column_squares(block: Array) -> Array:
     """Sum the squares of each column to float64."""
     n_rows, n_columns = block.shape
+    if n_rows % _RUN == 0 and _is_by_columns(block):
+        runs = block.T.reshape(n_columns, -1, _RUN)
+        return np.vecdot(runs, runs).sum(axis=1, dtype=float)[None]
     if n_rows % _RUN or not (isinstance(block, np.ndarray) and block.flags.c_contiguous):
         return column_sums(block * block)
     runs = block.reshape(-1, _RUN, n_columns)
@@ -95,6 +109,8 @@ def minus_row(block: Array, row: Array, empty: Allocator | None) -> Array:
         block -= row
     elif xp is np and block.flags.c_contiguous:
         block = np.subtract(block, row, out=empty(block.shape, np.result_type(block, row)))
+    elif _is_by_columns(block):
+        block = np.subtract(block, row, out=empty(shape[::-1], np.result_type(block, row)).T)
     else:
         block = block - row
     return xp.reshape(block, shape)

@@ -7,7 +7,16 @@ import numpy as np
 import scipy.sparse
 
 from streampca._math import csr
-from streampca._math.arrays import Allocator, Array, Floats, Ints, as_float, dense, namespace
+from streampca._math.arrays import (
+    Allocator,
+    Array,
+    Floats,
+    Ints,
+    as_float,
+    cached_rows,
+    dense,
+    namespace,
+)
 
 
 class Samples(NamedTuple):
@@ -86,5 +95,7 @@ class Slab(NamedTuple):
             sums = matrix.sum(axis=0, dtype=float)
             return csr.transpose_times(self.stored, matrix, self.shift[0], sums)
         product = self.stored.T @ matrix
-        product -= self.shift.T * namespace(matrix).sum(matrix, axis=0)
+        shift, sums = self.shift.T, namespace(matrix).sum(matrix, axis=0)
+        for rows in cached_rows(product):
+            product[rows, :] -= shift[rows, :] * sums
         return product

@@ -16,6 +16,7 @@ from streampca._errors import FormatError
 from streampca._labels.grid import without_stale
 from streampca._math.arrays import Array, dense
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source
+from streampca._run.buffers import empty_bytes
 from streampca._sources.catalog import Stored
 
 
@@ -68,7 +69,8 @@ class Decoded(Source):
         values = raw
         if self._is_packed:
             scale = self._scale.astype(self.dtype)[0] if len(self._scale) else 1
-            values = np.asarray(np.multiply(raw, scale, dtype=self.dtype))
+            values = empty_bytes(raw.size * self.dtype.itemsize).view(self.dtype).reshape(raw.shape)
+            np.multiply(raw, scale, dtype=self.dtype, out=values)
             if self._offset.any():
                 values += self._offset.astype(self.dtype)[0]
         tests = [(raw, np.equal, fill) for fill in self._fills]
