@@ -2,24 +2,27 @@
 
     pip install ".[bench]"
     python scripts/benchmark.py fit --chart docs/images/benchmark.png
-    python scripts/benchmark.py transform anomalies formats sparse series
+    python scripts/benchmark.py jobs --chart docs/images/jobs.png
+    python scripts/benchmark.py transform anomalies formats sparse series batches
     python scripts/benchmark.py memory limits planning cluster
     python scripts/benchmark.py against --checkout ../another-commit
     scripts/with-s3.sh python scripts/benchmark.py s3
 
-Linux only. Run nothing else meanwhile. The data takes about 12 GB in --folder.
+Linux only. Run nothing else meanwhile. The data takes about 20 GB in --folder.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from bench import features, fits, limits, scale
+from bench import features, fits, jobs, limits, scale
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
 
 SUITES = {
     "fit": fits.fit_suite,
+    "jobs": jobs.jobs_suite,
+    "batches": jobs.batches_suite,
     "transform": features.transform_suite,
     "anomalies": features.anomalies_suite,
     "formats": features.formats_suite,
@@ -45,8 +48,9 @@ def main() -> None:
     parser.add_argument(
         "--folder", type=Path, default=Path(tempfile.gettempdir(), "streampca-benchmark")
     )
-    parser.add_argument("--chart", type=Path, help="draw the fit suite to this file")
+    parser.add_argument("--chart", type=Path, help="draw the fit or jobs suite to this file")
     parser.add_argument("--checkout", type=Path, help="another commit, for the against suite")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the jobs' samples by this")
     arguments = vars(parser.parse_args())
     suites = arguments.pop("suites")
     bench = Bench(**arguments)

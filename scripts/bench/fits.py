@@ -111,7 +111,8 @@ def fit_suite(bench: Bench) -> None:
             truth,
         )
     if bench.chart:
-        draw(tables, bench.chart)
+        caption = "Time to fit 10 modes, as a multiple of a bare read and product."
+        draw(tables, bench.chart, "floor", caption)
 
 
 def _from_checkout(checkout: Path, store: Path) -> Run:
@@ -133,13 +134,16 @@ def against_suite(bench: Bench) -> None:
         bench.compare(name, cases, truth, stored_bytes(store))
 
 
-def draw(tables: dict[str, tuple[dict[str, Result | str], Any]], path: Path) -> None:
+def draw(
+    tables: dict[str, tuple[dict[str, Result | str], Any]], path: Path, unit: str, caption: str
+) -> None:
     from matplotlib.figure import Figure
 
     rows = -(-len(tables) // 2)
     figure = Figure(figsize=(10, 1.75 * rows + 0.4), layout="constrained")
     for i, (title, (results, truth)) in enumerate(tables.items(), 1):
-        axes, base = figure.add_subplot(rows, 2, i), results.pop("floor")
+        axes, base = figure.add_subplot(rows, 2, i), results[unit]
+        results.pop("floor", None)
         assert isinstance(base, Result)
         ratios = [
             r.seconds / base.seconds if isinstance(r, Result) else 0 for r in results.values()
@@ -157,7 +161,7 @@ def draw(tables: dict[str, tuple[dict[str, Result | str], Any]], path: Path) -> 
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel(
-        "Time to fit 10 modes, as a multiple of a bare read and product. Shorter is better.",
+        f"{caption} Shorter is better.",
         fontsize="medium",
     )
     path.parent.mkdir(parents=True, exist_ok=True)

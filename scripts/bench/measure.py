@@ -59,6 +59,7 @@ class Bench:
     folder: Path
     chart: Path | None
     checkout: Path | None
+    shrink: int
 
     def once(self, case: Case) -> Result | str:
         context = multiprocessing.get_context("spawn")
