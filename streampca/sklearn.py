@@ -98,7 +98,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if stream is None and "model_" in vars(self):
             warnings.warn("partial_fit starts afresh: fit keeps no running totals.", stacklevel=2)
         X = self._validated(X, reset=stream is None, least=1)
-        options = FitOptions(**self._wanted(), precision="double")
+        options = FitOptions(**self._wanted(), solver="covariance", precision="double")
         if stream is None:
             stream, self.n_samples_seen_ = Stream(options), 0
         stream.add(X)
