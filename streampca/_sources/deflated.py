@@ -24,7 +24,11 @@ def read_deflated(file: File, path: str, shape: tuple[int, ...], box: Box) -> ND
     """Return the values, or None unless they are all stored as shuffled and deflated numbers."""
     import h5py
 
-    with h5py.File(file.name, "r") as opened:
+    try:
+        opened = h5py.File(file.name, "r")
+    except OSError:  # netCDF's copy of the library may hold it, and can say what else is wrong.
+        return None
+    with opened:
         dataset = opened.get(path)
         # netCDF pads a variable that is shorter than its unlimited dim, and renames some.
         if getattr(dataset, "shape", None) != shape or dataset.dtype.kind not in "fiu":
