@@ -175,7 +175,7 @@ def test_what_we_cannot_inflate_is_left_to_the_library(tmp_path):
         file["short"][:2], file["holed"][4:6], file["summed"][:6] = 1, 2, 3
     data = open_data(tmp_path / "x.nc", variables=["short", "holed", "summed"]).isel(f=0)
     nan = np.nan
-    assert_array_equal(data.to_array(), [[1, 1, *[nan] * 4], [*[nan] * 4, 2, 2], [3] * 6])
+    assert_array_equal(data.to_dataarray(), [[1, 1, *[nan] * 4], [*[nan] * 4, 2, 2], [3] * 6])
 
 
 def test_a_damaged_deflated_chunk_is_named(tmp_path):

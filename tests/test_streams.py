@@ -1,5 +1,6 @@
 """Iterators of batches."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -52,7 +53,9 @@ def test_labelled_batches_keep_their_analysis_and_their_coverage():
         merge([past, accumulate(data[23:], **read)])
 
 
-def test_too_many_features_give_a_sketch_in_bounded_memory():
+def test_too_many_features_give_a_sketch_in_bounded_memory(request):
+    gc.disable()  # Memory must not wait for the collector.
+    request.addfinalizer(gc.enable)
     basis = decaying(20, 4000, power=2, dtype="f4")
     scores = np.random.default_rng(0).standard_normal((5000, 20), "f4")
     tracemalloc.start()

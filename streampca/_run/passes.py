@@ -126,15 +126,17 @@ def _tree(reading: Reading, tasks: range, check: Check | None) -> tuple[dict[Any
         graph[key] = Task(key, _merge, checker, TaskRef(a), TaskRef(b))
         return key
 
-    def branch(keys: list[Any]) -> Any:
-        half = len(keys) // 2
-        return merged(branch(keys[:half]), branch(keys[half:])) if half else keys[0]
-
     size = reading.cut.segment_tasks
-    root = branch(leaves[:size])
+    root = _branch(leaves[:size], merged)
     for first in range(size, len(leaves), size):
-        root = merged(root, branch(leaves[first : first + size]))
+        root = merged(root, _branch(leaves[first : first + size], merged))
     return graph, root, leaves
+
+
+def _branch(keys: list[Any], merged: Callable[[Any, Any], Any]) -> Any:
+    """As a closure it would be a cycle, and keep the graph's data until a garbage collection."""
+    half = len(keys) // 2
+    return merged(_branch(keys[:half], merged), _branch(keys[half:], merged)) if half else keys[0]
 
 
 def _read(check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
