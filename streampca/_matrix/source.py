@@ -1,7 +1,8 @@
 """Arrays that a task can read any part of by itself, and the chunks that suit them."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -93,6 +94,22 @@ def grown_chunks(
         pieces = math.ceil(units / max(values // math.prod(chunk), 1))
         chunk[axis] = max(min(chunk[axis] * math.ceil(units / pieces), shape[axis]), 1)
     return normalize_chunks(tuple(chunk), tuple(shape))
+
+
+def chunks_in(box: Box, unit: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Yield the index of each stored chunk that a box touches."""
+    along = (range(s.start // step, -(-s.stop // step)) for s, step in zip(box, unit))
+    return itertools.product(*along)
+
+
+def overlap(index: Sequence[int], unit: Sequence[int], box: Box) -> tuple[Box, Box]:
+    """Return the part of a chunk that lies in a box: within the chunk, and within the box."""
+    in_chunk, in_box = [], []
+    for i, step, span in zip(index, unit, box):
+        start, stop = max(span.start, i * step), min(span.stop, (i + 1) * step)
+        in_chunk.append(slice(start - i * step, stop - i * step))
+        in_box.append(slice(start - span.start, stop - span.start))
+    return tuple(in_chunk), tuple(in_box)
 
 
 def as_dask(source: Source, token: str, chunks: Chunks | None = None, meta: Any = None) -> da.Array:

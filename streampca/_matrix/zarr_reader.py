@@ -1,10 +1,8 @@
 """Read a zarr array so that damage is named, never mistaken for fill values."""
 
-import itertools
 import math
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from zarr.storage import LocalStore, StorePath
 from streampca._errors import FormatError, StorageError
 from streampca._locations.locate import plain_folder
 from streampca._locations.secrets import cause_of, without_secrets
+from streampca._matrix.source import chunks_in, overlap
 from streampca._run.buffers import empty_bytes
 
 _ATTEMPTS = 4
@@ -59,17 +58,17 @@ class ZarrReader:
         box = self._as_box(key)
         if box is None:
             return self.array[key]
-        indices = list(self._indices(box))
+        indices = list(chunks_in(box, self.unit))
         sizes = [self._stored_size(index) for index in indices] if self.folder else []
         if not self._is_plain or None in sizes:
             return self._through_zarr(box, indices)
         if len(indices) == 1:
-            values = self._decode(indices[0])[self._overlap(indices[0], box)[0]]
+            values = self._decode(indices[0])[overlap(indices[0], self.unit, box)[0]]
             # A small view would keep the whole chunk in memory.
             return values.copy() if 2 * values.size <= math.prod(self.unit) else values
         values = np.empty([span.stop - span.start for span in box], self.dtype)
         for index in indices:
-            in_chunk, in_box = self._overlap(index, box)
+            in_chunk, in_box = overlap(index, self.unit, box)
             values[in_box] = self._decode(index)[in_chunk]
         return values
 
@@ -80,19 +79,6 @@ class ZarrReader:
         ranges = [range(size)[part] for part, size in zip(key, self.shape)]
         is_box = all(each.step == 1 and len(each) for each in ranges)
         return tuple(slice(each.start, each.stop) for each in ranges) if is_box else None
-
-    def _indices(self, box: tuple[slice, ...]) -> Iterator[Index]:
-        along = (range(s.start // step, -(-s.stop // step)) for s, step in zip(box, self.unit))
-        return itertools.product(*along)
-
-    def _overlap(self, index: Index, box: tuple[slice, ...]) -> tuple[tuple[slice, ...], ...]:
-        """Return the part of a chunk that lies in a box: within the chunk, and within the box."""
-        in_chunk, in_box = [], []
-        for i, step, span in zip(index, self.unit, box):
-            start, stop = max(span.start, i * step), min(span.stop, (i + 1) * step)
-            in_chunk.append(slice(start - i * step, stop - i * step))
-            in_box.append(slice(start - span.start, stop - span.start))
-        return tuple(in_chunk), tuple(in_box)
 
     def _stored_size(self, index: Index) -> int | None:
         assert self.folder is not None

@@ -1,16 +1,14 @@
 """Inflate the chunks of an HDF5 dataset ourselves. The library does it under its one lock."""
 
-import itertools
 import math
 import zlib
-from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streampca._matrix.source import Box
+from streampca._matrix.source import Box, chunks_in, overlap
 from streampca._sources.files import File
 
 _DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for its filters.
@@ -39,22 +37,20 @@ def read_deflated(file: File, path: str, shape: tuple[int, ...], box: Box) -> ND
         if not is_plain or filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]):
             return None
         try:
-            stored = {start: dataset.id.read_direct_chunk(start) for start in _starts(box, unit)}
+            stored = {
+                index: dataset.id.read_direct_chunk(tuple(i * n for i, n in zip(index, unit)))
+                for index in chunks_in(box, unit)
+            }
         except (OSError, RuntimeError, ValueError):  # One was never written.
             return None
     if any(skipped for skipped, _ in stored.values()):
         return None
     values = np.empty([span.stop - span.start for span in box], dtype.newbyteorder("="))
-    for start, (_, data) in stored.items():
+    for index, (_, data) in stored.items():
         chunk = _inflated(data, dtype, math.prod(unit), _SHUFFLE in filters).reshape(unit)
-        ends = [(max(s.start, i), min(s.stop, i + n)) for s, i, n in zip(box, start, unit)]
-        target = tuple(slice(a - s.start, b - s.start) for (a, b), s in zip(ends, box))
-        values[target] = chunk[tuple(slice(a - i, b - i) for (a, b), i in zip(ends, start))]
+        in_chunk, in_box = overlap(index, unit, box)
+        values[in_box] = chunk[in_chunk]
     return values
-
-
-def _starts(box: Box, unit: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    return itertools.product(*(range(s.start // n * n, s.stop, n) for s, n in zip(box, unit)))
 
 
 def _inflated(data: bytes, dtype: np.dtype[Any], count: int, is_shuffled: bool) -> NDArray[Any]:
