@@ -20,6 +20,11 @@ class Eigenpairs(NamedTuple):
     noise: Floats  # (k,) how much of each value rounding could account for
     next_values: tuple[float, ...] = ()  # The one after the last, if it is known.
 
+    def first_noisy(self, among: int) -> int:
+        """Return the number of the first of some modes that is near the rounding level, or 0."""
+        is_noisy = (self.values < 20 * self.noise)[:among]
+        return int(is_noisy.argmax()) + 1 if is_noisy.any() else 0
+
     def leading(self, k: int) -> "Eigenpairs":
         next_values = tuple(self.values[k : k + 1].tolist()) or self.next_values
         return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k], next_values)

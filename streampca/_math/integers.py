@@ -1,5 +1,7 @@
 """Short integers multiply without rounding, so they can be centred after their product."""
 
+from typing import Any
+
 import numpy as np
 
 from streampca._math.arrays import Floats
@@ -8,11 +10,19 @@ from streampca._math.slab import Slab
 _MOST_ROWS = 1 << 18  # Sums of products of 16-bit numbers stay exact in float64.
 
 
+def is_short_integer(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iub" and dtype.itemsize <= 2
+
+
 def mean_and_scatter(slab: Slab) -> tuple[Floats, Floats, Floats] | None:
     """Return the mean, as an origin and an offset, and the scatter; or None for other slabs."""
     block = slab.stored
-    is_short = isinstance(block, np.ndarray) and block.dtype.kind in "iub" and block.itemsize <= 2
-    if not (is_short and slab.samples.are_alike and slab.shift is None):
+    if not (
+        isinstance(block, np.ndarray)
+        and is_short_integer(block.dtype)
+        and slab.samples.are_alike
+        and slab.shift is None
+    ):
         return None
     n_rows, n_columns = block.shape
     if not 4 * n_columns <= n_rows <= _MOST_ROWS:  # Otherwise the n × n steps below cost more.

@@ -78,7 +78,6 @@ class Solution(NamedTuple):
         request, features = scale.request, scale.features
         pairs = pairs._replace(vectors=widen(pairs.vectors, scale.used))
         values, components = _without_noise(pairs, scale), pairs.vectors
-        is_noisy = (pairs.values < 20 * pairs.noise)[: scale.rank]
         k = scale.n_modes if request.variance_fraction is None else max(len(values), 1)
         if k > len(values):  # More modes than varying features: the rest are zero.
             values, components, on_scores = (
@@ -108,7 +107,7 @@ class Solution(NamedTuple):
             error_bound=None if bound is None else np.full(len(values), bound * to_variance),
         )
         next_variances = tuple(max(value, 0) * to_variance for value in pairs.next_values)
-        first_noisy = int(is_noisy.argmax()) + 1 if is_noisy.any() else 0
+        first_noisy = pairs.first_noisy(scale.rank)
         return cls(modes, features.counts, features.groups, next_variances, first_noisy)
 
     @classmethod

@@ -11,6 +11,7 @@ import scipy.sparse
 from array_api_compat import is_cupy_array
 
 from streampca._math.arrays import Floats, Mask
+from streampca._math.integers import is_short_integer
 from streampca._math.slab import Samples
 from streampca._math.steps import EmptyRows, Step, TakeColumns
 from streampca._matrix import projection
@@ -117,7 +118,7 @@ class Matrix:
             is_sparse=density is not None or scipy.sparse.issparse(fields[0].meta),
             on_gpu=on_gpu,
             is_exact_in_float32=not self._is_double
-            and all(x.array.dtype.kind in "iub" and x.array.itemsize <= 2 for x in fields),
+            and all(is_short_integer(x.array.dtype) for x in fields),
             is_remote=len(self.identity.inputs) > len(self.identity.local_paths),
             cached_bytes=float(loaded_bytes),
             density=1 if density is None else density,

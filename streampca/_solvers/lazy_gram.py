@@ -56,9 +56,10 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
     pairs = symmetric.leading(gram, request.n_components + 1, request.product_rounding)
     values = np.where(pairs.values > pairs.noise, pairs.values, 0)
     k = eigen.modes_for(values[: request.n_components], total, request.variance_fraction)
-    vectors = pairs.vectors[:k, np.argsort(x.grid.rows.positions())]
+    order = np.argsort(x.grid.rows.positions())
+    vectors = pairs.vectors[:k, order]
     vectors *= eigen.signs(vectors, np.arange(m))[:, None]
-    lengths, is_noisy = np.sqrt(values[:k]), (pairs.values < 20 * pairs.noise)[:k]
+    lengths = np.sqrt(values[:k])
 
     covariates = x.samples.covariates
     origin = (
@@ -76,10 +77,8 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
         stack_of(field, own, x.samples, stack, x.precision, **how)
         for field, own in zip(x.fields, weights or [None] * len(x.fields))  # type: ignore[list-item]
     ]
-    scores = np.where(
-        has_values[np.argsort(x.grid.rows.positions()), None], vectors.T * lengths, np.nan
-    )
-    first_noisy = int(is_noisy.argmax()) + 1 if is_noisy.any() else 0
+    scores = np.where(has_values[order, None], vectors.T * lengths, np.nan)
+    first_noisy = pairs.first_noisy(k)
     counts = int(n_seen[0]), int(n_values.sum())
     return LazySolution(
         values[: k + 1] / divisor, total / divisor, scores, *counts, first_noisy, stack, stacks
