@@ -64,7 +64,7 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
 
 
 def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | None:
-    modes = model._modes.take(x.grid.column_positions())
+    modes = model._modes
     (m, _), k = x.shape, len(modes.variance)
     if modes.n_samples < m or 8 * m * k > x.problem.n_bytes / 8:
         return None
@@ -72,6 +72,7 @@ def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | Non
         divisor = m - model._metadata.options["ddof"]
         scores = solution.unit_scores[:k].T * np.sqrt(modes.variance * divisor)
     elif x.passes.schedule.cached_bytes:
+        modes = modes.take(x.grid.column_positions())
         operand = np.nan_to_num(modes.components * modes.factor).T
         anomalies = x.map(RemoveBaseline.of(modes.baseline, modes.feature_variance, fills=True))
         scores = anomalies.reduce("scores", partial(products.times, matrix=operand)).matrix((m, k))

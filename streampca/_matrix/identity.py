@@ -34,14 +34,15 @@ class Identity:
         self._in_memory: list[Array] = []
         self._has_stamps = True
         for array in arrays:
+            every = layers(array).values()
             found = [
                 self._add(each, layer.shape, array.ndim)
-                for layer in layers(array).values()
+                for layer in every
                 for held in layer.holds
                 for each in stored_behind(held)
             ]
             # Dask names an array at random if it cannot hash the source, which hides its recipe.
-            held = (each for layer in layers(array).values() for each in layer.holds)
+            held = (each for layer in every for each in layer.holds)
             self._has_stamps &= not any(type(x).__module__.startswith("h5py.") for x in held)
             # With no values to start from, some function must be loading them.
             self.is_known &= any(found) or len(array.dask.layers) == 1

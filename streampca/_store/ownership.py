@@ -70,7 +70,7 @@ def check_target(
 
 def store_seal(target: Location, place: Location, attributes: Mapping[str, Any]) -> str:
     """Return the seal of the store in `place`, once it is at `target`."""
-    return _seal(target, attributes, sorted(_sizes(place).items()))
+    return _seal_of_sizes(target, attributes, _sizes(place))
 
 
 def netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
@@ -81,6 +81,12 @@ def netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
 def _seal(target: Location, attributes: Mapping[str, Any], *contents: Any) -> str:
     others = sorted((key, value) for key, value in attributes.items() if key != SEAL)
     return digest(target.name.rpartition("/")[2], others, contents)
+
+
+def _seal_of_sizes(
+    target: Location, attributes: Mapping[str, Any], sizes: Mapping[str, Any]
+) -> str:
+    return _seal(target, attributes, sorted(sizes.items()))
 
 
 def _sizes(place: Location) -> dict[str, int | None]:
@@ -94,9 +100,8 @@ def _check_store(target: Location, kind: str, names: Names) -> None:
     if attributes.get("streampca") != kind:
         raise foreign_error(target, kind)
     arrays = (root.get("consolidated_metadata") or {}).get("metadata", {})
-    keys = [
-        k for k in _sizes(target) if not (_ARRAY_KEY.fullmatch(k) and k.split("/")[0] in arrays)
-    ]
+    sizes = _sizes(target)
+    keys = [k for k in sizes if not (_ARRAY_KEY.fullmatch(k) and k.split("/")[0] in arrays)]
     if (
         kind != "result" and "lazy" not in attributes
     ):  # Models and statistics name their keys, each with its checksum.
@@ -104,7 +109,7 @@ def _check_store(target: Location, kind: str, names: Names) -> None:
         keys += [name for name in arrays if json.dumps(f"{name}/{ROOT}") not in ours]
     elif SEAL not in attributes:
         keys += _not_rewritten(arrays, names)
-    elif not keys and attributes[SEAL] != store_seal(target, target, attributes):
+    elif not keys and attributes[SEAL] != _seal_of_sizes(target, attributes, sizes):
         raise foreign_error(target, kind, " (it was copied, renamed or changed)")
     _refuse_additions(target, kind, keys)
 
