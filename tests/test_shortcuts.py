@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import FormatError, fit, load, open_data, plan
-from streampca._math import csr, integers, symmetric
+from streampca._math import csr, half, integers, symmetric
 from streampca._math.slab import Slab
 from streampca._matrix.zarr_reader import ZarrReader
 from streampca._solvers import gram
@@ -185,3 +185,17 @@ def test_a_damaged_deflated_chunk_is_named(tmp_path):
         x.id.write_direct_chunk((5, 0), stored[:40] + bytes(4) + stored[44:])
     with pytest.raises(FormatError, match=r"Cannot read .*x\.h5"):
         fit(open_data(tmp_path / "x.h5"))
+
+
+def test_every_float16_is_widened_as_numpy_widens_it():
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    for values in (every, every[np.isfinite(every)]):
+        block = values.reshape(-1, 64)
+        found = half.as_single(block, np.empty)
+        assert_array_equal(found.view(np.uint32), block.astype(np.float32).view(np.uint32))
+
+
+def test_float16_data_is_widened_by_that_route(monkeypatch):
+    calls, x = calls_of(monkeypatch, half, "as_single"), decaying(200, 8, dtype=np.float16)
+    assert_variances(fit(x), svd_pca(x)[0], 1e-6)
+    assert calls

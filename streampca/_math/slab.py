@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from streampca._math import csr
+from streampca._math import csr, half
 from streampca._math.arrays import (
     Allocator,
     Array,
@@ -70,7 +70,9 @@ class Slab(NamedTuple):
 
     def values(self) -> Array:
         """Return the slab dense, in the precision of the products. Do not modify it."""
-        values = as_float(dense(self.stored), self.precision)
+        values = dense(self.stored)
+        values = half.as_single(values, self.empty) if half.is_half(values) else values
+        values = as_float(values, self.precision)
         return values if self.shift is None else values - self.shift
 
     def holding(self, values: Array, shift: Array | None = None) -> "Slab":
