@@ -91,10 +91,12 @@ def column_squares(block: Array) -> Array:
     if n_rows % _RUN == 0 and _is_by_columns(block):
         runs = block.T.reshape(n_columns, -1, _RUN)
         return np.vecdot(runs, runs).sum(axis=1, dtype=float)[None]
-    if n_rows % _RUN or not (isinstance(block, np.ndarray) and block.flags.c_contiguous):
+    if not (isinstance(block, np.ndarray) and block.flags.c_contiguous):
         return column_sums(block * block)
-    runs = block.reshape(-1, _RUN, n_columns)
-    return np.einsum("rij,rij->rj", runs, runs).sum(axis=0, dtype=np.float64, keepdims=True)
+    whole = n_rows - n_rows % _RUN
+    runs, rest = block[:whole].reshape(whole // _RUN, _RUN, n_columns), block[whole:]
+    total = np.einsum("rij,rij->rj", runs, runs).sum(axis=0, dtype=np.float64, keepdims=True)
+    return total + np.einsum("ij,ij->j", rest, rest)
 
 
 def minus_row(block: Array, row: Array, empty: Allocator | None) -> Array:
