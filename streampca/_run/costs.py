@@ -162,7 +162,7 @@ def feature_bytes(problem: Problem, width: int) -> float:
 def shortest_for_products(problem: Problem, whole: str | None) -> int:
     """Each slab's product is added to a sum of its own, so slabs should be far larger than that."""
     if sparse_share(problem) < 1:
-        return 1024
+        return 4096
     length = problem.shape[whole == "rows"] * problem.product_bytes
     return min(max(_LARGE_SLAB_BYTES // length, 96), 256) if whole else 64
 
