@@ -4,7 +4,7 @@
     python scripts/benchmark.py fit --chart docs/images/benchmark.png
     python scripts/benchmark.py jobs --chart docs/images/jobs.png
     python scripts/benchmark.py transform anomalies formats sparse series batches
-    python scripts/benchmark.py memory limits planning cluster
+    python scripts/benchmark.py memory limits choices planning cluster
     python scripts/benchmark.py against --checkout ../another-commit
     scripts/with-s3.sh python scripts/benchmark.py s3
 
@@ -15,7 +15,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import features, fits, jobs, limits, scale
+from bench import choices, features, fits, jobs, limits, scale
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
 
@@ -31,6 +31,7 @@ SUITES = {
     "memory": scale.memory_suite,
     "limits": limits.limits_suite,
     "against": fits.against_suite,
+    "choices": choices.choices_suite,
     "planning": scale.planning_suite,
     "cluster": scale.cluster_suite,
     "s3": scale.s3_suite,
