@@ -183,6 +183,8 @@ class FitOptions(Record):
     detrend: str | None = option(
         None, text, "remove a linear trend along this coordinate", "COORDINATE"
     )
+    harmonics: int | None = option(None, integer(0), "remove this many annual harmonics", "N")
+    covariates: Any = option(None, names, "remove what these sample coordinates explain", "NAME")
     missing: str = option(
         "raise",
         choice("raise", "drop_samples", "fill_mean"),
@@ -218,6 +220,12 @@ class FitOptions(Record):
         super().__post_init__()
         if self.sample_dims is not None and self.feature_dims is not None:
             raise PlanError("Give sample_dims or feature_dims, not both: each implies the other.")
+
+    @property
+    def label_names(self) -> list[str]:
+        """The variables that describe the data, and so are not part of it."""
+        given = (self.groupby, self.detrend, *(self.covariates or ()))
+        return [name for name in given if isinstance(name, str)]
 
     @property
     def most_passes(self) -> int:

@@ -34,7 +34,7 @@ from streampca._run.planner import modes_wanted
 from streampca._solvers import SOLVERS, covariance
 from streampca._solvers.gaps import require_samples
 
-_OPTIONS_OF_THE_READ = ("groupby", "detrend", "missing", "precision")
+_OPTIONS_OF_THE_READ = ("groupby", "detrend", "harmonics", "covariates", "missing", "precision")
 
 
 def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
@@ -119,6 +119,7 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
                 f"{given!r} without the data. Pass it to accumulate instead."
             )
     require_samples(statistics.count, options.ddof)
+    statistics._metadata.design.refuse_collinear(moments.regression)
     m, n = statistics.count, len(moments.counts.present)
     k, limit = modes_wanted(m, n, options), scheduler.resources(options.memory_limit).driver_memory
     peak = 8 * n * n * (6 if solver.form is Root else 1) + 32 * n * k

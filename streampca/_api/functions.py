@@ -38,6 +38,8 @@ def fit(
     feature_weights: Any = None,
     groupby: Any = None,
     detrend: str | None = None,
+    harmonics: int | None = None,
+    covariates: DimsLike = None,
     missing: str = "raise",
     ddof: int = 1,
     solver: str = "auto",
@@ -70,6 +72,8 @@ def fit(
         Weights on variance: "coslat", a variable's name, or an array such as cell areas.
     groupby, detrend
         Remove the mean of each group, such as "time.month", and a trend along a coordinate.
+    harmonics, covariates
+        Also remove this many annual harmonics, and what these sample coordinates explain.
     missing
         For scattered gaps: "raise", "drop_samples" or "fill_mean". Features and samples with no
         value at all are always left out.
@@ -132,6 +136,8 @@ def accumulate(
     feature_dims: DimsLike = None,
     groupby: Any = None,
     detrend: str | None = None,
+    harmonics: int | None = None,
+    covariates: DimsLike = None,
     missing: str = "raise",
     solver: str = "auto",
     precision: str = "auto",

@@ -19,6 +19,7 @@ from streampca._labels.table import as_table
 from streampca._labels.weights import compact_weights, feature_weights
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
+from streampca._math.centring import design_regression
 from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
@@ -57,7 +58,11 @@ class Job:
         self.options, self._checkpoint, self._is_part = options, checkpoint, is_part
         self.table = table = as_table(data, options)
         grid = Grid.of(table)
-        design, self._samples = Design.of(table, options.groupby, options.detrend)
+        design = Design.of(table, options, options.groupby)
+        self._samples = design.samples(table.holder, table.sample_dims, options.groupby)
+        if (design.harmonics or design.covariates) and not is_part:
+            shape = tuple(table.holder.sizes[dim] for dim in table.sample_dims)
+            design.refuse_collinear(design_regression(self._samples, shape))
         self._fields = table.chunked()
         is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
         self._on_gpu = options.device == "gpu" or is_on_gpu

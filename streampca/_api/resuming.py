@@ -42,7 +42,8 @@ def checked_key(
             stacklevel=7,
         )
     group = None if group is None else group.astype(np.int64)
-    time = None if covariates is None else covariates[..., 0]
+    is_one = covariates is not None and covariates.shape[-1] == 1  # As format 1 held it.
+    time = covariates[..., 0] if covariates is not None and is_one else covariates
     key = {
         "shape": [array.shape for array in arrays],
         "chunks": digest([array.chunks for array in arrays]),

@@ -144,7 +144,7 @@ def report(settings: Settings) -> None:
 
 def accumulate(settings: Settings) -> None:
     arguments, remote = settings.arguments, _remote(settings)
-    data = inputs.open_input(settings, (settings.fit.groupby, settings.fit.detrend))
+    data = inputs.open_input(settings, settings.fit.label_names)
     data = inputs.select_part(data, settings) if arguments.part else data
     keys = [key for key in COMMANDS["accumulate"].optional if hasattr(settings.fit, key)]
     options = {key: getattr(settings.fit, key) for key in keys}
@@ -173,7 +173,7 @@ def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
     design, fitted = model._metadata.design, list(model._metadata.grid.templates)
     model = model.truncate(arguments.modes) if arguments.modes else model
     model = model.varimax(arguments.varimax) if arguments.varimax else model
-    data = inputs.open_input(settings, (design.groupby, design.detrend), fitted)
+    data = inputs.open_input(settings, design.label_names, fitted)
     target = _outputs(settings, "output")["output"]
     refuse_inputs(target, [locate(arguments.model, settings.input.storage_options).name])
     with running(settings.cluster):

@@ -42,20 +42,14 @@ def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
         "statistics",
         "model",
     )
-    data = (
-        load_statistics(settings)
-        if is_ours
-        else open_input(settings, (options["groupby"], options["detrend"]))
-    )
+    data = load_statistics(settings) if is_ours else open_input(settings, settings.fit.label_names)
     weights = options["feature_weights"]
     if weights not in (None, "coslat"):
         options["feature_weights"] = _weights(weights, data, settings)
     return data, options
 
 
-def open_input(
-    settings: Settings, labels: tuple[str | None, ...], fitted: list[Any] | None = None
-) -> Any:
+def open_input(settings: Settings, labels: list[str], fitted: list[Any] | None = None) -> Any:
     """Open the input, adding as coordinates those `labels` that it holds as variables."""
     options = asdict(settings.input)
     variables = options.pop("variables")
@@ -69,7 +63,7 @@ def open_input(
             data = open_data(source, variables=fitted, **options)  # The model knows which.
         except LayoutError:
             raise ambiguous from None
-    for name in {label.partition(".")[0] for label in labels if label} - set(data.coords):
+    for name in {label.partition(".")[0] for label in labels} - set(data.coords):
         try:
             label = open_data(source, variables=name, storage_options=options["storage_options"])
         except LayoutError:

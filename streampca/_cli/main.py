@@ -19,7 +19,7 @@ _ALIASES = {
     "storage_options": ["--storage-option"],
     "report": ["--output", "-o"],
 }
-_COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata")
+_COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata", "covariates")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -114,11 +114,16 @@ def _layout_details(metadata: Metadata) -> dict[str, str]:
         if design.groupby
         else "the mean"
     )
+    units = sorted({str(x.attrs.get("units", "")) for x in metadata.grid.templates.values()})
+    trend = f"a trend along {design.detrend} (in {design.trend_units(' or '.join(units))})"
+    terms = [removed, *[trend] * bool(design.detrend)]
+    terms += [_count(design.harmonics, "annual harmonic")] * bool(design.harmonics)
+    terms += [f"the effect of {name}" for name in design.covariates]
     return {
         "source": metadata.source or "",
         "features": "; ".join(variables),
         "samples": ", ".join(map(str, metadata.grid.sample_dims)),
-        "removed": removed + (f", and a trend along {design.detrend}" if design.detrend else ""),
+        "removed": "; ".join(terms),
     }
 
 

@@ -1,7 +1,7 @@
-"""What the baseline depends on: a group label and a time for each sample."""
+"""What the baseline depends on: a group and some covariates for each sample."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,21 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from streampca._errors import LayoutError, listing, suggestion
+from streampca._errors import LayoutError, listing
 from streampca._labels.inputs import Labelled
+from streampca._labels.lookup import converted, date_names, look_up, pieces
 from streampca._labels.table import Dims, Table
-from streampca._labels.times import MICROSECONDS_PER_DAY, calendar_of, microseconds
-from streampca._math.arrays import spans
+from streampca._labels.times import (
+    MICROSECONDS_PER_DAY,
+    are_dates,
+    calendar_of,
+    microseconds,
+    year_share,
+)
+from streampca._math.arrays import Floats
+from streampca._math.regression import Regression
 from streampca._math.slab import Samples
-
-_PIECE = 1 << 18  # Samples labelled at a time. Dates take many temporaries of 8 bytes a sample.
+from streampca._options import FitOptions
 
 
 @dataclass(frozen=True)
@@ -27,39 +34,84 @@ class Design:
     groups: NDArray[Any] | None = None  # Sorted.
     detrend: str | None = None
     calendar: str | None = None
+    time_unit: str | None = None  # Of the trend.
+    harmonics: int = 0
+    dates: str | None = None  # The coordinate that gives the harmonics their phase.
+    covariates: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, table: Table, groupby: Any, detrend: str | None) -> "tuple[Design, Samples]":
-        holder, dims = table.holder, table.sample_dims
-        name = groups = calendar = None
+    def of(cls, table: Table, options: FitOptions, groupby: Any) -> "Design":
+        holder, dims, detrend = table.holder, table.sample_dims, options.detrend
+        name = groups = calendar = unit = None
         if groupby is not None:
             name = groupby if isinstance(groupby, str) else _name_of(groupby, holder, dims)
-            found = [pd.unique(x.ravel()) for x in _pieces(groupby, holder, dims, "groupby")]
+            found = [pd.unique(x.ravel()) for x in pieces(groupby, holder, dims, "groupby")]
             groups = pd.factorize(np.concatenate(found), sort=True)[1]
         if detrend is not None:
-            calendar = calendar_of(next(_pieces(detrend, holder, dims, "detrend")))
-        design = cls(name, groups, detrend, calendar)
-        return design, design.samples(holder, dims, groupby)
+            calendar = calendar_of(next(pieces(detrend, holder, dims, "detrend")))
+            unit = "day" if calendar else look_up(detrend, holder, "detrend").attrs.get("units")
+        dates = _dates(table, options) if options.harmonics else None
+        covariates = tuple(map(str, options.covariates or ()))
+        unit = str(unit).partition(" since ")[0] if unit else None
+        return cls(name, groups, detrend, calendar, unit, options.harmonics or 0, dates, covariates)
 
     @property
     def n_groups(self) -> int:
         return 1 if self.groups is None else max(len(self.groups), 1)
 
+    @property
+    def terms(self) -> list[str]:
+        """The name of each covariate, the trend's first."""
+        waves = [f"{f} {j + 1}" for j in range(self.harmonics) for f in ("cos", "sin")]
+        return [*filter(None, [self.detrend]), *waves, *self.covariates]
+
+    @property
+    def label_names(self) -> list[str]:
+        """What new samples must carry."""
+        return [*filter(None, [self.groupby, self.detrend, self.dates]), *self.covariates]
+
+    def trend_units(self, units: Any) -> str:
+        return f"{units or 1} per {self.time_unit or f'unit of {self.detrend}'}"
+
     def samples(self, holder: Labelled, dims: Dims, groupby: Any = None) -> Samples:
-        """Return group numbers and times, each with `dims` at full length or length one."""
-        group = time = None
+        """Return groups and covariates, each with `dims` at full length or length one."""
+        group, columns = None, []
         if self.groups is not None:
             given = self.groupby if groupby is None else groupby
-            group = _converted(self._group, given, holder, dims, "groupby")
+            group = converted(self._group, given, holder, dims, "groupby")
         elif groupby is not None:
             raise LayoutError("The model was fitted with no groups, so takes no groupby.")
         if self.detrend is not None:
-            time = _converted(self._time, self.detrend, holder, dims, "detrend")[..., None]
-        return Samples(group, time)
+            columns.append(converted(self._time, self.detrend, holder, dims, "detrend")[..., None])
+        if self.dates is not None:
+            columns.append(converted(self._waves, self.dates, holder, dims, "harmonics"))
+        for name in self.covariates:
+            numbers = partial(_numbers, name)
+            columns.append(converted(numbers, name, holder, dims, "covariates")[..., None])
+        if len(columns) > 1:
+            shape = np.broadcast_shapes(*(each.shape[:-1] for each in columns))
+            columns = [
+                np.concatenate([np.broadcast_to(x, (*shape, x.shape[-1])) for x in columns], -1)
+            ]
+        return Samples(group, *columns)
+
+    def refuse_collinear(self, regression: Regression) -> None:
+        """A trend that the groups already explain is merely zero."""
+        terms, is_collinear = self.terms, regression.collinear()
+        for j in range(self.detrend is not None, len(terms)):
+            if is_collinear[j]:
+                means = f"the means by {self.groupby}" if self.groupby else "the mean"
+                others = f"{listing(terms[:j])} and " * (j > 0)
+                is_wave = j < len(terms) - len(self.covariates)
+                raise LayoutError(
+                    f"The {'harmonic' if is_wave else 'covariate'} {terms[j]!r} is collinear with "
+                    f"{others}{means} over the samples of the baseline, so its effect cannot be "
+                    f"told apart. {'Ask for fewer harmonics' if is_wave else 'Leave it out'}."
+                )
 
     def label_coords(self, holder: Labelled, dims: Dims, samples: Samples) -> dict[str, Any]:
         """Return what scores must carry, beside the sample coordinates, to be inverted."""
-        names = [name.partition(".")[0] for name in (self.groupby, self.detrend) if name]
+        names = [name.partition(".")[0] for name in self.label_names]
         variables = holder.data_vars if isinstance(holder, xr.Dataset) else {}
         coords: dict[str, Any] = {
             name: holder[name].variable for name in names if name in variables
@@ -96,6 +148,36 @@ class Design:
             )
         return microseconds(values) / MICROSECONDS_PER_DAY if calendar else values.astype(float)
 
+    def _waves(self, dates: NDArray[Any]) -> Floats:
+        if not are_dates(dates) and dates.size:
+            raise LayoutError(f"harmonics needs dates, and {self.dates!r} holds none. Decode them.")
+        phase = year_share(dates) if dates.size else np.zeros(dates.shape)
+        angles = 2 * np.pi * phase[..., None] * np.arange(1, self.harmonics + 1)
+        waves = np.stack([np.cos(angles), np.sin(angles)], -1)
+        waves[abs(waves) < 1e-12] = 0  # Or the rounding of sin(kπ) would be fitted.
+        return waves.reshape(*dates.shape, 2 * self.harmonics)
+
+
+def _numbers(name: str, values: NDArray[Any]) -> Floats:
+    if values.dtype.kind not in "fiub":
+        raise LayoutError(
+            f"The covariate {name!r} holds {values.dtype} values, not numbers. Use groupby for "
+            "categories, and detrend for dates."
+        )
+    return values.astype(float)
+
+
+def _dates(table: Table, options: FitOptions) -> str:
+    found = date_names(table.holder, table.sample_dims)
+    named = {name.partition(".")[0] for name in options.label_names}
+    found = [name for name in found if name in named] or found
+    if len(found) != 1:
+        raise LayoutError(
+            f"harmonics needs one coordinate of dates on {listing(table.sample_dims)}, and finds "
+            f"{listing(found)}. Decode the dates, or drop all but one such coordinate."
+        )
+    return found[0]
+
 
 def _name_of(groupby: Any, holder: Labelled, dims: Dims) -> str:
     """Recognise data.time.dt.month as "time.month", which new data can supply by itself."""
@@ -110,76 +192,3 @@ def _name_of(groupby: Any, holder: Labelled, dims: Dims) -> str:
             continue
     is_taken = name in holder.coords and not np.array_equal(holder[name], groupby)
     return "group" if is_taken else name
-
-
-def _pieces(given: Any, holder: Labelled, dims: Dims, option: str) -> Iterator[NDArray[Any]]:
-    """Yield the labels in runs along the first dim, or once if they do not vary along it."""
-    size = holder.sizes[dims[0]]
-    if not (isinstance(given, str) and size > _PIECE):
-        yield _per_sample(given, holder, dims, option)
-        return
-    for span in spans(size, _PIECE):
-        yield (labels := _per_sample(given, holder.isel({dims[0]: span}), dims, option))
-        if len(labels) == 1:
-            return
-
-
-def _converted(
-    convert: Callable[[Any], NDArray[Any]], given: Any, holder: Labelled, dims: Dims, option: str
-) -> NDArray[Any]:
-    pieces = map(convert, _pieces(given, holder, dims, option))
-    first = next(pieces)
-    if len(first) in (1, holder.sizes[dims[0]]):
-        return first
-    whole, done = np.resize(first, (holder.sizes[dims[0]], *first.shape[1:])), len(first)
-    for piece in pieces:
-        whole[done : (done := done + len(piece))] = piece
-    return whole
-
-
-def _per_sample(given: Any, holder: Labelled, dims: Dims, option: str) -> NDArray[Any]:
-    labels = _look_up(given, holder, option) if isinstance(given, str) else given
-    if not isinstance(labels, xr.DataArray):
-        if np.ndim(labels) != len(dims):
-            raise LayoutError(f"{option} needs one label for each sample, on {listing(dims)}.")
-        labels = xr.DataArray(np.asarray(labels), dims=dims)
-    if stray := [dim for dim in labels.dims if dim not in dims]:
-        raise LayoutError(
-            f"{option} varies along {listing(stray)}, but may vary only along the sample dims, "
-            f"{listing(dims)}."
-        )
-    try:
-        xr.align(labels, holder, join="exact", copy=False)
-    except ValueError:
-        raise LayoutError(
-            f"{option} is not labelled like the data's samples, or their number is unknown. Give "
-            f"one label for each, with the same coordinates along {listing(labels.dims)}."
-        ) from None
-    values = labels.variable.set_dims(dims).values
-    if (absent := pd.isna(values)).any() or (values.dtype.kind == "f" and np.isinf(values).any()):
-        raise LayoutError(
-            f"{option} is missing or infinite for {max(absent.sum(), 1):,} samples. Label them, "
-            "or leave them out."
-        )
-    return values
-
-
-def _look_up(name: str, holder: Labelled, option: str) -> xr.DataArray:
-    known = list(holder.variables if isinstance(holder, xr.Dataset) else holder.coords)
-    base, _, part = name.partition(".")
-    if name not in known and base not in known:
-        raise LayoutError(
-            f"{option}={name!r} needs the coordinate {base!r}, and the data has {listing(known)}."
-            f"{suggestion(base, known) or ' Add it with assign_coords.'}"
-        )
-    try:
-        return holder[name]
-    except (KeyError, AttributeError, TypeError):
-        if calendar_of(holder[base].values) is None:
-            raise LayoutError(
-                f"{option}={name!r} needs dates, and {base!r} holds {holder[base].dtype} values. "
-                "Decode them, or give an array of labels."
-            ) from None
-        raise LayoutError(
-            f"Dates have no part {part!r}. Use month, season, dayofyear, hour or year."
-        ) from None

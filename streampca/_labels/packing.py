@@ -108,6 +108,10 @@ def pack(
         for key, (leading, values) in per_feature.items():
             arrays[key] = names.fresh(f"{key}_{name}") if grid.is_dataset else key
             variables[arrays[key]] = xr.Variable((*leading, *dims), values[number])
+        if "slope" in arrays:
+            variables[arrays["slope"]].attrs = {
+                "units": design.trend_units(each.attrs.get("units"))
+            }
         fields.append(
             {
                 "name": name,
@@ -130,6 +134,10 @@ def pack(
         "groupby": design.groupby,
         "detrend": design.detrend,
         "calendar": design.calendar,
+        "time_unit": design.time_unit,
+        "harmonics": design.harmonics,
+        "dates": design.dates,
+        "covariates": design.covariates,
     }
     return others.assign(variables).assign_coords(coords), jsonable(layout)
 
@@ -170,5 +178,14 @@ def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str,
     sample_dims = tuple(layout["sample_dims"])
     grid = Grid(templates, orders, sample_dims, layout["is_dataset"], layout["is_bare"])
     groups = coord_values("group") if layout["groupby"] else None
-    design = Design(layout["groupby"], groups, layout["detrend"], layout["calendar"])
+    design = Design(
+        layout["groupby"],
+        groups,
+        layout["detrend"],
+        layout["calendar"],
+        layout.get("time_unit", layout["calendar"] and "day"),
+        layout.get("harmonics", 0),
+        layout.get("dates"),
+        tuple(layout.get("covariates", ())),
+    )
     return grid, design, pieces

@@ -110,7 +110,7 @@ def is_bounds(name: Hashable, dims: Sequence[Hashable], shape: Sequence[int]) ->
 
 def _data_variables(dataset: xr.Dataset, options: FitOptions) -> dict[Hashable, xr.DataArray]:
     skipped: set[Any] = describing_names(v.attrs | v.encoding for v in dataset.variables.values())
-    for given in (options.feature_weights, options.groupby, options.detrend):
+    for given in (options.feature_weights, *options.label_names):
         if isinstance(given, str):
             skipped |= {given, given.partition(".")[0]}
     if isinstance(options.groupby, xr.DataArray):

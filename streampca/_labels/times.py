@@ -26,3 +26,23 @@ def microseconds(values: NDArray[Any]) -> NDArray[np.int64]:
         counted = cftime.date2num(values.ravel(), "microseconds since 1970-01-01")
         return np.asarray(counted, np.int64).reshape(values.shape)
     return values.astype(f"{values.dtype.kind}8[us]").astype(np.int64)
+
+
+def are_dates(values: NDArray[Any]) -> bool:
+    return calendar_of(values) not in (None, "duration")
+
+
+def year_share(dates: NDArray[Any]) -> NDArray[np.float64]:
+    """Return how much of its own year has elapsed at each date."""
+    if dates.dtype != object:
+        years = dates.astype("M8[Y]")
+        start, stop = microseconds(years), microseconds(years + 1)
+    else:
+        years, index = np.unique_inverse([date.year for date in dates.flat])
+        like = {"calendar": dates.flat[0].calendar, "has_year_zero": dates.flat[0].has_year_zero}
+        start, stop = (
+            microseconds(np.array([cftime.datetime(y, 1, 1, **like) for y in each.tolist()]))[index]
+            for each in (years, years + 1)
+        )
+    elapsed = microseconds(dates).ravel() - start.ravel()
+    return (elapsed / (stop - start).ravel()).reshape(dates.shape)

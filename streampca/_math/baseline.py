@@ -84,9 +84,14 @@ class Baseline(NamedTuple):
             baseline = baseline[samples.group]  # `take` would first copy a strided table whole.
         elif samples.group is not None:
             baseline = take(baseline, samples.group, axis=0)
-        if samples.covariates is not None:
-            for covariate, slope in zip((samples.covariates - self.origin).T, self.slope):
-                baseline = baseline + like(covariate[:, None], double) * like(slope, double)
+        if samples.covariates is not None and len(self.slope):
+            covariates, slope = (
+                like(samples.covariates - self.origin, double),
+                like(self.slope, double),
+            )
+            baseline = baseline + (
+                covariates @ slope if len(self.slope) > 1 else covariates * slope
+            )
         return baseline
 
 

@@ -1,5 +1,6 @@
 """Find what a slab lacks, and remove its own baseline before any product is taken."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +18,14 @@ from streampca._math.arrays import (
     like,
     minus_row,
     namespace,
+    spans,
     take,
     to_host,
 )
 from streampca._math.counts import Counts
 from streampca._math.faults import InfinityFound
 from streampca._math.regression import Means, Regression
-from streampca._math.slab import Slab
+from streampca._math.slab import Samples, Slab
 
 LARGEST_VALUE = 1e140  # float64 can square and sum values up to this.
 _FEW_GROUPS = 40  # With more, their indicators are quicker to multiply as a sparse matrix.
@@ -71,6 +73,16 @@ def mean_only(n_rows: int, origin: Floats, offset: Floats) -> Regression:
     """Return the regression of like samples, whose mean is the (1, n) origin plus offset."""
     means = Means(np.full((1, 1), float(n_rows)), origin, offset, *np.zeros((2, 0, 1, 1)))
     return Regression(np.array([0]), means, np.zeros((0, 0, 1)), np.zeros((0, origin.shape[1])))
+
+
+def design_regression(samples: Samples, shape: tuple[int, ...]) -> Regression:
+    """Return what the samples on a grid would give for any feature, before one is read."""
+    total = Regression.empty(samples.n_covariates, 1)
+    for rows in spans(shape[0], max((1 << 16) // max(math.prod(shape[1:]), 1), 1)):
+        part = samples.within(shape, [(rows,)])
+        zeros = np.zeros(((rows.stop - rows.start) * math.prod(shape[1:]), 1))
+        total = total.merge(_regress_on_design(zeros, Slab(zeros, samples=part))[0])[0]
+    return total
 
 
 def _regress(values: Array, slab: Slab) -> tuple[Regression, Array]:

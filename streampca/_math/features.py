@@ -14,6 +14,7 @@ from streampca._math.arrays import (
     divide,
     like,
     namespace,
+    spans,
     to_host,
     widen,
 )
@@ -22,7 +23,7 @@ from streampca._math.centring import Centred, centre, mean_only
 from streampca._math.counts import Counts
 from streampca._math.precision import is_in_range, is_precise, is_single
 from streampca._math.regression import Means, Regression
-from streampca._math.slab import Slab
+from streampca._math.slab import Samples, Slab
 from streampca._math.sparse import as_sparse, mean_and_squares
 
 
@@ -90,7 +91,16 @@ def measure(slab: Slab) -> tuple[FeatureMoments, Centred] | None:
 
 def _regress_each_feature(slab: Slab) -> tuple[Regression, Floats]:
     """With gaps each feature has its own samples, and so its own regression, in float64."""
-    values, (group, covariates, weight) = as_float(slab.values(), "float64"), slab.samples
+    values, copies = slab.values(), 4 * (1 + slab.samples.n_covariates)
+    panels = spans(values.shape[1], max(values.shape[1] // copies, 1))  # To bound the memory.
+    parts, squares = zip(*(_regress_panel(values[:, panel], slab.samples) for panel in panels))
+    means = Means._make(np.concatenate(x, axis=-1) for x in zip(*(part.means for part in parts)))
+    root, cross = (np.concatenate([part[i] for part in parts], axis=-1) for i in (2, 3))
+    return Regression(parts[0].groups, means, root, cross), np.concatenate(squares)
+
+
+def _regress_panel(values: Array, samples: Samples) -> tuple[Regression, Floats]:
+    values, (group, covariates, weight) = as_float(values, "float64"), samples
     xp, (n_rows, n_columns) = namespace(values), values.shape
     groups, member = np.unique_inverse(np.zeros(n_rows, int) if group is None else group)
     indicators = like(np.arange(len(groups))[:, None] == member, values)

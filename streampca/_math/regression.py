@@ -70,8 +70,10 @@ class Regression(NamedTuple):
         """
         p, _, b = covariates.shape
         root, cross = np.zeros((p, p, b)), np.zeros((p, features.shape[1]))
+        rounding = 1e-12 * np.linalg.norm(covariates, axis=1)
         for j in range(p):
-            unit = divide(covariates[j], np.linalg.norm(covariates[j], axis=0))
+            length = np.linalg.norm(covariates[j], axis=0)
+            unit = divide(covariates[j], length * (length > rounding[j]))
             root[j:, j], cross[j] = (unit * covariates[j:]).sum(1), (unit * features).sum(0)
             covariates, features = covariates - unit * root[:, j, None], features - unit * cross[j]
         return cls(groups, means, root, cross), features
@@ -128,6 +130,19 @@ class Regression(NamedTuple):
         size = abs(means.origin) + 4 * abs(self._trend(self._slope(), np.zeros(len(self.root))))
         fitted = (means.weight * size**2).sum(axis=0) + 16 * (self.cross**2).sum(axis=0)
         return np.where(squares <= (2 * EPSILON) ** 2 * fitted, 0, squares)
+
+    def collinear(self) -> Mask:
+        """Which covariates the groups and the earlier covariates explain. b must be 1."""
+        means, root = self.means, self.root[..., 0]
+        weight, centres = (
+            means.weight[:, 0],
+            (means.covariate_origin + means.covariate_offset)[..., 0],
+        )
+        overall = divide(centres @ weight, weight.sum())
+        spread = np.sqrt((root**2).sum(axis=1) + (centres - overall[:, None]) ** 2 @ weight)
+        # Covariates are often stored in float32.
+        least = 1e-6 * spread + 1e-12 * np.sqrt(weight.sum()) * abs(centres).max(initial=0, axis=1)
+        return root.diagonal() <= least
 
     def with_features(self, change: Any) -> "Regression":
         """Apply a function to the last axis of all that belongs to features. b must be 1."""

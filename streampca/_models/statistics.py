@@ -160,6 +160,8 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
         "groupby": (a.design.groupby, b.design.groupby),
         "detrend": (a.design.detrend, b.design.detrend),
         "calendar": (a.design.calendar, b.design.calendar),
+        "harmonics": (a.design.harmonics, b.design.harmonics),
+        "covariates": (a.design.covariates, b.design.covariates),
         "missing": (a.options["missing"], b.options["missing"]),
         "variables": tuple(sorted(each.grid.templates, key=str) for each in (a, b)),
     }

@@ -156,7 +156,9 @@ def sparse_share(problem: Problem) -> float:
 
 def feature_bytes(problem: Problem, width: int) -> float:
     """The size of the moments of some features, each taken alone."""
-    return 8 * width * (2 * problem.n_groups + 1) * (1 + problem.n_covariates)
+    return (
+        8 * width * (2 * problem.n_groups + 1 + problem.n_covariates) * (1 + problem.n_covariates)
+    )
 
 
 def shortest_for_products(problem: Problem, whole: str | None) -> int:
@@ -222,9 +224,13 @@ def one_pass(
     task_bytes += region_bytes * (1 + problem.on_gpu if problem.is_direct else computed)
     task_bytes += slab_copies * slab_bytes + result + scratch
     if problem.has_design:
-        n_groups = min(problem.n_groups, slab_rows)
-        task_bytes += slab_bytes + slab_rows * (12 * min(n_groups, 40) + 96) + 16 * height
-        task_bytes += 40 * n_groups * slab_columns
+        n_groups, p = min(problem.n_groups, slab_rows), problem.n_covariates
+        task_bytes += (
+            slab_bytes
+            + slab_rows * (12 * min(n_groups, 40) + 48 * (1 + max(p, 1)))
+            + 8 * (1 + max(p, 1)) * height
+        )
+        task_bytes += 40 * (n_groups + p) * slab_columns
 
     # Partial results wait at each level of the tree, beside the running total.
     levels = 1 if budget.holds_segments else math.ceil(math.log2(min(tasks, segment)))

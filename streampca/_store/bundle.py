@@ -19,6 +19,7 @@ from streampca._store.draft import MARKER, ROOT, SPARE, Draft, root_metadata
 from streampca._store.ownership import check_target
 
 KINDS = ("model", "statistics")
+_NEWEST_FORMAT = 2
 _CHUNK_VALUES = 4 << 20
 
 
@@ -135,11 +136,10 @@ def _root_attributes(location: Location) -> dict[str, Any]:
             "Give the path that save or `streampca fit` wrote; data is opened with open_data."
         )
     version = attributes.get("format_version")
-    newest = 2 if attributes.get("lazy") or attributes["streampca"] == "statistics" else 1
-    if isinstance(version, int) and version > newest:
+    if isinstance(version, int) and version > _NEWEST_FORMAT:
         raise FormatError(
             f"{location.name} has format version {version}, from a newer streampca; this one "
-            f"reads up to {newest}. Upgrade streampca."
+            f"reads up to {_NEWEST_FORMAT}. Upgrade streampca."
         )
     return attributes
 

@@ -1,6 +1,6 @@
 """Models and statistics as stored. Every stored name is written out here.
 
-They are in format 1, except that lazy models and the statistics of a sketch need format 2.
+They are in format 1 unless a reader of that format would misread them, and then in format 2.
 """
 
 import json
@@ -25,6 +25,7 @@ from streampca._math.regression import Means, Regression
 from streampca._math.scatter import Root, Scatter
 from streampca._math.sketch import Sketch
 from streampca._matrix.graph import with_zarr_readers
+from streampca._options import FitOptions
 from streampca._version import VERSION
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -71,9 +72,14 @@ def _model_dataset(modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any
         },
         {"mode": np.arange(1, len(modes.variance) + 1)},
     )
-    if len(baseline.slope):
-        [others["time_origin"]] = baseline.origin
+    first, terms = int(metadata.design.detrend is not None), metadata.design.terms
+    if first:
+        others["time_origin"] = baseline.origin[0]
         per_feature["slope"] = ((), [each[0] for each in maps["slope"]])
+    if terms[first:]:
+        others["covariate_origin"] = ("covariate", baseline.origin[first:])
+        others = others.assign_coords(covariate=np.array(terms[first:], object))
+        per_feature["coefficient"] = (("covariate",), [each[first:] for each in maps["slope"]])
     if modes.residual is not None:
         others["residual"] = ("mode", modes.residual)
     if modes.error_bound is not None:
@@ -84,9 +90,8 @@ def _model_dataset(modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any
 def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
     metadata, arrays = _unpacked(dataset)
     mean = np.atleast_2d(arrays["mean"])
-    baseline = Baseline(mean, np.zeros((0, mean.shape[1])), np.zeros(0))
-    if "slope" in arrays:
-        baseline = Baseline(mean, arrays["slope"][None], dataset["time_origin"].values[None])
+    slopes = [arrays[key] for key in ("slope", "coefficient") if key in arrays]
+    baseline = Baseline(mean, np.vstack([mean[:0], *slopes]), _origin(dataset, arrays))
     modes = Modes(
         dataset["explained_variance"].values,
         arrays["components"],
@@ -104,15 +109,19 @@ def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
     return modes, metadata
 
 
+def _origin(dataset: xr.Dataset, maps: Mapping[str, Any]) -> Floats:
+    names = {"slope": "time_origin", "coefficient": "covariate_origin"}
+    return np.hstack([np.zeros(0), *(dataset[x].values for key, x in names.items() if key in maps)])
+
+
 def lazy_model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata, list[Any]]:
     """Return modes with no features, and the stack of each variable."""
     metadata, maps = _maps(dataset)
-    origin = dataset["time_origin"].values[None] if "slope" in maps else np.zeros(0)
+    origin = _origin(dataset, maps)
     totals = float(dataset["total_variance"]), int(dataset["n_samples"])
     modes = Modes.without_features(dataset["explained_variance"].values, *totals, origin)
-    keys = [
-        key for key in ("patterns", "mean", "slope", "factor", "feature_variance") if key in maps
-    ]
+    order = ("patterns", "mean", "slope", "coefficient", "factor", "feature_variance")
+    keys = [key for key in order if key in maps]
     stacks = []
     for number, each in enumerate(metadata.grid.templates.values()):
         parts = [with_zarr_readers(maps[key][number]) for key in keys]
@@ -124,7 +133,7 @@ def lazy_model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata, list[
 def statistics_to_dataset(
     moments: Moments, metadata: Metadata, coverage: Sequence[Coverage]
 ) -> xr.Dataset:
-    """The columns are time, if there is a trend, and then the features that have values."""
+    """The columns are the covariates, and then the features that have values."""
     regression, matrix = moments.regression, moments.scatter.matrix
     means = regression.means.placed(regression.groups, metadata.design.n_groups)
     origin, offset = (
@@ -134,10 +143,14 @@ def statistics_to_dataset(
     p, top = len(regression.root), np.hstack([regression.root[..., 0].T, regression.cross])
     variables: dict[str, Any] = {"count": ("group", means.weight[:, 0].astype(np.int64))}
     variables |= {"origin": origin, "offset": offset}
-    if isinstance(moments.scatter, Sketch):
+    if isinstance(moments.scatter, Sketch) or _is_format_2(metadata):
         variables["trend"] = (("covariate", "column"), top)
+    if isinstance(moments.scatter, Sketch):
         arrays = sketch_to_arrays(moments.scatter)
         variables |= {name: (_SKETCH[name], values) for name, values in arrays.items()}
+    elif "trend" in variables:
+        name = "residual_root" if isinstance(moments.scatter, Root) else "residual_scatter"
+        variables[name] = (("residual_row", "residual_column"), matrix)
     elif isinstance(moments.scatter, Root):
         variables["root"] = (("row", "column"), np.vstack([top, np.pad(matrix, [(0, 0), (p, 0)])]))
     else:
@@ -169,8 +182,9 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
     ours = (("row", "column"), ("residual_row", "residual_column"))
     arrays |= {str(k): v.values for k, v in dataset.data_vars.items() if v.dims in ours}
     arrays |= {name: dataset[name].values for name in ("n_rows", "count", "origin", "offset")}
-    if "sketch" in dataset.data_vars and dataset.attrs["format_version"] > 1:
-        arrays |= {name: dataset[name].values for name in ("trend", *_SKETCH)}
+    if dataset.attrs["format_version"] > 1:
+        is_sketch = metadata.options["solver"] == "sketch"
+        arrays |= {name: dataset[name].values for name in ["trend", *[*_SKETCH] * is_sketch]}
     coverage, runs = [], dataset["coverage"].values
     for part in metadata.findings.pop("parts"):
         found = {}
@@ -189,9 +203,13 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
     origin, offset, weight = origin[groups], offset[groups], count[groups, None].astype(float)
     covariates = (values[:, :p].T[..., None] for values in (origin, offset))
     means = Means(weight, origin[:, p:], offset[:, p:], *covariates)
-    if "sketch" in arrays:
-        regression = Regression(groups, means, arrays["trend"][:, :p, None], arrays["trend"][:, p:])
-        return Moments(counts, regression, sketch_from_arrays(arrays))
+    if (top := arrays.get("trend")) is not None:
+        regression = Regression(groups, means, top[:, :p].T[..., None], top[:, p:])
+        if "sketch" in arrays:
+            return Moments(counts, regression, sketch_from_arrays(arrays))
+        if "residual_root" in arrays:
+            return Moments(counts, regression, Root(arrays["residual_root"]))
+        return Moments(counts, regression, Scatter(arrays["residual_scatter"]))
     if "root" in arrays:
         root = arrays["root"]
         regression, root = Regression.of(groups, means, root[:, :p].T[..., None], root[:, p:])
@@ -241,11 +259,15 @@ def without_trend(squares: Floats, cross: Floats) -> Floats:
     return np.where(rest > 64 * EPSILON * squares, rest, 0)
 
 
+def _is_format_2(metadata: Metadata) -> bool:
+    return any(metadata.options[name] for name in ("harmonics", "covariates"))
+
+
 def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dataset) -> xr.Dataset:
     dataset, layout = pack(metadata.grid, metadata.design, features, others)
     dataset.attrs = {
         "streampca": kind,
-        "format_version": 2 if "sketch" in others else 1,
+        "format_version": 2 if "sketch" in others or _is_format_2(metadata) else 1,
         "streampca_version": VERSION,
         "source": metadata.source or "",
         "options": json.dumps(metadata.options),
@@ -271,4 +293,5 @@ def _maps(dataset: xr.Dataset) -> tuple[Metadata, dict[str, list[Any]]]:
     attrs = dataset.attrs
     grid, design, arrays = unpack(dataset, json.loads(attrs["layout"]))
     options, findings = json.loads(attrs["options"]), json.loads(attrs["facts"])
+    options = FitOptions().summary() | options  # An earlier release knew fewer.
     return Metadata(grid, design, options, attrs["source"] or None, findings), arrays

@@ -1,0 +1,101 @@
+"""Find the value that an option gives to each sample."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels.inputs import Labelled
+from streampca._labels.table import Dims
+from streampca._labels.times import are_dates, calendar_of
+from streampca._math.arrays import spans
+
+_PIECE = 1 << 18  # Samples labelled at a time. Dates take many temporaries of 8 bytes a sample.
+
+
+def date_names(holder: Labelled, dims: Dims) -> list[str]:
+    """Return the coordinates that date the samples: their indexes, if any of those do."""
+    found = [
+        str(name)
+        for name, coord in holder.coords.items()
+        if set(coord.dims) <= set(dims) and coord.dtype.kind in "MO" and are_dates(coord.values)
+    ]
+    varying = [name for name in found if holder[name].ndim]
+    return [name for name in found if name in dims] or varying or found
+
+
+def pieces(given: Any, holder: Labelled, dims: Dims, option: str) -> Iterator[NDArray[Any]]:
+    """Yield the labels in runs along the first dim, or once if they do not vary along it."""
+    size = holder.sizes[dims[0]]
+    if not (isinstance(given, str) and size > _PIECE):
+        yield per_sample(given, holder, dims, option)
+        return
+    for span in spans(size, _PIECE):
+        yield (labels := per_sample(given, holder.isel({dims[0]: span}), dims, option))
+        if len(labels) == 1:
+            return
+
+
+def converted(
+    convert: Callable[[Any], NDArray[Any]], given: Any, holder: Labelled, dims: Dims, option: str
+) -> NDArray[Any]:
+    each = map(convert, pieces(given, holder, dims, option))
+    first = next(each)
+    if len(first) in (1, holder.sizes[dims[0]]):
+        return first
+    whole, done = np.resize(first, (holder.sizes[dims[0]], *first.shape[1:])), len(first)
+    for piece in each:
+        whole[done : (done := done + len(piece))] = piece
+    return whole
+
+
+def per_sample(given: Any, holder: Labelled, dims: Dims, option: str) -> NDArray[Any]:
+    labels = look_up(given, holder, option) if isinstance(given, str) else given
+    if not isinstance(labels, xr.DataArray):
+        if np.ndim(labels) != len(dims):
+            raise LayoutError(f"{option} needs one label for each sample, on {listing(dims)}.")
+        labels = xr.DataArray(np.asarray(labels), dims=dims)
+    if stray := [dim for dim in labels.dims if dim not in dims]:
+        raise LayoutError(
+            f"{option} varies along {listing(stray)}, but may vary only along the sample dims, "
+            f"{listing(dims)}."
+        )
+    try:
+        xr.align(labels, holder, join="exact", copy=False)
+    except ValueError:
+        raise LayoutError(
+            f"{option} is not labelled like the data's samples, or their number is unknown. Give "
+            f"one label for each, with the same coordinates along {listing(labels.dims)}."
+        ) from None
+    values = labels.variable.set_dims(dims).values
+    if (absent := pd.isna(values)).any() or (values.dtype.kind == "f" and np.isinf(values).any()):
+        raise LayoutError(
+            f"{option} is missing or infinite for {max(absent.sum(), 1):,} samples. Label them, "
+            "or leave them out."
+        )
+    return values
+
+
+def look_up(name: str, holder: Labelled, option: str) -> xr.DataArray:
+    known = list(holder.variables if isinstance(holder, xr.Dataset) else holder.coords)
+    base, _, part = name.partition(".")
+    if name not in known and base not in known:
+        raise LayoutError(
+            f"{option}={name!r} needs the coordinate {base!r}, and the data has {listing(known)}."
+            f"{suggestion(base, known) or ' Add it with assign_coords.'}"
+        )
+    try:
+        return holder[name]
+    except (KeyError, AttributeError, TypeError):
+        if calendar_of(holder[base].values) is None:
+            raise LayoutError(
+                f"{option}={name!r} needs dates, and {base!r} holds {holder[base].dtype} values. "
+                "Decode them, or give an array of labels."
+            ) from None
+        raise LayoutError(
+            f"Dates have no part {part!r}. Use month, season, dayofyear, hour or year."
+        ) from None

@@ -1,0 +1,64 @@
+"""Harmonics, covariates, weighted samples, base periods, and no baseline at all."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from climate import ALL_SOLVERS, assert_agrees, globe, reference
+from helpers import anomalies, assert_variances, live, svd_pca
+from numpy.testing import assert_allclose
+
+from streampca import LayoutError, accumulate, fit, load, merge
+
+pytestmark = pytest.mark.usefixtures("every_cut")
+FIT = {"sample_dims": "time", "n_components": 3}
+TERMS = {"groupby": "time.season", "detrend": "time", "harmonics": 2, "covariates": ["gmst"]}
+
+
+@pytest.mark.parametrize("solver", ALL_SOLVERS)
+def test_means_trend_harmonics_and_covariates_are_one_fit(solver, tmp_path):
+    data = globe()
+    fit(data.chunk(time=25, lat=2), **FIT, **TERMS, solver=solver).save(tmp_path / "model")
+    model = load(tmp_path / "model")
+    assert_agrees(model, data, reference(data, **TERMS), solver)
+    assert model.to_dataset()["slope"].attrs["units"] == "m per day"
+    assert model.to_dataset().attrs["format_version"] == 2
+
+
+def test_scores_carry_what_rebuilds_the_data():
+    data = globe()
+    model = fit(data, sample_dims="time", **TERMS)
+    assert_allclose(model.inverse_transform(model.transform(data)), data, atol=1e-9)
+
+
+@pytest.mark.parametrize(("calendar", "days"), [("360_day", 360), ("noleap", 365)])
+def test_the_phase_is_the_share_of_the_calendars_own_year(calendar, days):
+    data = globe().assign_coords(
+        time=xr.date_range("1850", periods=120, freq="11D", calendar=calendar)
+    )
+    angle = 2 * np.pi * np.arange(120) * 11 / days
+    left = anomalies(live(data), covariates=np.c_[np.cos(angle), np.sin(angle)])
+    assert_variances(fit(data, **FIT, harmonics=1), svd_pca(left)[0], 1e-11)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "svd", "sketch"])
+def test_parts_too_short_for_their_own_baseline_merge(solver, tmp_path):
+    data = globe()
+    for i, rows in enumerate([slice(0, 2), slice(2, 70), slice(70, None)]):
+        accumulate(data[rows], sample_dims="time", **TERMS, solver=solver).save(tmp_path / f"{i}")
+    total = merge(load(tmp_path / f"{i}") for i in range(3))
+    assert_agrees(fit(total, n_components=3), data, reference(data, **TERMS))
+
+
+def test_collinear_terms_are_named():
+    data = globe()
+    data = data.assign_coords(twice=(2 * data.gmst + 1).astype("f4"), month=data["time.month"])
+    with pytest.raises(LayoutError, match="'twice' is collinear with 'gmst' and the mean"):
+        fit(data, **FIT, covariates=["gmst", "twice"])
+    with pytest.raises(LayoutError, match="'month' is collinear with the means by time.month"):
+        fit(data, **FIT, covariates="month", groupby="time.month")
+    with pytest.raises(LayoutError, match="'twice' is collinear"):
+        fit(accumulate(data, sample_dims="time", covariates=["gmst", "twice"]))
+    with pytest.raises(LayoutError, match="harmonic 'cos 1'"):
+        fit(globe(freq="YS"), **FIT, harmonics=1)
+    with pytest.raises(LayoutError, match="needs one coordinate of dates"):
+        fit(data.drop_vars(["time"]), **FIT, harmonics=1)
