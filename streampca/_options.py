@@ -12,6 +12,8 @@ from typing import Any, Self
 from streampca._errors import PlanError, listing
 
 Reader = Callable[[Any], Any]
+# The options that statistics keep from their read, and that no later fit can change.
+OF_THE_READ = ("select", "groupby", "detrend", "harmonics", "covariates", "missing", "precision")
 
 
 def integer(least: int) -> Reader:
@@ -81,6 +83,33 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError("names with values")
     return dict(value)
+
+
+def conditions(value: Any) -> dict[str, Any]:
+    """Read names, each with a label, a list of labels, or a slice."""
+
+    def read(condition: Any) -> Any:
+        if isinstance(condition, Iterable) and not isinstance(condition, str | Mapping):
+            is_times = getattr(getattr(condition, "dtype", None), "kind", "") in ("M", "m")
+            condition = getattr(condition, "values", condition)
+            if getattr(condition, "ndim", 1) == 0:
+                return condition[()] if is_times else condition.item()
+            return list(
+                condition if is_times else getattr(condition, "tolist", lambda: condition)()
+            )
+        if isinstance(condition, Mapping | None) or getattr(condition, "step", None) is not None:
+            raise ValueError("names, each with a label, a list, or a slice with no step")
+        return condition
+
+    return {str(name): read(condition) for name, condition in mapping(value).items()}
+
+
+def condition_text(condition: Any) -> str:
+    if isinstance(condition, slice):
+        return "..".join(
+            "" if end is None else str(end) for end in (condition.start, condition.stop)
+        )
+    return ",".join(map(str, condition)) if isinstance(condition, list) else str(condition)
 
 
 def text(value: Any) -> str:
@@ -164,6 +193,9 @@ class FitOptions(Record):
         None, names, "dims that index samples: names or axis numbers, such as time", "DIM"
     )
     feature_dims: Any = option(None, names, "dims that index features, instead", "DIM")
+    select: Any = option(
+        None, conditions, "what to keep, such as lat=20..80 or time.month=12,1,2", "NAME=LABELS"
+    )
     n_components: int | None = option(
         None, integer(1), "modes to keep (default: all, if they fit in memory)", "K"
     )
@@ -224,7 +256,7 @@ class FitOptions(Record):
     @property
     def label_names(self) -> list[str]:
         """The variables that describe the data, and so are not part of it."""
-        given = (self.groupby, self.detrend, *(self.covariates or ()))
+        given = (self.groupby, self.detrend, *(self.covariates or ()), *(self.select or ()))
         return [name for name in given if isinstance(name, str)]
 
     @property
@@ -235,6 +267,8 @@ class FitOptions(Record):
         """Return the options as JSON values, with arrays reduced to a word."""
 
         def plain(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: condition_text(each) for name, each in value.items()}
             if isinstance(value, tuple) and all(isinstance(item, str | int) for item in value):
                 return list(value)
             return value if isinstance(value, str | int | float | None) else "an array"

@@ -27,14 +27,12 @@ from streampca._math.steps import RemoveBaseline
 from streampca._matrix.matrix import Matrix
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
-from streampca._options import FitOptions
+from streampca._options import OF_THE_READ, FitOptions
 from streampca._run import scheduler
 from streampca._run.plan import Plan
 from streampca._run.planner import modes_wanted
 from streampca._solvers import SOLVERS, covariance
 from streampca._solvers.gaps import require_samples
-
-_OPTIONS_OF_THE_READ = ("groupby", "detrend", "harmonics", "covariates", "missing", "precision")
 
 
 def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
@@ -66,7 +64,11 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
 def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | None:
     modes = model._modes
     (m, _), k = x.shape, len(modes.variance)
-    if modes.n_samples < m or 8 * m * k > x.problem.n_bytes / 8:
+    if (
+        modes.n_samples < m
+        or model._metadata.options["select"]
+        or 8 * m * k > x.problem.n_bytes / 8
+    ):
         return None
     if solution.unit_scores is not None and len(solution.unit_scores) >= k:
         divisor = m - model._metadata.options["ddof"]
@@ -110,7 +112,7 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
     """The read is done, so only the eigenproblem is left."""
     moments, stored = statistics._moments, statistics._metadata.options
     [solver] = (each for each in SOLVERS.values() if each.form is type(moments.scatter))
-    fixed = {name: stored[name] for name in _OPTIONS_OF_THE_READ} | {"solver": solver.name}
+    fixed = {name: stored[name] for name in OF_THE_READ} | {"solver": solver.name}
     for name, value in fixed.items():
         given = options.summary()[name]
         if given not in (value, getattr(FitOptions(), name)):
@@ -140,10 +142,10 @@ def fit_statistics(
 ) -> PCAModel:
     """A stream has found its weights, and may have `said` something, at its first batch."""
     plan, metadata = plan_statistics(statistics, options), statistics._metadata
-    read = {k: metadata.options[k] for k in ("sample_dims", "feature_dims", *_OPTIONS_OF_THE_READ)}
+    read = {k: metadata.options[k] for k in ("sample_dims", "feature_dims", *OF_THE_READ)}
     metadata = replace(metadata, options=options.summary() | read)
     if weights is None:
-        weights = feature_weights(options.feature_weights, metadata.grid, None)
+        weights = feature_weights(options.feature_weights, metadata.grid)
     notes = cautions.of_units(metadata, options.standardize or weights is not None)
     _warn(notes, UserWarning)
     request = _request(options, plan, metadata, weights)

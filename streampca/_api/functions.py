@@ -1,6 +1,6 @@
 """The public functions."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import xarray as xr
@@ -40,6 +40,7 @@ def fit(
     detrend: str | None = None,
     harmonics: int | None = None,
     covariates: DimsLike = None,
+    select: Mapping[str, Any] | None = None,
     missing: str = "raise",
     ddof: int = 1,
     solver: str = "auto",
@@ -74,6 +75,8 @@ def fit(
         Remove the mean of each group, such as "time.month", and a trend along a coordinate.
     harmonics, covariates
         Also remove this many annual harmonics, and what these sample coordinates explain.
+    select
+        For each coordinate or date part, a label, a list or an inclusive slice.
     missing
         For scattered gaps: "raise", "drop_samples" or "fill_mean". Features and samples with no
         value at all are always left out.
@@ -138,6 +141,7 @@ def accumulate(
     detrend: str | None = None,
     harmonics: int | None = None,
     covariates: DimsLike = None,
+    select: Mapping[str, Any] | None = None,
     missing: str = "raise",
     solver: str = "auto",
     precision: str = "auto",

@@ -11,15 +11,12 @@ from array_api_compat import is_cupy_array
 
 from streampca._api import resuming
 from streampca._errors import PlanError
-from streampca._labels.design import Design
+from streampca._labels.analysis import Analysis
 from streampca._labels.faults import in_labels
-from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
-from streampca._labels.table import as_table
-from streampca._labels.weights import compact_weights, feature_weights
+from streampca._labels.weights import spread
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
-from streampca._math.centring import design_regression
 from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
@@ -56,21 +53,17 @@ class Job:
         """A part's statistics will be merged with others, so one sample is enough."""
         self.wants_scores = wants_scores
         self.options, self._checkpoint, self._is_part = options, checkpoint, is_part
-        self.table = table = as_table(data, options)
-        grid = Grid.of(table)
-        design = Design.of(table, options, options.groupby)
-        self._samples = design.samples(table.holder, table.sample_dims, options.groupby)
-        if (design.harmonics or design.covariates) and not is_part:
-            shape = tuple(table.holder.sizes[dim] for dim in table.sample_dims)
-            design.refuse_collinear(design_regression(self._samples, shape))
+        analysis = Analysis(data, options, is_part=is_part)
+        table, grid, design = analysis.table, analysis.grid, analysis.design
+        self.table, self._samples, self.compact_weights = table, analysis.samples, analysis.weights
         self._fields = table.chunked()
         is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
         self._on_gpu = options.device == "gpu" or is_on_gpu
         self._resources = scheduler.resources(options.memory_limit, self._on_gpu)
         self.is_lazy = not is_part and self._has_large_components(grid.size)
-        weighing = (options.feature_weights, grid, table.holder)
-        self.weights = None if self.is_lazy else feature_weights(*weighing)
-        self.compact_weights = compact_weights(*weighing) if self.is_lazy else None
+        self.weights = (
+            spread(analysis.weights, grid) if analysis.weights and not self.is_lazy else None
+        )
         self._make_plan()
 
         dtypes = [field.array.dtype for field in self._fields]
@@ -134,7 +127,7 @@ class Job:
             checkpoint,
             self.table,
             self.matrix,
-            self.compact_weights or self.weights,
+            self.compact_weights if self.is_lazy else self.weights,
             self._metadata.options,
         )
         if checkpoint.plan is not None:
@@ -164,9 +157,11 @@ class Job:
     def _make_plan(self) -> None:
         self._lay_out(self._resources.memory)
         labels = sum(values.nbytes for values in self._samples if values is not None)
+        problem = self.matrix.problem
+        decoded = problem.chunk_bytes * problem.overread * (problem.overread > 1)
         problem = replace(
-            self.matrix.problem,
-            source_bytes=self._derived.source_bytes,
+            problem,
+            source_bytes=max(self._derived.source_bytes, decoded),
             held_bytes=self._derived.held_bytes + labels,
             reads_before=len(self._derived.reductions),
             is_part=self._is_part,

@@ -11,10 +11,12 @@ import scipy.sparse
 
 from streampca._api.fitting import accumulate_data, fit_statistics
 from streampca._errors import LayoutError, MissingDataError, PlanError, StreamPCAError, size_text
+from streampca._labels.analysis import Analysis
+from streampca._labels.conditions import NothingSelected
 from streampca._labels.coverage import Coverage
-from streampca._labels.grid import Grid
+from streampca._labels.selection import Selection
 from streampca._labels.table import as_table
-from streampca._labels.weights import feature_weights
+from streampca._labels.weights import spread
 from streampca._math.arrays import Floats
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics, pooled
@@ -42,7 +44,7 @@ class Stream:
         self._total: Statistics | None = None
         self._weights: Floats | None = None
         self._waiting: list[Any] = []
-        self._waiting_bytes = 0
+        self._waiting_bytes, self._has_begun = 0, False
         self._memory = scheduler.resources(options.memory_limit).memory
 
     def add(self, batch: Any) -> None:
@@ -52,7 +54,10 @@ class Stream:
                 f"Batch {self.n_batches + 1:,} is a {type(batch).__name__}. Yield the samples "
                 "alone, as in (x for x, y in loader)."
             )
-        if not self.n_batches:
+        if self.options.select and _is_unselected(batch, self.options):
+            self.n_batches += 1
+            return None
+        if not self._has_begun:
             self._begin(batch)
         self.n_batches += 1
         if hasattr(batch, "__dlpack__") and not hasattr(batch, "__array_function__"):
@@ -91,9 +96,9 @@ class Stream:
 
     def _begin(self, batch: Any) -> None:
         """Find what the first batch shows to be wrong, and choose the solver."""
-        options, table = self.options, as_table(batch, self.options)
-        grid = Grid.of(table)
-        self._weights = feature_weights(options.feature_weights, grid, table.holder)
+        options, analysis = self.options, Analysis(batch, self.options, is_part=True)
+        grid, self._has_begun = analysis.grid, True
+        self._weights = spread(analysis.weights, grid) if analysis.weights else None
         if (options.n_components or 0) > grid.size:
             raise PlanError(
                 f"n_components={options.n_components} is more modes than {grid.size:,} features "
@@ -147,6 +152,20 @@ def consume(
     for batch in batch_counter(batches, progress):
         stream.add(batch)
     return stream
+
+
+def _is_unselected(batch: Any, options: FitOptions) -> bool:
+    table = as_table(batch, options)
+    for name in options.select:
+        if name in table.sample_dims and name not in table.holder.coords:
+            raise PlanError(f"Batches have no positions to select by. Give {name!r} labels.")
+    try:
+        Selection.of(table, options.select, "select", is_part=True)
+    except NothingSelected as nothing:
+        if not set(nothing.dims) <= set(table.sample_dims):
+            raise
+        return True
+    return False
 
 
 def _kind(batch: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from streampca._cli.settings import COMMANDS, SECTIONS, SPECS, Command, Settings, lines, paths
 from streampca._errors import PlanError, StreamPCAError
-from streampca._options import mapping, names, numbers_list, switch
+from streampca._options import conditions, mapping, names, numbers_list, switch
 from streampca._version import VERSION
 
 _ALIASES = {
@@ -106,7 +106,7 @@ def _add_flag(group: Any, key: str) -> None:
         return
     if spec.default is not None and "default" not in description:
         description += f" (default: {spec.default})"
-    is_list = read in (names, numbers_list, mapping, lines)
+    is_list = read in (names, numbers_list, mapping, lines, conditions)
     many = {"nargs": "+", "action": "extend"} if is_list else {}
     group.add_argument(*flags, dest=key, metavar=spec.metadata["metavar"], help=description, **many)
 

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from streampca._errors import PlanError
 from streampca._options import (
+    OF_THE_READ,
     FitOptions,
     InputOptions,
     Record,
     byte_size,
     choice,
+    conditions,
     integer,
     names,
     option,
@@ -126,6 +128,27 @@ class Arguments(Record):
     folder: str | None = option(None, path, "keep the data and results here", "FOLDER")
 
 
+def _conditions(key: str, given: Any) -> dict[str, Any]:
+    """Read NAME=A..B and NAME=A,B. In a config's own lists, each item is one label."""
+    if not isinstance(given, dict):
+        pairs = [
+            str(each).partition("=") for each in (given if isinstance(given, list) else [given])
+        ]
+        given = {name.strip(): labels for name, _, labels in pairs}
+        if len(given) < len(pairs) or not all(given.values()):
+            raise PlanError(f"Write each {key} as NAME=LABEL, NAME=A,B or NAME=A..B, once a name.")
+
+    def read(labels: Any) -> Any:
+        if not isinstance(labels, str):
+            return labels
+        if ".." in labels:
+            return slice(*(end.strip() or None for end in labels.split("..", 1)))
+        each = [label.strip() for label in labels.split(",") if label.strip()]
+        return each if "," in labels else labels.strip()
+
+    return {name: read(labels) for name, labels in given.items()}
+
+
 class Settings(NamedTuple):
     arguments: Arguments
     input: InputOptions
@@ -134,6 +157,8 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
+        typed = (key for key in values if SPECS[key].metadata["read"] is conditions)
+        values = values | {key: _conditions(key, values[key]) for key in typed}
         return cls(*(record.pick(values) for record in _RECORDS))  # type: ignore[arg-type]
 
 
@@ -152,17 +177,7 @@ _RECORDS = (Arguments, InputOptions, FitOptions, Cluster)
 SPECS: dict[str, Field[Any]] = {spec.name: spec for each in _RECORDS for spec in fields(each)}
 SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RECORDS)))
 _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
-_OF_PASS = (
-    "sample_dims",
-    "feature_dims",
-    "groupby",
-    "detrend",
-    "harmonics",
-    "covariates",
-    "missing",
-    "solver",
-    "precision",
-)
+_OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "solver")
 _WRITING = ("overwrite", "progress")
 _APPLYING = ("modes", "varimax", *_WRITING, *_INPUT, "device", *_CLUSTER)
 

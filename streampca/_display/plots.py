@@ -9,8 +9,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._errors import require
+from streampca._labels.geography import latitudes
 from streampca._labels.times import calendar_of
-from streampca._labels.weights import latitudes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,7 +9,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._labels.inputs import Labelled
-from streampca._labels.table import Dims, Table, coords_on
+from streampca._labels.table import Dims, Picked, Table, coords_on
 from streampca._math.arrays import Ints
 
 # These describe how values were stored, or their range, and are false of any result.
@@ -37,6 +37,7 @@ class Grid:
     sample_dims: Dims
     is_dataset: bool
     is_bare: bool
+    picked: Mapping[Hashable, Picked]
 
     @classmethod
     def of(cls, table: Table) -> "Grid":
@@ -47,7 +48,9 @@ class Grid:
             shape = tuple(field.sizes[dim] for dim in dims)
             templates[name] = template(shape, dims, coords, field.attrs)
         orders = {name: field.dims for name, field in table.fields.items()}
-        return cls(templates, orders, table.sample_dims, table.is_dataset, table.is_bare)
+        return cls(
+            templates, orders, table.sample_dims, table.is_dataset, table.is_bare, table.picked
+        )
 
     @property
     def size(self) -> int:

@@ -130,4 +130,4 @@ def as_chunked(field: xr.DataArray) -> da.Array:
     if current_client() is not None and "source" not in field.encoding:
         return da.from_array(field.data, source.chunks(), name=False)  # Each chunk travels once.
     corner = source.read((slice(0, 0),) * field.ndim) if "source" not in field.encoding else None
-    return as_dask(source, uuid.uuid4().hex, meta=corner if is_cupy_array(corner) else None)
+    return as_dask(source, uuid.uuid4().hex, like=corner)

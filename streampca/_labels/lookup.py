@@ -53,12 +53,17 @@ def converted(
     return whole
 
 
+def on_samples(labels: Any, dims: Dims, option: str) -> xr.DataArray:
+    if isinstance(labels, xr.DataArray):
+        return labels
+    if np.ndim(labels) != len(dims):
+        raise LayoutError(f"{option} needs one value for each sample, on {listing(dims)}.")
+    return xr.DataArray(np.asarray(labels), dims=dims)
+
+
 def per_sample(given: Any, holder: Labelled, dims: Dims, option: str) -> NDArray[Any]:
-    labels = look_up(given, holder, option) if isinstance(given, str) else given
-    if not isinstance(labels, xr.DataArray):
-        if np.ndim(labels) != len(dims):
-            raise LayoutError(f"{option} needs one label for each sample, on {listing(dims)}.")
-        labels = xr.DataArray(np.asarray(labels), dims=dims)
+    given = look_up(given, holder, option) if isinstance(given, str) else given
+    labels = on_samples(given, dims, option)
     if stray := [dim for dim in labels.dims if dim not in dims]:
         raise LayoutError(
             f"{option} varies along {listing(stray)}, but may vary only along the sample dims, "

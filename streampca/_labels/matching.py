@@ -9,9 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
+from streampca._labels.geography import is_cyclic
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
-from streampca._labels.table import Table, check_fields
+from streampca._labels.selection import cut
+from streampca._labels.table import Picked, Table, check_fields
 from streampca._math.arrays import Ints
 
 
@@ -28,7 +30,8 @@ def table_on(grid: Grid, data: Any) -> Table:
                 f"The data lacks the feature dim {listing(lacking)}; its dims are "
                 f"{listing(field.dims)}. Rename them to match the model's."
             )
-        samples.append(tuple(dim for dim in field.dims if dim not in grid.templates[name].dims))
+        features = {*grid.templates[name].dims, *grid.picked}
+        samples.append(tuple(dim for dim in field.dims if dim not in features))
         units, fitted = field.attrs.get("units"), grid.templates[name].attrs.get("units")
         if units and fitted and str(units) != str(fitted):
             warnings.warn(f"The data is in {units!r}, but was fitted in {fitted!r}.", stacklevel=4)
@@ -36,7 +39,29 @@ def table_on(grid: Grid, data: Any) -> Table:
         raise LayoutError(f"The variables have different sample dims: {listing(samples)}.")
     table = Table(fields, samples[0], holder, grid.is_dataset, is_bare, is_lazy)
     check_fields(table)
-    return table
+    return _as_selected(grid, table)
+
+
+def _as_selected(grid: Grid, table: Table) -> Table:
+    """Cut larger data to the features that the fit selected."""
+    picked, labels, holder = {}, {}, table.holder
+    for dim, old in grid.picked.items():
+        fitted = next((x[dim] for x in grid.templates.values() if dim in x.coords), None)
+        size = holder.sizes.get(dim)
+        if size is None or (size == len(old.positions) and not old.is_dropped):
+            continue
+        if fitted is None or dim not in holder.indexes:
+            picked |= {dim: old} if size == old.size else {}
+            continue
+        wanted, subject = pd.Index(np.atleast_1d(fitted.values)), "The data lacks fitted features"
+        is_same = size == old.size and holder.indexes[dim][old.positions].equals(wanted)
+        found = old.positions if is_same else _locate(holder[dim], wanted, dim, subject)
+        picked[dim] = Picked(size, np.arange(size)[found], old.is_dropped)
+        if is_cyclic(fitted):  # As the model has them.
+            values = holder[dim].values.astype(np.result_type(holder[dim], fitted))
+            values[found] = wanted
+            labels[dim] = xr.Variable(dim, values, holder[dim].attrs)
+    return cut(table, picked, labels) if picked else table
 
 
 def _fields(grid: Grid, holder: Labelled) -> dict[Hashable, xr.DataArray]:
@@ -95,24 +120,25 @@ def positions(fitted: xr.DataArray, other: xr.DataArray, subject: str) -> dict[H
                 detail += f" (only one side has {listing(odd.tolist(), 4)})"
             raise _mismatch(subject, dim, detail)
         if dim in fitted.indexes and dim in other.indexes:
-            found[dim] = _locate(fitted.indexes[dim], other.indexes[dim], dim, subject)
+            found[dim] = _locate(fitted[dim], other.indexes[dim], dim, subject)
     reordered = fitted.isel(found)
     for name, coord in reordered.coords.items():
         # Where dims have no labels of their own, as on a curvilinear grid, these are the labels.
         is_label = any(dim not in found for dim in coord.dims)
         is_shared = name in other.coords and set(other[name].dims) == set(coord.dims)
-        if (
-            is_label
-            and is_shared
-            and not same_values(coord.values, other[name].transpose(*coord.dims).values)
-        ):
+        if is_label and is_shared and not same_labels(coord, other[name].transpose(*coord.dims)):
             raise _mismatch(subject, name, "has other values")
     return found
 
 
-def _locate(fitted: pd.Index, other: pd.Index, dim: Hashable, subject: str) -> Any:
+def _locate(coord: xr.DataArray, other: pd.Index, dim: Hashable, subject: str) -> Any:
+    """Return where some labels lie in a coordinate."""
+    fitted = coord.to_index()
     if fitted.equals(other):
         return slice(None)
+    if is_cyclic(coord) and other.dtype.kind in "fiu":
+        west, east = fitted.min() - 1e-4, fitted.max() + 1e-4
+        other = other.where((other >= west) & (other <= east), west + (other - west) % 360)
     if not fitted.is_unique or not other.is_unique:
         raise _mismatch(subject, dim, "differs, and repeats labels, so they cannot be matched")
     if {fitted.dtype.kind, other.dtype.kind} <= set("fiu") and "f" in (
@@ -132,10 +158,15 @@ def _locate(fitted: pd.Index, other: pd.Index, dim: Hashable, subject: str) -> A
         index = fitted.get_indexer(other)
     if (index < 0).any() or len(set(index)) < len(index):
         strange = listing(other[index < 0].tolist(), 4)
-        raise _mismatch(
-            subject, dim, f"has {strange}, where {listing(fitted.tolist(), 4)} are expected"
-        )
+        known = listing(fitted.tolist(), 4)
+        raise _mismatch(subject, dim, f"has {strange} on one side only; the other has {known}")
     return index
+
+
+def same_labels(a: xr.DataArray, b: xr.DataArray) -> bool:
+    if is_cyclic(a) and b.dtype.kind in "fiu":
+        return same_values(a.values * 1.0, b.values + 360 * np.rint((a.values - b.values) / 360))
+    return same_values(a.values, b.values)
 
 
 def same_values(a: np.ndarray, b: np.ndarray) -> bool:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid, template
+from streampca._labels.table import Picked
 from streampca._labels.times import calendar_of
 
 PerFeature = Mapping[
@@ -131,6 +132,7 @@ def pack(
         "sample_dims": grid.sample_dims,
         "is_dataset": grid.is_dataset,
         "is_bare": grid.is_bare,
+        "picked": [[d, x.size, _runs(x.positions), x.is_dropped] for d, x in grid.picked.items()],
         "groupby": design.groupby,
         "detrend": design.detrend,
         "calendar": design.calendar,
@@ -140,6 +142,11 @@ def pack(
         "covariates": design.covariates,
     }
     return others.assign(variables).assign_coords(coords), jsonable(layout)
+
+
+def _runs(positions: NDArray[Any]) -> list[tuple[int, int]]:
+    runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+    return [(run[0], run[-1] + 1) for run in runs]
 
 
 def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str, list[Any]]]:
@@ -176,7 +183,11 @@ def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str,
         for key, stored in field["arrays"].items():
             pieces.setdefault(key, []).append(dataset[stored].data)
     sample_dims = tuple(layout["sample_dims"])
-    grid = Grid(templates, orders, sample_dims, layout["is_dataset"], layout["is_bare"])
+    picked = {
+        dim: Picked(size, np.concatenate([np.arange(*run) for run in runs]), is_dropped)
+        for dim, size, runs, is_dropped in layout.get("picked", ())
+    }
+    grid = Grid(templates, orders, sample_dims, layout["is_dataset"], layout["is_bare"], picked)
     groups = coord_values("group") if layout["groupby"] else None
     design = Design(
         layout["groupby"],

@@ -1,15 +1,17 @@
 """Decide which variables are data, and which of their dims index samples."""
 
+import dataclasses
 import math
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
+from streampca._math.arrays import Ints
 from streampca._matrix.fields import Field
 from streampca._matrix.graph import with_zarr_readers
 from streampca._options import FitOptions
@@ -17,6 +19,14 @@ from streampca._options import FitOptions
 Dims = tuple[Hashable, ...]
 # Attributes by which CF points from a variable to others that only describe it.
 _DESCRIBING = ("bounds", "climatology", "grid_mapping", "cell_measures", "ancillary_variables")
+
+
+class Picked(NamedTuple):
+    """What a selection kept of a dim."""
+
+    size: int  # Before it.
+    positions: Ints
+    is_dropped: bool
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,24 @@ class Table:
     is_dataset: bool
     is_bare: bool
     is_lazy: bool
+    picked: Mapping[Hashable, Picked] = dataclasses.field(default_factory=dict)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return tuple(self.holder.sizes[dim] for dim in self.sample_dims)
+
+    def holding(
+        self, fields: dict[Hashable, xr.DataArray], change: Callable[[xr.Dataset], xr.Dataset]
+    ) -> "Table":
+        """Return the table of new fields. `change` is applied to a Dataset's other variables."""
+        for name, each in fields.items():
+            each.encoding = dict(self.fields[name].encoding)
+        holder: Labelled = next(iter(fields.values()))
+        if isinstance(self.holder, xr.Dataset):
+            names = [name for name in self.fields if name in self.holder.data_vars]
+            holder = change(self.holder.drop_vars(names))
+            holder = holder.assign({name: fields[name].variable for name in names})
+        return replace(self, fields=fields, holder=holder)
 
     def feature_dims(self, name: Hashable) -> Dims:
         return tuple(dim for dim in self.fields[name].dims if dim not in self.sample_dims)

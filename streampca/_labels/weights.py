@@ -7,58 +7,49 @@ import numpy as np
 import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels import geography
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, require_numbers
 from streampca._labels.matching import positions
 from streampca._math.arrays import Floats
 
-_NORTH = {"degrees_north", "degree_north", "degrees_n", "degree_n", "degreesn", "degreen"}
-_USUAL_NAMES = {"lat", "lats", "latitude", "nav_lat", "xlat", "ylat", "tlat", "ulat", "geolat"}
-_USUAL_NAMES |= {"lat_rho", "latcell", "clat", "yt_ocean", "grid_yt", "lat_0", "hlat"}
+
+def feature_weights(given: Any, grid: Grid) -> Floats | None:
+    return None if given is None else spread(checked(compact(given, grid, None), grid), grid)
 
 
-def feature_weights(given: Any, grid: Grid, holder: Labelled | None) -> Floats | None:
-    """Return the weights. NaN is left for the pass to judge: it is right where data has none."""
-    if given is None:
-        return None
+def compact(given: Any, grid: Grid, holder: Labelled | None) -> list[Floats]:
+    """Return weights that broadcast against each variable, and are not spread over it."""
     if isinstance(given, str) and given != "coslat":
         given = _look_up(given, grid, holder)
     if not isinstance(given, str | xr.DataArray | xr.Dataset) and np.shape(given) == (grid.size,):
         require_numbers(np.asarray(given).dtype, "feature_weights")
-        if hasattr(given, "to_xarray"):  # A pandas Series names its features.
-            [dim] = next(iter(grid.templates.values())).dims[:1]
-            return feature_weights(given.rename_axis(dim).to_xarray(), grid, holder)
-        weights = np.array(given, float)
-    else:
-        fields = grid.templates.items()
-        each = (np.broadcast_to(_on(given, name, field), field.shape) for name, field in fields)
-        weights = np.concatenate([values.ravel() for values in each])
-    if (bad := (weights < 0) | np.isinf(weights)).any():
-        first = int(bad.argmax())
-        raise LayoutError(
-            f"feature_weights must be finite and not negative, and is {weights[first]:.3g} for "
-            f'{grid.describe(first)}. Clip them at zero, as "coslat" does.'
-        )
-    if not (weights > 0).any():
+        if not hasattr(given, "to_xarray"):
+            return grid.shaped(np.array(given, float))
+        [dim] = next(iter(grid.templates.values())).dims[:1]
+        given = given.rename_axis(dim).to_xarray()  # A pandas Series names its features.
+    return [_on(given, *item) for item in grid.templates.items()]
+
+
+def checked(found: list[Floats], grid: Grid) -> list[Floats]:
+    """NaN is left for the pass to judge: it is right where the data has none."""
+    for weights, (_, each, span) in zip(found, grid.spans()):
+        for index in np.argwhere((weights < 0) | np.isinf(weights))[:1]:
+            feature = span.start + int(np.ravel_multi_index(tuple(index), each.shape))
+            raise LayoutError(
+                f"feature_weights must be finite and not negative, and is {weights[*index]:.3g} "
+                f'for {grid.describe(feature)}. Clip them at zero, as "coslat" does.'
+            )
+    if not any((weights > 0).any() for weights in found):
         raise LayoutError(
             "Every one of feature_weights is zero or NaN. Give some feature a weight."
         )
-    return weights
-
-
-def compact_weights(given: Any, grid: Grid, holder: Labelled) -> list[Floats] | None:
-    """Return weights that broadcast against each variable, and are not spread over it."""
-    if given is None:
-        return None
-    given = _look_up(given, grid, holder) if isinstance(given, str) and given != "coslat" else given
-    found = [_on(given, *item) for item in grid.templates.items()]
-    is_bad = any(((weights < 0) | np.isinf(weights)).any() for weights in found)
-    if is_bad or not any((weights > 0).any() for weights in found):
-        raise LayoutError(
-            "feature_weights must be finite and not negative, and some must be above zero. Clip "
-            'them at zero, as "coslat" does.'
-        )
     return found
+
+
+def spread(found: list[Floats], grid: Grid) -> Floats:
+    shapes = (each.shape for each in grid.templates.values())
+    return np.concatenate([x.ravel() for x in map(np.broadcast_to, found, shapes)])
 
 
 def _look_up(name: str, grid: Grid, holder: Labelled | None) -> xr.DataArray:
@@ -103,20 +94,8 @@ def _on(given: Any, name: Hashable, field: xr.DataArray) -> Floats:
     return aligned.set_dims(field.dims).values.astype(float)
 
 
-def latitudes(field: xr.DataArray) -> list[xr.DataArray]:
-    """Return the coordinates that CF metadata, or else their names, mark as latitude."""
-    coords = [coord for coord in field.coords.values() if coord.dtype.kind in "fiu"]
-    declared = [
-        coord
-        for coord in coords
-        if coord.attrs.get("standard_name") == "latitude"
-        or str(coord.attrs.get("units")).lower() in _NORTH
-    ]
-    return declared or [coord for coord in coords if str(coord.name).lower() in _USUAL_NAMES]
-
-
 def latitude(field: xr.DataArray) -> xr.DataArray:
-    found = latitudes(field)
+    found = geography.latitudes(field)
     if len(found) == 1:
         return found[0]
     problem = (
@@ -131,9 +110,7 @@ def latitude(field: xr.DataArray) -> xr.DataArray:
 
 
 def _coslat(latitude: xr.DataArray) -> xr.DataArray:
-    degrees = latitude.values.astype(float)
-    if str(latitude.attrs.get("units")).lower().startswith("rad"):
-        degrees = np.rad2deg(degrees)
+    degrees = geography.degrees(latitude)
     if (np.abs(degrees) > 90.001).any():
         raise LayoutError(
             f"{latitude.name!r} reaches {np.nanmax(np.abs(degrees)):.6g}, so is not a latitude "

@@ -17,7 +17,7 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 
-from streampca._matrix.source import Source
+from streampca._matrix.source import ChunkedSource, Source
 from streampca._matrix.zarr_reader import ZarrReader
 
 OPERAND = "streampca-operand-"  # Starts the name of our own arrays of objects.
@@ -88,6 +88,11 @@ def plain_origin(array: da.Array) -> Any:
         [origin] = (found[parent].origin for parent in found[array.name].parents)
         return origin if getattr(origin, "shape", None) == array.shape else None
     return None
+
+
+def plain_source(array: da.Array) -> Source | None:
+    origin = plain_origin(array)
+    return origin if isinstance(origin, Source | None) else ChunkedSource(origin, array.chunks)
 
 
 def with_zarr_readers(array: da.Array) -> da.Array:

@@ -105,6 +105,7 @@ class Matrix:
             loaded_bytes = 0
         elif density is not None and loaded_bytes:
             loaded_bytes = density * (loaded_bytes + 4)
+        overread = max(getattr(source, "overread", 1) for source in grid.sources or [None])
         return Problem(
             grid.rows.sizes,
             grid.widths,
@@ -122,6 +123,7 @@ class Matrix:
             is_remote=len(self.identity.inputs) > len(self.identity.local_paths),
             cached_bytes=float(loaded_bytes),
             density=1 if density is None else density,
+            overread=overread,
         )
 
     def _with(self, **changes: Any) -> "Matrix":

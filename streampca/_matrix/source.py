@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+from array_api_compat import is_cupy_array
 from dask.array.core import normalize_chunks
 
 from streampca._math.arrays import Array, dense
@@ -44,6 +45,7 @@ class Source:
         self.density: float | None = None  # The share of values stored, if blocks are sparse.
         self.inputs: tuple[Any, ...] = ()  # The sources, or the locations of files, that it reads.
         self.loaded_bytes: float = self.dtype.itemsize  # For a value; 0 if a read costs nothing.
+        self.overread: float = 1  # Values decoded for each one returned.
 
     def read(self, box: Box) -> Array:
         """Return the values in a box whose slices have a start, a stop and no step."""
@@ -85,6 +87,20 @@ class ArraySource(Source):
         return self.array[box]
 
 
+class ChunkedSource(ArraySource):
+    """Another library's lazy array, in the chunks that it was opened with."""
+
+    def __init__(self, array: Any, chunks: Chunks) -> None:
+        super().__init__(array, [max(*along, 1) for along in chunks], is_fixed=True)
+        self._chunks = chunks
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        return self._chunks
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.array[box])
+
+
 def grown_chunks(
     shape: Sequence[int], unit: Sequence[int], values: float, axes: Sequence[int] | None = None
 ) -> Chunks:
@@ -112,13 +128,14 @@ def overlap(index: Sequence[int], unit: Sequence[int], box: Box) -> tuple[Box, B
     return tuple(in_chunk), tuple(in_box)
 
 
-def as_dask(source: Source, token: str, chunks: Chunks | None = None, meta: Any = None) -> da.Array:
+def as_dask(source: Source, token: str, chunks: Chunks | None = None, like: Any = None) -> da.Array:
     """Wrap a source. `token` must change whenever its values or its chunks could."""
+    like = like if is_cupy_array(like) else np.empty(0)
     return da.from_array(
         source,
         chunks or source.chunks(),
         name=f"streampca-{token}",
-        meta=np.empty((0,) * source.ndim, source.dtype) if meta is None else meta,
+        meta=np.empty_like(like, source.dtype, shape=(0,) * source.ndim),
         asarray=False,
         fancy=False,
     )

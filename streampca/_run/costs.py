@@ -144,8 +144,10 @@ def total_cost(
 
 
 def _read_seconds(problem: Problem) -> float:
-    return problem.n_bytes * (
-        _SECONDS_PER_BYTE_READ + problem.is_remote * _SECONDS_PER_BYTE_FETCHED
+    return (
+        problem.n_bytes
+        * problem.overread
+        * (_SECONDS_PER_BYTE_READ + problem.is_remote * _SECONDS_PER_BYTE_FETCHED)
     )
 
 

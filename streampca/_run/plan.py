@@ -31,6 +31,7 @@ class Problem:
     is_part: bool = False  # Whether more samples will be merged with these.
     is_exact_in_float32: bool = False  # Short integers, of which float64 was not demanded.
     is_remote: bool = False
+    overread: float = 1  # Values decoded for each one kept, as under a selection.
     reads_after: int = 0  # Passes that follow the fit, if it has cached the data.
 
     @cached_property

@@ -212,7 +212,7 @@ def _as_plan(choice: _Choice, budget: Budget) -> Plan:
         n_features=n,
         n_components=budget.k,
         passes=cost.reads,
-        bytes_read=int(cost.reads * problem.n_bytes),
+        bytes_read=int(cost.reads * problem.n_bytes * problem.overread),
         tasks=cost.tasks,
         peak_task_bytes=int(cost.task_bytes),
         peak_driver_bytes=int(cost.driver_bytes),

@@ -260,7 +260,8 @@ def without_trend(squares: Floats, cross: Floats) -> Floats:
 
 
 def _is_format_2(metadata: Metadata) -> bool:
-    return any(metadata.options[name] for name in ("harmonics", "covariates"))
+    options = metadata.options
+    return bool(metadata.grid.picked) or any(options[name] for name in ("harmonics", "covariates"))
 
 
 def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dataset) -> xr.Dataset:
