@@ -13,7 +13,16 @@ from streampca._errors import PlanError, listing
 
 Reader = Callable[[Any], Any]
 # The options that statistics keep from their read, and that no later fit can change.
-OF_THE_READ = ("select", "groupby", "detrend", "harmonics", "covariates", "missing", "precision")
+OF_THE_READ = (
+    "select",
+    "groupby",
+    "detrend",
+    "harmonics",
+    "covariates",
+    "sample_weights",
+    "missing",
+    "precision",
+)
 
 
 def integer(least: int) -> Reader:
@@ -209,6 +218,9 @@ class FitOptions(Record):
         "weights on variance: coslat, a variable of the input, or FILE:VARIABLE",
         "WEIGHTS",
     )
+    sample_weights: Any = option(
+        None, name_or_array, "weigh the samples by this variable of the input", "NAME"
+    )
     groupby: Any = option(
         None, name_or_array, "remove the mean of each group, such as time.month", "LABEL"
     )
@@ -256,7 +268,13 @@ class FitOptions(Record):
     @property
     def label_names(self) -> list[str]:
         """The variables that describe the data, and so are not part of it."""
-        given = (self.groupby, self.detrend, *(self.covariates or ()), *(self.select or ()))
+        given = (
+            self.sample_weights,
+            self.groupby,
+            self.detrend,
+            *(self.covariates or ()),
+            *(self.select or ()),
+        )
         return [name for name in given if isinstance(name, str)]
 
     @property

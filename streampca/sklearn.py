@@ -78,8 +78,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.iterated_power = iterated_power
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit on all of X, forgetting earlier batches."""
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit on all of X, forgetting earlier batches. The weights are `numpy.cov`'s `aweights`."""
         X = self._validated(X, reset=True, least=2)
         solver = _SOLVERS[checked("svd_solver", choice(*_SOLVERS), self.svd_solver)]
         if solver == "exact":
@@ -90,7 +90,15 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             else check_random_state(self.random_state).randint(2**31 - 1)
         )
         self._stream: Any = None
-        return self._adopt(fit(X, **self._wanted(), solver=solver, tol=self.tol or None, seed=seed))
+        weight = None if sample_weight is None else np.asarray(sample_weight, float)
+        weight = np.full(X.shape[0], weight) if np.isscalar(sample_weight) else weight
+        options = {
+            "solver": solver,
+            "tol": self.tol or None,
+            "seed": seed,
+            "sample_weights": weight,
+        }
+        return self._adopt(fit(X, **self._wanted(), **options))
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add a batch of any size. The result is that of one fit on all the batches."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from climate import ALL_SOLVERS, assert_agrees, globe, reference
-from helpers import anomalies, assert_variances, live, svd_pca
+from helpers import anomalies, assert_variances, decaying, live, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import LayoutError, accumulate, fit, load, merge
@@ -62,3 +62,33 @@ def test_collinear_terms_are_named():
         fit(globe(freq="YS"), **FIT, harmonics=1)
     with pytest.raises(LayoutError, match="needs one coordinate of dates"):
         fit(data.drop_vars(["time"]), **FIT, harmonics=1)
+
+
+@pytest.mark.parametrize("solver", ALL_SOLVERS)
+@pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
+def test_sample_weights_are_numpys_aweights(solver, scale):
+    x, w = decaying(90, 12, offset=50), np.random.default_rng(0).random(90).round(1) * scale
+    assert (w == 0).any()
+    expected = np.linalg.eigvalsh(np.cov(x.T, aweights=w, ddof=2))[::-1]
+    for dtype, tol in ((float, 1e-6 if solver == "randomized" else 1e-12), ("f4", 3e-6)):
+        model = fit(x.astype(dtype), n_components=3, sample_weights=w, ddof=2, solver=solver)
+        assert_variances(model, expected, tol)
+        assert_allclose(model.mean, np.average(x, axis=0, weights=w), rtol=1e-6)
+
+
+def test_weighted_statistics_merge(tmp_path):
+    data = globe()[:, 3:]
+    for i, part in enumerate((data[:30], data[30:])):
+        accumulate(part, sample_dims="time", sample_weights="trust").save(tmp_path / f"{i}")
+    total = merge(load(tmp_path / f"{i}") for i in range(2))
+    expected = np.cov(live(data).T, aweights=data.trust)
+    assert_allclose(total.covariance().values.reshape(16, 16), expected, atol=1e-12)
+    assert total.count == 120
+    with pytest.raises(LayoutError, match="having sample_weights"):
+        merge([load(tmp_path / "0"), accumulate(data[30:], sample_dims="time")])
+
+
+def test_a_negative_weight_is_named():
+    data = globe()
+    with pytest.raises(LayoutError, match="is -1 at time=1999-01-14"):
+        fit(data, **FIT, sample_weights=data.trust.where(data.time != data.time[1], -1))

@@ -22,7 +22,14 @@ X = decaying(120, 9, offset=4)
 pytestmark = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
 
 
-@parametrize_with_checks([PCA(), PCA(1, whiten=True)])
+def unmet(estimator):
+    """A weight is not a repeat: it adds no mode, and changes the divisor that whitening uses."""
+    names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
+    is_affected = estimator.n_components is None or estimator.whiten
+    return dict.fromkeys(names * is_affected, "sample_weight is numpy.cov's aweights")
+
+
+@parametrize_with_checks([PCA(), PCA(1), PCA(1, whiten=True)], expected_failed_checks=unmet)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -79,3 +86,9 @@ def test_dask_input_stays_lazy():
         assert_up_to_sign(scores.compute().T, expected.T, 1e-9)
     with pytest.raises(ValueError, match="feature names"):
         model.transform(frame[list("bacdefghi")])
+
+
+def test_fit_takes_sample_weight():
+    x, w = decaying(60, 5), np.random.default_rng(0).random(60)
+    expected = np.linalg.eigvalsh(np.cov(x.T, aweights=w))[::-1]
+    assert_allclose(PCA().fit(x, sample_weight=w).explained_variance_, expected)

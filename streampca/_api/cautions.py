@@ -26,7 +26,7 @@ def of_units(metadata: Metadata, is_scaled: bool) -> list[str]:
 
 
 def of_omissions(solution: Solution, options: FitOptions, metadata: Metadata) -> Iterator[str]:
-    (present, n_rows, _), k = solution.counts, len(solution.modes.variance)
+    (present, n_rows), k = solution.counts[:2], len(solution.modes.variance)
     if n_dropped := n_rows - solution.modes.n_samples:
         yield (
             f"Dropped {n_dropped:,} of {n_rows:,} samples for their gaps. The worst "

@@ -64,13 +64,13 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
 def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | None:
     modes = model._modes
     (m, _), k = x.shape, len(modes.variance)
-    if (
-        modes.n_samples < m
-        or model._metadata.options["select"]
-        or 8 * m * k > x.problem.n_bytes / 8
-    ):
+    if modes.n_samples < m or 8 * m * k > x.problem.n_bytes / 8:
         return None
-    if solution.unit_scores is not None and len(solution.unit_scores) >= k:
+    if (
+        solution.unit_scores is not None
+        and len(solution.unit_scores) >= k
+        and x.samples.weight is None
+    ):
         divisor = m - model._metadata.options["ddof"]
         scores = solution.unit_scores[:k].T * np.sqrt(modes.variance * divisor)
     elif x.passes.schedule.cached_bytes:

@@ -41,6 +41,7 @@ def fit(
     harmonics: int | None = None,
     covariates: DimsLike = None,
     select: Mapping[str, Any] | None = None,
+    sample_weights: Any = None,
     missing: str = "raise",
     ddof: int = 1,
     solver: str = "auto",
@@ -77,6 +78,8 @@ def fit(
         Also remove this many annual harmonics, and what these sample coordinates explain.
     select
         For each coordinate or date part, a label, a list or an inclusive slice.
+    sample_weights
+        An array, or a coordinate's name, as `aweights` of `numpy.cov`.
     missing
         For scattered gaps: "raise", "drop_samples" or "fill_mean". Features and samples with no
         value at all are always left out.
@@ -142,6 +145,7 @@ def accumulate(
     harmonics: int | None = None,
     covariates: DimsLike = None,
     select: Mapping[str, Any] | None = None,
+    sample_weights: Any = None,
     missing: str = "raise",
     solver: str = "auto",
     precision: str = "auto",

@@ -51,11 +51,11 @@ class Job:
         wants_scores: bool = False,
     ) -> None:
         """A part's statistics will be merged with others, so one sample is enough."""
-        self.wants_scores = wants_scores
         self.options, self._checkpoint, self._is_part = options, checkpoint, is_part
         analysis = Analysis(data, options, is_part=is_part)
         table, grid, design = analysis.table, analysis.grid, analysis.design
         self.table, self._samples, self.compact_weights = table, analysis.samples, analysis.weights
+        self.wants_scores = wants_scores and analysis.has_every_sample
         self._fields = table.chunked()
         is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
         self._on_gpu = options.device == "gpu" or is_on_gpu

@@ -25,7 +25,7 @@ def checked_key(
     checkpoint: Checkpoint, table: Table, x: Matrix, weights: Any, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Return all that the state of a pass depends on. A checkpoint of another job is refused."""
-    arrays, (group, covariates, _) = [field.array for field in x.fields], x.samples
+    arrays, (group, covariates, weight) = [field.array for field in x.fields], x.samples[:3]
     content = cache(lambda i: content_token(arrays[i]))
 
     def data_token(version: str | None) -> str:
@@ -47,7 +47,7 @@ def checked_key(
     key = {
         "shape": [array.shape for array in arrays],
         "chunks": digest([array.chunks for array in arrays]),
-        "weights and labels": digest(weights, group, time),
+        "weights and labels": digest(weights, group, time, *([] if weight is None else [weight])),
     }
     key = _without_defaults(jsonable(key | options)) | {"data": data_token(version)}
     stored = _without_defaults(checkpoint.job or key)

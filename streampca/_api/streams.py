@@ -38,8 +38,11 @@ class Stream:
     """The running statistics of batches. With solver="auto", a sketch if need be."""
 
     def __init__(self, options: FitOptions) -> None:
-        if not isinstance(options.groupby, str | None):
-            raise PlanError("Batches carry their own labels: give groupby as a coordinate's name.")
+        for name in ("groupby", "sample_weights"):
+            if not isinstance(getattr(options, name), str | None):
+                raise PlanError(
+                    f"Batches carry their own labels: give {name} as a coordinate's name."
+                )
         self.options, self.notes, self.n_batches = options, list[str](), 0
         self._total: Statistics | None = None
         self._weights: Floats | None = None

@@ -53,6 +53,9 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
     )
     scaling = ["standardised"] * options["standardize"]
     scaling += [f"weighted by {options['feature_weights']}"] * bool(options["feature_weights"])
+    scaling += [f"samples weighted by {options['sample_weights']}"] * bool(
+        options["sample_weights"]
+    )
     left_out = {
         "feature{} with no values": found.get("empty_features", int((~seen).sum())),
         "sample{} with no values": found["empty_samples"],

@@ -141,8 +141,8 @@ def _data_variables(dataset: xr.Dataset, options: FitOptions) -> dict[Hashable, 
     for given in (options.feature_weights, *options.label_names):
         if isinstance(given, str):
             skipped |= {given, given.partition(".")[0]}
-    if isinstance(options.groupby, xr.DataArray):
-        skipped.add(options.groupby.name)
+    arrays = (options.groupby, options.sample_weights)
+    skipped |= {given.name for given in arrays if isinstance(given, xr.DataArray)}
     fields = {
         name: field
         for name, field in dataset.data_vars.items()

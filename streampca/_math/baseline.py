@@ -28,6 +28,10 @@ class Baseline(NamedTuple):
     slope: Floats  # (p, n)
     origin: Floats  # (p,)
 
+    @classmethod
+    def zero(cls, n: int) -> "Baseline":
+        return cls(np.zeros((1, n)), np.zeros((0, n)), np.zeros(0))
+
     @property
     def seen(self) -> Mask:
         return ~np.isnan(self.mean[0])

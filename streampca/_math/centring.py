@@ -48,7 +48,7 @@ def centre(slab: Slab) -> Centred:
     if not bool(xp.any(xp.isnan(values[0, :]))):
         regression, residuals = _regress(values, slab)
         if _is_finite(regression):
-            full = Counts.full(n_rows, n_columns)
+            full = Counts.full(n_rows, n_columns).weighing(slab.samples.weight)
             return Centred(full, np.array([n_columns]), regression, residuals)
         del residuals  # The next try reuses its memory.
 
@@ -57,10 +57,11 @@ def centre(slab: Slab) -> Centred:
         refuse_infinity(values, slab.columns.start)
     complete = np.broadcast_to((per_row == counts.seen.sum()) & (per_row > 0), n_rows)
     part = take(take(values, complete, axis=0), counts.seen, axis=1)
+    slab = slab._replace(samples=slab.samples.take(complete))
+    counts = counts.weighing(slab.samples.weight)
     if not counts.n_complete:
         empty = Regression.empty(slab.samples.n_covariates, part.shape[1])
         return Centred(counts, per_row, empty, part)
-    slab = slab._replace(samples=slab.samples.take(complete))
     regression, residuals = _regress(part, slab)
     if not _is_finite(regression):
         del residuals

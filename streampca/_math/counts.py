@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._math.arrays import Ints, Mask
+from streampca._math.arrays import Floats, Ints, Mask
 
 
 class Counts(NamedTuple):
     present: Ints  # (n,) samples with a value
     n_rows: int  # samples with any value
     n_complete: int  # samples with every feature that any sample has
+    weights: Floats | None = None  # Σw and Σw² of the samples that are fitted, if they have weights
 
     @classmethod
     def full(cls, n_rows: int, n_columns: int) -> "Counts":
@@ -24,11 +25,24 @@ class Counts(NamedTuple):
     def has_gaps(self) -> bool:
         return self.n_complete < self.n_rows
 
+    def weighing(self, weight: Floats | None) -> "Counts":
+        return self._replace(
+            weights=None if weight is None else np.array([weight.sum(), weight @ weight])
+        )
+
+    def divisor(self, n_samples: int, ddof: int) -> float:
+        """What a sum of squares is divided by, as in `numpy.cov`."""
+        total, squares = (n_samples, n_samples) if self.weights is None else self.weights
+        return float(total - ddof * (squares / total))
+
     def covers(self, other: "Counts") -> bool:
         """Whether these samples have seen every feature that the others have."""
         return not (other.seen & ~self.seen).any()
 
     def merge(self, other: "Counts") -> "Counts":
         """A side that never saw a feature holds no complete sample: listwise deletion."""
-        n_complete = self.n_complete * self.covers(other) + other.n_complete * other.covers(self)
-        return Counts(self.present + other.present, self.n_rows + other.n_rows, n_complete)
+        ours, theirs, weights = self.covers(other), other.covers(self), None
+        if self.weights is not None and other.weights is not None:
+            weights = self.weights * ours + other.weights * theirs
+        n_complete = self.n_complete * ours + other.n_complete * theirs
+        return Counts(self.present + other.present, self.n_rows + other.n_rows, n_complete, weights)

@@ -86,7 +86,7 @@ class Solution(NamedTuple):
             )
 
         # The solver's Z had weights of at most 1, and unit sums of squares if standardised.
-        divisor = scale.n_samples - request.ddof
+        divisor = scale.divisor
         constant = request.scaling.heaviest * (divisor if request.scaling.standardize else 1)
         factor, to_variance = scale.factor * np.sqrt(constant), constant / divisor
         patterns = components / np.where(scale.used, factor, 1)
@@ -127,7 +127,7 @@ def _without_noise(pairs: Eigenpairs, scale: Scale) -> Floats:
     values, features = np.maximum(pairs.values, 0), scale.features
     magnitude = np.nan_to_num(np.abs(features.baseline.mean).max(axis=0)) * scale.factor
     unit = (scale.request.stored_rounding / 2) ** 2
-    per_feature = unit * (scale.factor**2 * features.squares + scale.n_samples * magnitude**2)
+    per_feature = unit * (scale.factor**2 * features.squares + scale.weight * magnitude**2)
     stored = np.einsum("ij,ij,j->i", pairs.vectors, pairs.vectors, per_feature)
     is_null = values <= np.minimum(pairs.noise + stored, _LARGEST_NULL * values[:1])
     is_null[scale.rank :] = True

@@ -20,7 +20,7 @@ from streampca._math.scale import Scaling
 from streampca._math.scatter import Scatter
 from streampca._math.sketch import Sketch, Sketching
 from streampca._math.slab import Slab
-from streampca._math.steps import RemoveBaseline
+from streampca._math.steps import RemoveBaseline, Weigh
 from streampca._math.totals import Totals
 
 
@@ -91,7 +91,7 @@ def anomalies_of(slab: Slab, moments: FeatureMoments, centred: Centred) -> Array
     if centred.residuals is not None and centred.residuals.shape == slab.stored.shape:
         return centred.residuals
     remove = RemoveBaseline(moments.baseline(slab.samples.n_groups), fills=True)
-    return remove(slab._replace(columns=slice(0, None), is_copy=False)).values()
+    return Weigh()(remove(slab._replace(columns=slice(0, None), is_copy=False))).values()
 
 
 def _record(

@@ -73,6 +73,8 @@ class Scale:
         if not np.isfinite(squares).all():
             raise InfinityFound(int(np.isfinite(squares).argmin()))
         self.features, self.n_samples, self.request = features, n_samples, request
+        self.divisor = features.counts.divisor(n_samples, request.ddof)
+        self.weight = features.counts.divisor(n_samples, 0)  # Of all the samples.
         scaling = request.scaling.relative()
         self.factor = scaling.factor(squares, seen)
         self.used: Mask = self.factor > 0

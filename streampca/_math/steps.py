@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from streampca._math.arrays import Floats, Ints, Mask, divide, namespace, take
+from streampca._math.arrays import Floats, Ints, Mask, divide, like, namespace, take
 from streampca._math.baseline import Baseline
 from streampca._math.slab import Samples, Slab
 from streampca._math.sparse import is_thin
@@ -54,6 +54,20 @@ class RemoveBaseline(NamedTuple):
 
     def for_columns(self, columns: slice) -> "RemoveBaseline":
         return self._replace(baseline=self.baseline.take(columns))
+
+
+class Weigh(NamedTuple):
+    """Multiply each sample's anomalies by the root of its weight."""
+
+    def __call__(self, slab: Slab) -> Slab:
+        if slab.samples.weight is None:
+            return slab
+        values = slab.values()
+        root = like(np.sqrt(slab.samples.weight)[:, None], values)
+        return slab.holding(values * root)._replace(samples=Samples())
+
+    def for_columns(self, columns: slice) -> "Weigh":
+        return self
 
 
 class MarkPresent(NamedTuple):

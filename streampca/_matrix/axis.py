@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from streampca._math.arrays import Ints
+from streampca._math.arrays import Array, Ints
 from streampca._matrix.source import Box, Chunks
 
 
@@ -38,3 +38,7 @@ class Axis:
             return whole
         whole = whole.reshape(self.shape)
         return np.concatenate([whole[self.box(chunk)].ravel() for chunk in range(len(self))])
+
+    def ravelled(self, values: Array) -> Array:
+        """Return values that broadcast against the dims, in the order of this axis."""
+        return np.broadcast_to(values, self.shape).ravel()[self.positions()]

@@ -114,6 +114,7 @@ class Matrix:
             np.dtype(self.precision).itemsize,
             self.samples.n_groups,
             self.samples.n_covariates,
+            is_weighted=self.samples.weight is not None,
             is_counted=is_counted,
             is_direct=grid.sources is not None,
             is_sparse=density is not None or scipy.sparse.issparse(fields[0].meta),

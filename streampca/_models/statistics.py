@@ -60,7 +60,7 @@ class Statistics:
         moments, grid = _as_scatter(self._moments), self._metadata.grid
         matrix, seen = np.full((grid.size, grid.size), np.nan), moments.counts.seen
         matrix[np.ix_(seen, seen)] = moments.scatter.matrix
-        matrix /= self.count - ddof
+        matrix /= moments.counts.divisor(self.count, ddof)
         side = (
             _flat_features(self._metadata)
             if grid.is_dataset
@@ -162,6 +162,7 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
         "calendar": (a.design.calendar, b.design.calendar),
         "harmonics": (a.design.harmonics, b.design.harmonics),
         "covariates": (a.design.covariates, b.design.covariates),
+        "having sample_weights": tuple(bool(x.options["sample_weights"]) for x in (a, b)),
         "missing": (a.options["missing"], b.options["missing"]),
         "variables": tuple(sorted(each.grid.templates, key=str) for each in (a, b)),
     }

@@ -19,6 +19,7 @@ class Problem:
     product_bytes: int  # 4 or 8
     n_groups: int = 1
     n_covariates: int = 0
+    is_weighted: bool = False
     is_counted: bool = True
     is_direct: bool = True  # Whether tasks read chunks themselves, or Dask computes them.
     is_sparse: bool = False
@@ -52,7 +53,7 @@ class Problem:
 
     @property
     def has_design(self) -> bool:
-        return self.n_groups > 1 or self.n_covariates > 0
+        return self.n_groups > 1 or self.n_covariates > 0 or self.is_weighted
 
 
 class Resources(NamedTuple):

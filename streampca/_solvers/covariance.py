@@ -6,6 +6,7 @@ from typing import Any
 
 from streampca._math import symmetric
 from streampca._math.arrays import widen
+from streampca._math.baseline import Baseline
 from streampca._math.faults import GapsFound
 from streampca._math.modes import Solution
 from streampca._math.moments import Moments
@@ -22,7 +23,7 @@ def solve(x: Matrix, request: Request, form: Any = Scatter) -> Solution:
         filled, scale = gaps.anomalies(x, gaps.read_features(x, request), request)
         seen = scale.features.baseline.seen
         filled, scaling = filled.select(columns=seen), request.scaling.take(seen)
-        return modes_of(moments_of(filled, scaling, "fill_mean", form).scatter, scale)
+        return modes_of(scatter_of(filled, scaling, form), scale)
     moments = moments_of(x, request.scaling, request.missing, form)  # Centre, multiply, merge.
     return modes_of(*about_baseline(moments, request, x.samples.n_groups))
 
@@ -54,6 +55,12 @@ def moments_of(x: Matrix, scaling: Scaling, missing: str, form: Any) -> Moments:
         whole="rows",
         check=check,
     )
+
+
+def scatter_of(anomalies: Matrix, scaling: Scaling, form: Any) -> Any:
+    """Weighted anomalies need not have a mean of zero."""
+    moments = moments_of(anomalies, scaling, "fill_mean", form)
+    return moments.about(Baseline.zero(anomalies.shape[1]))
 
 
 def _check(scaling: Scaling, refuses_gaps: bool, moments: Moments) -> None:

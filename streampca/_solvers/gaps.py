@@ -13,7 +13,7 @@ from streampca._math.counts import Counts
 from streampca._math.faults import GapsFound
 from streampca._math.features import Features
 from streampca._math.scale import Request, Scale
-from streampca._math.steps import RemoveBaseline
+from streampca._math.steps import RemoveBaseline, Weigh
 from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 
@@ -36,7 +36,16 @@ def scale_of(features: Features, request: Request) -> Scale:
             "Every value is missing (NaN). Check the variable, the selection and nodata."
         )
     require_samples(used, request.ddof)
+    require_weight(counts, request.ddof)
     return Scale(features, used, request)
+
+
+def require_weight(counts: Counts, ddof: int) -> None:
+    if counts.weights is not None and counts.divisor(0, ddof) <= 1e-9 * counts.weights[0]:
+        raise MissingDataError(
+            f"sample_weights are so uneven that they amount to no more than ddof={ddof} samples. "
+            "Even them out, or lower ddof."
+        )
 
 
 def require_samples(count: int, ddof: int) -> None:
@@ -55,7 +64,7 @@ def read_features(x: Matrix, request: Request) -> Totals:
 
 def complete_samples(x: Matrix, totals: Totals, request: Request) -> tuple[Matrix, Counts]:
     """Return the matrix without the samples that have gaps, and its counts with them."""
-    counts, has_gap = _count(x, totals)
+    counts, has_gap = _count(x, totals, request)
     if counts.has_gaps and counts.n_complete < max(2, request.ddof + 1):
         raise GapsFound(counts, True)
     return (x.select(rows=~has_gap) if counts.has_gaps else x), counts
@@ -68,7 +77,7 @@ def anomalies(
 
     `offered` holds the counts from before any samples were dropped.
     """
-    counts, parts = _count(x, totals)[0], [part for _, part in totals.parts("features")]
+    counts, parts = _count(x, totals, request)[0], [part for _, part in totals.parts("features")]
     features = Features.of(parts, offered or counts, x.samples.n_groups)
     in_float64 = sum(part.sum() for _, part in totals.parts("double"))
     scale = scale_of(features, request)
@@ -87,17 +96,22 @@ def without_baseline(
     x = x.in_float64() if in_float64 > features.squares.sum() / 4 else x
     kept = features.baseline.seen | (not drops_empty)
     has_nan = bool(((counts or features.counts).present[kept] < x.shape[0]).any())
-    variance = features.squares[kept] / scale.n_samples
-    return x.select(columns=kept).map(
-        RemoveBaseline.of(features.baseline.take(kept), variance, has_nan)
-    )
+    variance = features.squares[kept] / scale.weight
+    remove = RemoveBaseline.of(features.baseline.take(kept), variance, has_nan)
+    return x.select(columns=kept).map(remove).map(Weigh())
 
 
-def _count(x: Matrix, totals: Totals) -> tuple[Counts, Mask]:
+def _count(x: Matrix, totals: Totals, request: Request) -> tuple[Counts, Mask]:
     """Return the counts, and which samples have a gap."""
     present = np.concatenate([part.present for _, part in totals.parts("features")])
-    n_seen, n_rows, has_gap = np.count_nonzero(present), 0, np.zeros(x.shape[0], bool)
+    n_seen, (has_value, has_gap) = np.count_nonzero(present), np.zeros((2, x.shape[0]), bool)
     for rows, n_values in totals.parts("values"):
-        n_rows += int(np.count_nonzero(np.broadcast_to(n_values, rows.stop - rows.start)))
-        has_gap[rows] = (n_values > 0) & (n_values < n_seen)
-    return Counts(present, n_rows, n_rows - int(has_gap.sum())), has_gap
+        has_value[rows], has_gap[rows] = n_values > 0, (n_values > 0) & (n_values < n_seen)
+    n_rows = int(has_value.sum())
+    counts = Counts(present, n_rows, n_rows - int(has_gap.sum()))
+    if x.samples.weight is not None:
+        weight = x.grid.rows.ravelled(x.samples.weight)
+        counts = counts.weighing(
+            weight[has_value if request.missing == "fill_mean" else has_value & ~has_gap]
+        )
+    return counts, has_gap

@@ -172,7 +172,7 @@ def _sketch_rows(x: Matrix, request: Request, form: Sketching) -> tuple[Matrix, 
         return gaps.without_baseline(x, scale, found.in_float64, drops_empty=True), scale, found
     c, scale = _anomalies(x, request)
     seen = scale.features.baseline.seen
-    found = covariance.moments_of(c, Scaling(), "fill_mean", form).scatter
+    found = covariance.scatter_of(c, Scaling(), form)
     return c.select(columns=seen), scale, found.take(np.flatnonzero(seen))
 
 

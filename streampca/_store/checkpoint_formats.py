@@ -108,7 +108,8 @@ def _fields(part: Any) -> dict[str, Any]:
         fields |= sketch_to_arrays(part.scatter)
     else:
         fields["root" if isinstance(part.scatter, Root) else "scatter"] = part.scatter.matrix
-    return fields | dict(zip(("present", "n_rows", "n_complete"), part.counts))
+    names = ("present", "n_rows", "n_complete", "weight_sums")
+    return fields | {name: x for name, x in zip(names, part.counts) if x is not None}
 
 
 def _record(fields: Arrays) -> Moments | FeatureMoments | Sketch:
@@ -118,7 +119,12 @@ def _record(fields: Arrays) -> Moments | FeatureMoments | Sketch:
     regression = Regression(fields["groups"], means, fields["covariate_root"], fields["cross"])
     if "squares" in fields:
         return FeatureMoments(fields["present"], regression, fields["squares"])
-    counts = Counts(fields["present"], int(fields["n_rows"]), int(fields["n_complete"]))
+    counts = Counts(
+        fields["present"],
+        int(fields["n_rows"]),
+        int(fields["n_complete"]),
+        fields.get("weight_sums"),
+    )
     if "sketch" in fields:
         return Moments(counts, regression, sketch_from_arrays(fields))
     scatter = Root(fields["root"]) if "root" in fields else Scatter(fields["scatter"])

@@ -141,7 +141,11 @@ def statistics_to_dataset(
         for covariates, features in zip(means[3:], means[1:3])
     )
     p, top = len(regression.root), np.hstack([regression.root[..., 0].T, regression.cross])
+    counts = moments.counts
     variables: dict[str, Any] = {"count": ("group", means.weight[:, 0].astype(np.int64))}
+    if counts.weights is not None:  # Then `count` is each group's weight.
+        variables = {"count": ("group", means.weight[:, 0]), "n_complete": counts.n_complete}
+        variables["weight_sums"] = ("power", counts.weights)
     variables |= {"origin": origin, "offset": offset}
     if isinstance(moments.scatter, Sketch) or _is_format_2(metadata):
         variables["trend"] = (("covariate", "column"), top)
@@ -184,7 +188,9 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
     arrays |= {name: dataset[name].values for name in ("n_rows", "count", "origin", "offset")}
     if dataset.attrs["format_version"] > 1:
         is_sketch = metadata.options["solver"] == "sketch"
-        arrays |= {name: dataset[name].values for name in ["trend", *[*_SKETCH] * is_sketch]}
+        names = ["trend", *[*_SKETCH] * is_sketch]
+        names += ["n_complete", "weight_sums"] * bool(metadata.options["sample_weights"])
+        arrays |= {name: dataset[name].values for name in names}
     coverage, runs = [], dataset["coverage"].values
     for part in metadata.findings.pop("parts"):
         found = {}
@@ -198,7 +204,12 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
 
 def moments_from_arrays(arrays: Arrays) -> Moments:
     count, origin, offset = arrays["count"], arrays["origin"], arrays["offset"]
-    counts = Counts(arrays["present"], int(arrays["n_rows"]), int(count.sum()))
+    counts = Counts(
+        arrays["present"],
+        int(arrays["n_rows"]),
+        int(arrays.get("n_complete", count.sum())),
+        arrays.get("weight_sums"),
+    )
     p, groups = origin.shape[1] - int(counts.seen.sum()), np.flatnonzero(count)
     origin, offset, weight = origin[groups], offset[groups], count[groups, None].astype(float)
     covariates = (values[:, :p].T[..., None] for values in (origin, offset))
@@ -261,7 +272,9 @@ def without_trend(squares: Floats, cross: Floats) -> Floats:
 
 def _is_format_2(metadata: Metadata) -> bool:
     options = metadata.options
-    return bool(metadata.grid.picked) or any(options[name] for name in ("harmonics", "covariates"))
+    return bool(metadata.grid.picked) or any(
+        options[name] for name in ("harmonics", "covariates", "sample_weights")
+    )
 
 
 def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dataset) -> xr.Dataset:
