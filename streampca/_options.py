@@ -229,6 +229,13 @@ class FitOptions(Record):
     )
     harmonics: int | None = option(None, integer(0), "remove this many annual harmonics", "N")
     covariates: Any = option(None, names, "remove what these sample coordinates explain", "NAME")
+    base_period: Any = option(
+        None,
+        conditions,
+        "fit the baseline on these samples, such as time=1981..2010",
+        "NAME=LABELS",
+    )
+    center: bool = option(True, switch, "remove the mean; without it, a truncated SVD")
     missing: str = option(
         "raise",
         choice("raise", "drop_samples", "fill_mean"),
@@ -264,6 +271,9 @@ class FitOptions(Record):
         super().__post_init__()
         if self.sample_dims is not None and self.feature_dims is not None:
             raise PlanError("Give sample_dims or feature_dims, not both: each implies the other.")
+        for name in ("groupby", "detrend", "harmonics", "covariates", "base_period"):
+            if not self.center and getattr(self, name) is not None:
+                raise PlanError(f"center=False removes no baseline, so takes no {name}. Drop one.")
 
     @property
     def label_names(self) -> list[str]:
@@ -274,6 +284,7 @@ class FitOptions(Record):
             self.detrend,
             *(self.covariates or ()),
             *(self.select or ()),
+            *(self.base_period or ()),
         )
         return [name for name in given if isinstance(name, str)]
 

@@ -4,10 +4,21 @@ import numpy as np
 import pytest
 import xarray as xr
 from climate import ALL_SOLVERS, assert_agrees, globe, reference
-from helpers import anomalies, assert_variances, decaying, live, svd_pca
+from helpers import (
+    CountingStore,
+    anomalies,
+    assert_up_to_sign,
+    assert_variances,
+    decaying,
+    live,
+    svd_pca,
+    to_zarr,
+)
 from numpy.testing import assert_allclose
+from sklearn.decomposition import TruncatedSVD
+from sklearn.feature_extraction.text import TfidfTransformer
 
-from streampca import LayoutError, accumulate, fit, load, merge
+from streampca import LayoutError, MissingDataError, PlanError, accumulate, fit, load, merge
 
 pytestmark = pytest.mark.usefixtures("every_cut")
 FIT = {"sample_dims": "time", "n_components": 3}
@@ -92,3 +103,77 @@ def test_a_negative_weight_is_named():
     data = globe()
     with pytest.raises(LayoutError, match="is -1 at time=1999-01-14"):
         fit(data, **FIT, sample_weights=data.trust.where(data.time != data.time[1], -1))
+
+
+def in_years(data, first, last):
+    return (data["time.year"].values >= first) & (data["time.year"].values <= last)
+
+
+@pytest.mark.parametrize("solver", ALL_SOLVERS)
+@pytest.mark.parametrize("months", [None, [12, 1, 2, 3]])
+def test_the_base_period_is_fitted_whatever_is_selected(solver, months):
+    data, select = globe(), months and {"time.month": months}
+    options = {"select": select, "base_period": {"time": slice("2000", "2001")}, **TERMS}
+    model = fit(data.chunk(time=25, lat=2), **FIT, **options, solver=solver)
+    rows = months and np.isin(data["time.month"], months)
+    assert_agrees(
+        model, data, reference(data, rows=rows, base=in_years(data, 2000, 2001), **TERMS), solver
+    )
+    assert model.n_samples == (rows.sum() if months else 120)
+
+
+def test_a_base_period_costs_the_covariance_solver_no_read(tmp_path):
+    store = CountingStore(to_zarr(globe(), tmp_path / "z.zarr", time=10), "z")
+    data = xr.open_zarr(store, consolidated=False)["z"]
+    options = {
+        "select": {"time": slice("2001-06", None)},
+        "base_period": {"time": ["1999", "2001"]},
+    }
+    fit(data, **FIT, **options, solver="covariance")
+    assert sorted(store.reads) == sorted(f"z/c/{t}/0/0" for t in (0, 1, 2, 3, *range(6, 12)))
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+def test_what_the_base_period_lacks_is_named(solver):
+    data, options = (
+        globe(),
+        {**FIT, "base_period": {"time": slice("1999", "1999")}, "solver": solver},
+    )
+    with pytest.raises(LayoutError, match="no sample with time.month = 7, 8, 9, 10, 11, 12"):
+        fit(
+            data,
+            **options | {"base_period": {"time": slice(None, "1999-06")}},
+            groupby="time.month",
+        )
+    early = data["time.year"] == 1999
+    with pytest.raises(MissingDataError, match="no sample with values in the group JJA"):
+        fit(data.where(~(early & (data["time.season"] == "JJA"))), **options, groupby="time.season")
+    with pytest.raises(MissingDataError, match="no value for 'z' at lat=20, lon=0"):
+        fit(
+            data.where(~(early & (data.lat == 20))), **options, select={"time": slice("2000", None)}
+        )
+    with pytest.raises(PlanError, match="a part may hold none of it"):
+        accumulate(data, sample_dims="time", base_period=options["base_period"])
+
+
+@pytest.mark.parametrize("solver", ALL_SOLVERS)
+def test_uncentred_tf_idf_is_scikit_learns_truncated_svd(solver):
+    rng = np.random.default_rng(0)
+    rates = rng.gamma(0.3, size=(200, 4)) @ rng.gamma(0.2, size=(4, 90)) * 0.2
+    x = TfidfTransformer().fit_transform(rng.poisson(rates))
+    theirs = TruncatedSVD(3, algorithm="arpack").fit(x)
+    model = fit(x, n_components=3, center=False, solver=solver)
+    is_exact = solver != "randomized"
+    assert_variances(model, theirs.singular_values_**2 / 199, 1e-12 if is_exact else 1e-6)
+    assert_up_to_sign(model.components, theirs.components_, 1e-9 if is_exact else 1e-3)
+    assert not model.mean.any()
+    assert_allclose(model.transform(x), x @ model.components.values.T, atol=1e-12)
+
+
+def test_statistics_can_be_fitted_uncentred():
+    x = decaying(50, 6, offset=3)
+    expected = np.linalg.svd(x, compute_uv=False) ** 2 / 49
+    assert_variances(fit(accumulate(x), center=False), expected)
+    assert_variances(fit(iter([x[:20], x[20:]]), center=False), expected)
+    with pytest.raises(PlanError, match="takes no detrend"):
+        fit(globe(), **FIT, center=False, detrend="time")

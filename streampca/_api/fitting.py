@@ -19,6 +19,7 @@ from streampca._labels.weights import feature_weights
 from streampca._locations.location import Location
 from streampca._math import eigen, products
 from streampca._math.arrays import Floats, Ints
+from streampca._math.base import Base
 from streampca._math.modes import Solution
 from streampca._math.scale import Request, Scaling
 from streampca._math.scatter import Root
@@ -49,9 +50,8 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
         with job.running(progress) as x:
             plan, features = job.plan, x.grid.column_positions()
             in_order = None if weights is None else weights[features]
-            solution = SOLVERS[plan.solver].solve(
-                x, _request(options, plan, job.metadata, in_order)
-            )
+            request = job.with_base(x, _request(options, plan, job.metadata, in_order))
+            solution = SOLVERS[plan.solver].solve(x, request)
             reads += x.passes.reads
             if solution.unconverged and plan._exact:
                 job.plan = plan._exact
@@ -93,6 +93,11 @@ def accumulate_data(
             'Statistics merge only under solver="covariance", "svd" or "sketch", and with '
             'missing="raise" or "drop_samples": the others need all the data at once. Use fit.'
         )
+    if options.base_period:
+        raise PlanError(
+            "Statistics take no base_period: a part may hold none of it, and its baseline is known "
+            "only once all are merged. Use fit, which finds it in the same read."
+        )
     k = options.n_components if solver.form is Sketch else None
     job = Job(
         data, replace(options, solver=solver.name, n_components=k or 1), checkpoint, is_part=True
@@ -120,6 +125,12 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
                 f"These statistics were read with {name}={value!r}, which cannot become "
                 f"{given!r} without the data. Pass it to accumulate instead."
             )
+    if options.base_period:
+        raise PlanError(
+            "Statistics do not keep a base_period's samples apart. Fit the data itself."
+        )
+    if not options.center and statistics._metadata.design.label_names:
+        raise PlanError("center=False removes no baseline, and these statistics were read for one.")
     require_samples(statistics.count, options.ddof)
     statistics._metadata.design.refuse_collinear(moments.regression)
     m, n = statistics.count, len(moments.counts.present)
@@ -143,12 +154,14 @@ def fit_statistics(
     """A stream has found its weights, and may have `said` something, at its first batch."""
     plan, metadata = plan_statistics(statistics, options), statistics._metadata
     read = {k: metadata.options[k] for k in ("sample_dims", "feature_dims", *OF_THE_READ)}
+    read["center"] = options.center and metadata.options["center"]
     metadata = replace(metadata, options=options.summary() | read)
     if weights is None:
         weights = feature_weights(options.feature_weights, metadata.grid)
     notes = cautions.of_units(metadata, options.standardize or weights is not None)
     _warn(notes, UserWarning)
     request = _request(options, plan, metadata, weights)
+    request = request if read["center"] else request._replace(base=Base.zero(metadata.grid.size))
     with in_labels(metadata.grid):
         n_groups = metadata.design.n_groups
         solution = covariance.modes_of(

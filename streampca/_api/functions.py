@@ -42,6 +42,8 @@ def fit(
     covariates: DimsLike = None,
     select: Mapping[str, Any] | None = None,
     sample_weights: Any = None,
+    center: bool = True,
+    base_period: Mapping[str, Any] | None = None,
     missing: str = "raise",
     ddof: int = 1,
     solver: str = "auto",
@@ -78,6 +80,10 @@ def fit(
         Also remove this many annual harmonics, and what these sample coordinates explain.
     select
         For each coordinate or date part, a label, a list or an inclusive slice.
+    base_period
+        Fit the baseline on the samples that meet these conditions, whatever `select` says.
+    center
+        False removes no baseline, which gives the truncated SVD.
     sample_weights
         An array, or a coordinate's name, as `aweights` of `numpy.cov`.
     missing
@@ -146,6 +152,8 @@ def accumulate(
     covariates: DimsLike = None,
     select: Mapping[str, Any] | None = None,
     sample_weights: Any = None,
+    center: bool = True,
+    base_period: Mapping[str, Any] | None = None,
     missing: str = "raise",
     solver: str = "auto",
     precision: str = "auto",

@@ -11,24 +11,28 @@ from array_api_compat import is_cupy_array
 
 from streampca._api import resuming
 from streampca._errors import PlanError
-from streampca._labels.analysis import Analysis
+from streampca._labels.analysis import Analysis, Part
 from streampca._labels.faults import in_labels
 from streampca._labels.metadata import Metadata
 from streampca._labels.weights import spread
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
+from streampca._math.base import Base
+from streampca._math.scale import Request
+from streampca._math.slab import Samples
 from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.derived import Derived
-from streampca._matrix.fields import cut_alike
+from streampca._matrix.fields import Field, cut_alike
 from streampca._matrix.matrix import Matrix
 from streampca._matrix.source import CHUNK_BYTES
 from streampca._options import FitOptions
 from streampca._run import scheduler
+from streampca._run.costs import Solver
 from streampca._run.passes import Passes
 from streampca._run.plan import Plan
 from streampca._run.planner import make_plan
 from streampca._solvers import SOLVERS
-from streampca._solvers.gaps import require_samples
+from streampca._solvers.gaps import read_base, require_samples
 from streampca._solvers.gram import LARGEST_QR
 from streampca._solvers.lazy_gram import LAZY_GRAM
 from streampca._store.checkpoint import Checkpoint, holding
@@ -52,11 +56,10 @@ class Job:
     ) -> None:
         """A part's statistics will be merged with others, so one sample is enough."""
         self.options, self._checkpoint, self._is_part = options, checkpoint, is_part
-        analysis = Analysis(data, options, is_part=is_part)
-        table, grid, design = analysis.table, analysis.grid, analysis.design
-        self.table, self._samples, self.compact_weights = table, analysis.samples, analysis.weights
+        self.analysis = analysis = Analysis(data, options, is_part=is_part)
+        table, grid, design = analysis.fitted.table, analysis.grid, analysis.design
         self.wants_scores = wants_scores and analysis.has_every_sample
-        self._fields = table.chunked()
+        self._use(analysis.fitted)
         is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
         self._on_gpu = options.device == "gpu" or is_on_gpu
         self._resources = scheduler.resources(options.memory_limit, self._on_gpu)
@@ -64,6 +67,8 @@ class Job:
         self.weights = (
             spread(analysis.weights, grid) if analysis.weights and not self.is_lazy else None
         )
+        if self.is_lazy:
+            _refuse_for_lazy(options)
         self._make_plan()
 
         dtypes = [field.array.dtype for field in self._fields]
@@ -101,8 +106,31 @@ class Job:
             stack.callback(passes.release)
             grid = self.matrix.grid
             numbers = ColumnPositions(grid) if self.is_lazy else grid.column_positions()
-            with in_labels(self._metadata.grid, numbers):
+            with in_labels(self._metadata.grid, numbers, self._metadata.design.groups):
                 yield self.matrix.run_by(passes, self._derived)
+
+    def with_base(self, x: Matrix, request: Request) -> Request:
+        """Give a request its baseline, if that is known before the solver's own reads."""
+        base, request = self.analysis.base, request._replace(constraints=self.analysis.constraints)
+        if not self.options.center:
+            return request._replace(base=Base.zero(x.shape[1]))
+        if base is None or x.samples.role is not None:
+            return request
+        matrix, derived = self._laid_out(base.table.chunked(), base.samples, self.plan.memory_limit)
+        matrix, numbers = matrix.run_beside(x, derived), matrix.grid.column_positions()
+        with in_labels(self._metadata.grid, numbers):
+            baseline, groups = read_base(matrix, request)
+        x.passes.reads += matrix.passes.reads
+        order = np.argsort(numbers)[x.grid.column_positions()]
+        return request._replace(base=Base(baseline.take(order), groups))
+
+    def _use(self, part: Part) -> None:
+        self.table, self._samples, self._fields = part.table, part.samples, part.table.chunked()
+
+    def _reads_base_too(self, solver: str) -> bool:
+        """A solver of one read finds the base period's moments in that read."""
+        is_one_read = SOLVERS[solver].form is not None and self.options.missing != "fill_mean"
+        return self.analysis.base is not None and is_one_read
 
     def _has_large_components(self, n: int) -> bool:
         """Whether the modes' maps cannot be held, though the problem between samples is small."""
@@ -122,12 +150,15 @@ class Job:
     def _resume(self, checkpoint: Checkpoint) -> Checkpoint:
         """A stored plan fixes the order of every sum, whatever cluster resumes it."""
         if checkpoint.plan is not None:
+            if self.analysis.base is not None:
+                is_joint = self._reads_base_too(checkpoint.plan.solver)
+                self._use(self.analysis.with_base if is_joint else self.analysis.fitted)
             self._lay_out(checkpoint.plan.memory_limit)
         key = resuming.checked_key(
             checkpoint,
             self.table,
             self.matrix,
-            self.compact_weights if self.is_lazy else self.weights,
+            self.analysis.weights if self.is_lazy else self.weights,
             self._metadata.options,
         )
         if checkpoint.plan is not None:
@@ -137,6 +168,11 @@ class Job:
         return checkpoint
 
     def _lay_out(self, memory: int) -> None:
+        self.matrix, self._derived = self._laid_out(self._fields, self._samples, memory)
+
+    def _laid_out(
+        self, fields: list[Field], samples: Samples, memory: int
+    ) -> tuple[Matrix, Derived]:
         options, solver = (
             self.options,
             LAZY_GRAM if self.is_lazy else SOLVERS.get(self.options.solver),
@@ -144,17 +180,36 @@ class Job:
         # A power of two, so that a slightly different limit cuts the data the same way.
         chunk_bytes = min(CHUNK_BYTES, 1 << int(math.log2(max(memory / 16, 1))))
         by_rows = solver.whole == "rows" if solver and solver.whole else None
-        fields = cut_alike(self._fields, chunk_bytes, by_rows=by_rows)
+        fields = cut_alike(fields, chunk_bytes, by_rows=by_rows)
         # cuBLAS sums a long float32 product in one run, which loses more than 1e-6.
         is_double = (
             options.precision == "double" or self._on_gpu or bool(solver and solver.is_double)
         )
         to_gpu = options.device == "gpu"
-        self.matrix = Matrix(fields, self._samples, is_double=is_double, to_gpu=to_gpu)
         arrays = [field.array for field in fields]
-        self._derived = Derived(arrays, memory, is_in_segments=self._checkpoint is not None)
+        derived = Derived(arrays, memory, is_in_segments=self._checkpoint is not None)
+        return Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu), derived
 
     def _make_plan(self) -> None:
+        self.plan = plan = self._planned([LAZY_GRAM] if self.is_lazy else list(SOLVERS.values()))
+        if (base := self.analysis.base) is None:
+            return
+        if self._reads_base_too(plan.solver):
+            self._use(self.analysis.with_base)
+            joint = self._planned([SOLVERS[plan.solver]])
+            self.plan = replace(
+                joint, reason=plan.reason, n_samples=plan.n_samples, n_components=plan.n_components
+            )
+            return
+        self.plan = replace(
+            plan,
+            reason=f"{plan.reason}; the base period is read first",
+            passes=plan.passes + 1,
+            likely_passes=plan.likely_passes + 1,
+            bytes_read=plan.bytes_read + sum(x.nbytes for x in base.table.fields.values()),
+        )
+
+    def _planned(self, solvers: list[Solver]) -> Plan:
         self._lay_out(self._resources.memory)
         labels = sum(values.nbytes for values in self._samples if values is not None)
         problem = self.matrix.problem
@@ -169,7 +224,19 @@ class Job:
         )
         if problem.is_counted and problem.shape[0] < 2 - self._is_part:
             require_samples(problem.shape[0], self.options.ddof)
-        solvers = [LAZY_GRAM] if self.is_lazy else list(SOLVERS.values())
         # A checkpoint holds the state of one solver.
         may_switch = self._checkpoint is None and self.options.max_passes is None
-        self.plan = make_plan(problem, self._resources, self.options, solvers, may_switch)
+        return make_plan(problem, self._resources, self.options, solvers, may_switch)
+
+
+def _refuse_for_lazy(options: FitOptions) -> None:
+    given = {
+        "base_period": options.base_period is not None,
+        "center=False": not options.center,
+        "sample_weights": options.sample_weights is not None,
+    }
+    if refused := [name for name, is_given in given.items() if is_given]:
+        raise PlanError(
+            f"The components are too large for memory, and lazy ones take no {refused[0]}. Select "
+            "fewer features, ask for fewer modes, or raise memory_limit."
+        )

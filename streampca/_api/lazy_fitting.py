@@ -20,7 +20,7 @@ def fit_lazily(
 ) -> tuple[LazyModel, Floats]:
     """Return the model and its scores."""
     with job.running(progress) as x:
-        found = lazy_gram.solve(x, request, job.compact_weights)
+        found = lazy_gram.solve(x, request, job.analysis.weights)
     n_samples, k = int(np.isfinite(found.scores[:, 0]).sum()), found.stack.k
     noisy = list(cautions.of_noise(found.first_noisy, job.plan, job.metadata))
     for text in noisy:

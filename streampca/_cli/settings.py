@@ -177,7 +177,7 @@ _RECORDS = (Arguments, InputOptions, FitOptions, Cluster)
 SPECS: dict[str, Field[Any]] = {spec.name: spec for each in _RECORDS for spec in fields(each)}
 SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RECORDS)))
 _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
-_OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "solver")
+_OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "base_period", "solver")
 _WRITING = ("overwrite", "progress")
 _APPLYING = ("modes", "varimax", *_WRITING, *_INPUT, "device", *_CLUSTER)
 

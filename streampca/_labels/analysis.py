@@ -1,21 +1,31 @@
 """What the options say to analyse: which samples and features, with what labels and weights."""
 
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from streampca._errors import LayoutError
+from streampca._errors import LayoutError, listing
 from streampca._labels import weights
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import require_numbers
 from streampca._labels.lookup import look_up, on_samples, per_sample
 from streampca._labels.selection import Selection
-from streampca._labels.table import as_table
+from streampca._labels.table import Table, as_table
 from streampca._math.arrays import Floats
 from streampca._math.centring import design_regression
+from streampca._math.slab import FITTED, IN_BASE, Samples
 from streampca._options import FitOptions
+
+
+class Part(NamedTuple):
+    """Some samples of the selected features."""
+
+    table: Table
+    samples: Samples
 
 
 class Analysis:
@@ -25,37 +35,92 @@ class Analysis:
         self._options, self._whole = options, (whole := as_table(data, options))
         selection, dims = Selection.of(whole, options.select, "select", is_part), whole.sample_dims
         self._features, rows = selection.on(dims, rest=True), selection.on(dims)
-        weight = self._sample_weights(options.sample_weights, rows)
-        if weight is not None and not weight.all():
-            rows = rows.also((weight > 0).squeeze([d for d in dims if weight.sizes[d] == 1]))
-        self.has_every_sample = not rows.masks
-        self.table = table = self._features.cut(rows.cut(whole))
-        self.grid = Grid.of(table)
-        groupby = self._labels(options.groupby, rows, "groupby")
-        self.design = design = Design.of(table, options, groupby)
-        self.samples = design.samples(table.holder, dims, groupby)
-        if weight is not None:  # Any zero that is left belongs to an emptied sample.
-            self.samples = self.samples._replace(
-                weight=rows.take(weight.where(weight > 0, 1)).values
-            )
-        if (design.harmonics or design.covariates) and not is_part:
-            design.refuse_collinear(design_regression(self.samples, table.sample_shape))
+        base = self._base_period()
+        self._weight = self._sample_weights(rows if base is None else rows.union(base))
+        if self._weight is not None and not self._weight.all():
+            weighty = (self._weight > 0).squeeze([d for d in dims if self._weight.sizes[d] == 1])
+            rows, base = rows.also(weighty), base and base.also(weighty)
+        self._rows, self._base, self.has_every_sample = rows, base, not rows.masks
+
+        table = self._cut(rows)
+        self.grid, self.design = Grid.of(table), Design.of(table, options, self._groupby(rows))
+        self.base = None if base is None else self._base_part(base)
+        self.fitted = self._labelled(table, rows)
+        if (self.design.harmonics or self.design.covariates) and not is_part:
+            table, samples = self.base or self.fitted
+            self.design.refuse_collinear(design_regression(samples, table.sample_shape))
         self.weights = self._weights(options.feature_weights)
 
-    def _labels(self, given: Any, rows: Selection, option: str) -> Any:
+    @cached_property
+    def with_base(self) -> Part:
+        """The fitted samples together with the base period's."""
+        assert self._base is not None
+        both = self._rows.union(self._base)
+        table, samples = self._labelled(self._cut(both), both)
+        role = both.take(FITTED * self._rows.mask + IN_BASE * self._base.mask)
+        return Part(
+            table, samples._replace(role=role.set_dims(table.sample_dims).values.astype("i1"))
+        )
+
+    @property
+    def constraints(self) -> int:
+        """Anomalies sum to zero over a group's base samples, if all of those are fitted."""
+        if self.base is None or self._base is None:
+            return 0
+        table, (group, *_) = self.base
+        outside = self._base.take(self._base.mask & ~self._rows.mask).set_dims(table.sample_dims)
+        group, outside = np.broadcast_arrays(0 if group is None else group, outside.values)
+        n_inside = self.design.n_groups - len(np.unique(group[outside]))
+        return n_inside + len(self.design.terms) * (not outside.any())
+
+    def _cut(self, rows: Selection) -> Table:
+        if not all(len(kept) for kept in rows.positions.values()):
+            raise LayoutError("sample_weights are zero for all that is selected, or for the base.")
+        return self._features.cut(rows.cut(self._whole))
+
+    def _labelled(self, table: Table, rows: Selection) -> Part:
+        samples = self.design.samples(table.holder, table.sample_dims, self._groupby(rows))
+        if (weight := self._weight) is not None:  # Any zero that is left is of an emptied sample.
+            samples = samples._replace(weight=rows.take(weight.where(weight > 0, 1)).values)
+        return Part(table, samples)
+
+    def _base_period(self) -> Selection | None:
+        if not self._options.base_period:
+            return None
+        dims = self._whole.sample_dims
+        base = Selection.of(self._whole, self._options.base_period, "base_period")
+        if base.on(dims, rest=True).masks:
+            raise LayoutError(
+                f"base_period picks samples, along {listing(dims)}. Pick features with select."
+            )
+        return base
+
+    def _base_part(self, base: Selection) -> Part:
+        """The model knows the base period's groups, which may be more than are fitted."""
+        table, fitted = self._cut(base), self.design.groups
+        self.design = Design.of(table, self._options, self._groupby(base))
+        if fitted is not None and len(lacking := pd.Index(fitted).difference(self.design.groups)):
+            raise LayoutError(
+                f"base_period has no sample with {self.design.groupby} = {listing(lacking.tolist())}"
+                ", so no mean for it. Widen the period, or select the other groups."
+            )
+        return self._labelled(table, base)
+
+    def _groupby(self, rows: Selection) -> Any:
         """An array may label all the input's samples, or only the selected ones."""
+        given = self._options.groupby
         if given is None or isinstance(given, str) or not rows.masks:
             return given
         whole = self._whole
-        labels = on_samples(given, whole.sample_dims, option)
+        labels = on_samples(given, whole.sample_dims, "groupby")
         sizes = {d: n for d, n in labels.sizes.items() if d in rows.positions}
         return labels.isel(
             {d: rows.positions[d] for d in sizes if sizes[d] == whole.holder.sizes[d]}
         )
 
-    def _sample_weights(self, given: Any, rows: Selection) -> xr.Variable | None:
+    def _sample_weights(self, rows: Selection) -> xr.Variable | None:
         """Return them for all the input's samples; zero for those that are not read."""
-        if given is None:
+        if (given := self._options.sample_weights) is None:
             return None
         holder, dims = self._whole.holder, self._whole.sample_dims
         given = look_up(given, holder, "sample_weights") if isinstance(given, str) else given
@@ -89,4 +154,6 @@ class Analysis:
                 variables = map(xr.Variable, (x.dims for x in whole.templates.values()), found)
                 taken = [np.asarray(self._features.take(each)) for each in variables]
                 return weights.checked(taken, self.grid)
-        return weights.checked(weights.compact(given, self.grid, self.table.holder), self.grid)
+        return weights.checked(
+            weights.compact(given, self.grid, self.fitted.table.holder), self.grid
+        )

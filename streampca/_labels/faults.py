@@ -9,11 +9,18 @@ import numpy as np
 from streampca._errors import LayoutError, MissingDataError
 from streampca._labels.grid import Grid
 from streampca._math.arrays import Ints
-from streampca._math.faults import GapFound, GapsFound, InfinityFound, WeightMissing
+from streampca._math.faults import (
+    BaseMissing,
+    GapFound,
+    GapsFound,
+    GroupMissing,
+    InfinityFound,
+    WeightMissing,
+)
 
 
 @contextmanager
-def in_labels(grid: Grid, features: Any = None) -> Iterator[None]:
+def in_labels(grid: Grid, features: Any = None, groups: Any = ()) -> Iterator[None]:
     """`features` holds the grid's number for each column of the matrix."""
     numbers = np.arange(grid.size) if features is None else features
     try:
@@ -30,6 +37,16 @@ def in_labels(grid: Grid, features: Any = None) -> Iterator[None]:
             f"The data holds infinity, or a value too large to square, for "
             f"{grid.describe(numbers[fault.feature])}. Replace it with NaN, or open the data "
             "with nodata=inf."
+        ) from None
+    except BaseMissing as fault:
+        raise MissingDataError(
+            f"base_period has no value for {grid.describe(numbers[fault.feature])}, which has "
+            "others. Widen the period, or leave the feature out."
+        ) from None
+    except GroupMissing as fault:
+        raise MissingDataError(
+            f"base_period has no sample with values in the group {groups[fault.group]}. Widen "
+            "the period, or select the other groups."
         ) from None
     except WeightMissing as fault:
         raise LayoutError(

@@ -88,6 +88,10 @@ class Selection:
     def also(self, mask: xr.Variable) -> "Selection":
         return replace(self, masks=(*self.masks, mask))
 
+    def union(self, other: "Selection") -> "Selection":
+        mask = self.mask | other.mask
+        return Selection((mask,) if mask.ndim else ())
+
     @property
     def mask(self) -> xr.Variable:
         return reduce(xr.Variable.__and__, self.masks, xr.Variable((), True))

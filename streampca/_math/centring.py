@@ -102,7 +102,7 @@ def _regress(values: Array, slab: Slab) -> tuple[Regression, Array]:
 
 
 def _regress_on_design(values: Array, slab: Slab) -> tuple[Regression, Array]:
-    n_rows, (group, covariates, weight) = values.shape[0], slab.samples
+    n_rows, (group, covariates, weight) = values.shape[0], slab.samples[:3]
     groups, firsts, member, _ = np.unique_all(np.zeros(n_rows, int) if group is None else group)
     covariates = np.zeros((0, n_rows)) if covariates is None else covariates.T
     sizes = np.bincount(member, weight).astype(float)

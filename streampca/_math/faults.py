@@ -30,3 +30,15 @@ class GapFound(FeatureFault):
 
 class WeightMissing(FeatureFault):
     """A feature has values, but its weight is NaN."""
+
+
+class BaseMissing(FeatureFault):
+    """A feature has values, but none in the base period."""
+
+
+class GroupMissing(Exception):
+    """A group has samples, but none with values in the base period."""
+
+    def __init__(self, group: int) -> None:
+        super().__init__(group)
+        self.group = group

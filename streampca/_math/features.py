@@ -1,6 +1,7 @@
 """The moments of each feature alone, over whatever values it has. They merge along samples."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from streampca._math.arrays import (
     to_host,
     widen,
 )
+from streampca._math.base import Base
 from streampca._math.baseline import Baseline
 from streampca._math.centring import Centred, centre, mean_only
 from streampca._math.counts import Counts
@@ -36,13 +38,24 @@ class Features(NamedTuple):
     squares: Floats  # (n,) about the baseline; exactly 0 if constant or never seen
 
     @classmethod
-    def of(cls, parts: "Sequence[FeatureMoments]", counts: Counts, n_groups: int) -> "Features":
+    def of(
+        cls,
+        parts: "Sequence[FeatureMoments]",
+        counts: Counts,
+        n_groups: int,
+        base: Base | None = None,
+    ) -> "Features":
         """Finish the moments of neighbouring features."""
+        regressions = [part.regression for part in parts]
+        groups = np.concatenate([r.groups[r.means.weight.any(axis=1)] for r in regressions])
+        if base is not None:
+            base.check(counts, groups)
+            edges = pairwise(np.cumsum([0, *(len(part.present) for part in parts)]))
+            each = (x.squares_about(base.baseline.take(slice(*e))) for x, e in zip(parts, edges))
+            return cls(counts, base.groups, base.over(counts.seen), np.concatenate(list(each)))
         baselines = [part.baseline(n_groups) for part in parts]
         sizes = np.array([part.present.sum() for part in parts])
         origin = divide(sizes @ np.array([each.origin for each in baselines]), sizes.sum())
-        regressions = [part.regression for part in parts]
-        groups = np.concatenate([r.groups[r.means.weight.any(axis=1)] for r in regressions])
         squares = np.concatenate([part.varying_squares() for part in parts])
         return cls(counts, np.unique(groups), Baseline.side_by_side(baselines, origin), squares)
 
@@ -66,6 +79,13 @@ class FeatureMoments(NamedTuple):
 
     def varying_squares(self) -> Floats:
         return self.regression.above_rounding(self.squares)
+
+    def squares_about(self, baseline: Baseline) -> Floats:
+        rows = self.regression.departures(baseline)
+        squares = self.squares + np.einsum("ij,ij->j", rows, rows)
+        return self.regression.above_rounding(
+            np.where(baseline.seen & (self.present > 0), squares, 0)
+        )
 
 
 def measure(slab: Slab) -> tuple[FeatureMoments, Centred] | None:
@@ -100,7 +120,7 @@ def _regress_each_feature(slab: Slab) -> tuple[Regression, Floats]:
 
 
 def _regress_panel(values: Array, samples: Samples) -> tuple[Regression, Floats]:
-    values, (group, covariates, weight) = as_float(values, "float64"), samples
+    values, (group, covariates, weight) = as_float(values, "float64"), samples[:3]
     xp, (n_rows, n_columns) = namespace(values), values.shape
     groups, member = np.unique_inverse(np.zeros(n_rows, int) if group is None else group)
     indicators = like(np.arange(len(groups))[:, None] == member, values)

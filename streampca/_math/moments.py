@@ -15,12 +15,13 @@ from streampca._math.counts import Counts
 from streampca._math.features import Features
 from streampca._math.precision import is_precise, is_single, precisely
 from streampca._math.regression import Regression
-from streampca._math.scatter import Root, Scatter
+from streampca._math.scatter import Diagonal, Root, Scatter
 from streampca._math.sketch import Sketching
-from streampca._math.slab import Slab
+from streampca._math.slab import FITTED, IN_BASE, Slab
 from streampca._math.sparse import SparseScatter
+from streampca._math.totals import Totals
 
-Form = type[Scatter] | type[Root] | Sketching
+Form = type[Scatter] | type[Root] | type[Diagonal] | Sketching
 _PENDING_ROWS = 256  # Rows from merging, gathered before one product adds them,
 _PENDING_VALUES = 1 << 21  # unless they are very long.
 
@@ -84,6 +85,23 @@ class Moments(NamedTuple):
         return self._replace(
             regression=self.regression._replace(groups=np.sort(groups), means=means)
         )
+
+
+def fitted_and_base(slabs: Iterable[Slab], form: Form) -> Totals:
+    """The moments of the fitted samples and of the base period, from one read of both."""
+    totals = Totals()
+
+    def fitted() -> Iterator[Slab]:
+        for slab in slabs:
+            if (part := slab.in_role(IN_BASE)) is not None:
+                totals.put("base", slice(0, 0), Moments.of([part], Diagonal))
+            if (part := slab.in_role(FITTED)) is not None:
+                yield part
+            del slab, part
+
+    if (moments := Moments.of(fitted(), form)) is not None:
+        totals.put("fitted", slice(0, 0), moments)
+    return totals
 
 
 def _of_slab(form: Form, slab: Slab) -> Moments | None:

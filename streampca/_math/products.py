@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from streampca._math.arrays import Array, Floats, like
+from streampca._math.baseline import Baseline
 from streampca._math.centring import Centred
 from streampca._math.csr import aligned
 from streampca._math.faults import GapsFound
@@ -45,9 +46,10 @@ def feature_moments_and_gram(
     scaling: Scaling,
     basis: Floats | Sketching | None,
     keeps_loadings: bool = False,
+    baseline: Baseline | None = None,
 ) -> Totals:
     """`feature_moments` together with ZZᵀ, its sketch or ZZᵀ·basis."""
-    return gram(slabs, scaling, partial(_record, refuses_gaps), basis, keeps_loadings)
+    return gram(slabs, scaling, partial(_record, refuses_gaps), basis, keeps_loadings, baseline)
 
 
 def gram(
@@ -56,6 +58,7 @@ def gram(
     record: Callable[[Totals, Slab, FeatureMoments, Centred], None],
     basis: Floats | Sketching | None = None,
     keeps_loadings: bool = False,
+    baseline: Baseline | None = None,
 ) -> Totals:
     """Slabs hold whole columns, and so all that their centring and scaling depend on."""
     totals = Totals()
@@ -64,8 +67,12 @@ def gram(
         if (measured := measure(slab)) is None:
             return None
         moments, centred = measured
-        factor = scaling.factor(moments.varying_squares(), moments.present > 0, slab.columns)
-        c = anomalies_of(slab, moments, centred)
+        if baseline is None:
+            squares, c = moments.varying_squares(), anomalies_of(slab, moments, centred)
+        else:
+            own = baseline.take(slab.columns)
+            squares, c = moments.squares_about(own), _about(slab, own)
+        factor = scaling.factor(squares, moments.present > 0, slab.columns)
         if isinstance(basis, Sketching):
             c *= like(factor, c)
             totals.put("sketch", slab.rows, basis.of(c.T), Sketch.add)
@@ -90,7 +97,11 @@ def anomalies_of(slab: Slab, moments: FeatureMoments, centred: Centred) -> Array
     """Return a new array of whole columns less their baseline, with zero where nothing is."""
     if centred.residuals is not None and centred.residuals.shape == slab.stored.shape:
         return centred.residuals
-    remove = RemoveBaseline(moments.baseline(slab.samples.n_groups), fills=True)
+    return _about(slab, moments.baseline(slab.samples.n_groups))
+
+
+def _about(slab: Slab, baseline: Baseline) -> Array:
+    remove = RemoveBaseline(baseline, fills=True)
     return Weigh()(remove(slab._replace(columns=slice(0, None), is_copy=False))).values()
 
 

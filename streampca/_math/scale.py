@@ -6,6 +6,7 @@ import numpy as np
 
 from streampca._math import eigen
 from streampca._math.arrays import Floats, Mask
+from streampca._math.base import Base
 from streampca._math.faults import InfinityFound, WeightMissing
 from streampca._math.features import Features
 
@@ -63,6 +64,8 @@ class Request(NamedTuple):
     seed: int
     tol: float | None
     max_passes: int
+    base: Base | None = None  # Without one, the baseline is fitted to the samples themselves.
+    constraints: int = 0  # With one, the rank that the anomalies are known to lack.
 
 
 class Scale:
@@ -84,7 +87,8 @@ class Scale:
             self.light = (squares > 0) & (scaling.weights < _LIGHT_WEIGHT)
         self.total = float(self.factor**2 @ squares)  # The trace of ZᵀZ.
         self.n_modes = min(request.n_components, n_samples, int(seen.sum()))
-        fitted = len(features.groups) + len(features.baseline.slope)
+        own = len(features.groups) + len(features.baseline.slope)
+        fitted = own if request.base is None else request.constraints
         self.rank = max(int(min(n_samples - fitted, self.used.sum())), 0)  # At most.
 
     def kept(self, values: Floats) -> int:

@@ -1,4 +1,4 @@
-"""Two ways to hold the scatter S = XᵀX of residuals X: as it is, or as a root R with RᵀR = S.
+"""Ways to hold the scatter S = XᵀX of residuals X: as it is, or as a root R with RᵀR = S.
 
 `add` and `add_rows` may modify the sum that they are called on, and never their arguments.
 """
@@ -14,6 +14,7 @@ from streampca._math.arrays import (
     Ints,
     Mask,
     as_float,
+    column_squares,
     like,
     namespace,
     to_host,
@@ -107,3 +108,33 @@ class Root(NamedTuple):
 
     def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
         return eigen.of_root(self.matrix[:, factor > 0] * factor[factor > 0], k)
+
+
+class Diagonal(NamedTuple):
+    """The scatter's diagonal alone, for samples of which only the baseline is wanted."""
+
+    matrix: Floats  # (n,)
+
+    @classmethod
+    def of(cls, rows: Array, seen: Mask | None = None) -> "Diagonal":
+        return cls(np.zeros(rows.shape[1]) if 0 in rows.shape else to_host(column_squares(rows))[0])
+
+    def emptied(self, n: int) -> "Diagonal":
+        return Diagonal(np.zeros(n))
+
+    def add(self, *others: "Diagonal") -> "Diagonal":
+        return Diagonal(sum((other.matrix for other in others), self.matrix))
+
+    def pooled(self, rows: Floats, *others: "Diagonal") -> "Diagonal":
+        return self.of(rows).add(self, *others)
+
+    add_rows = pooled
+
+    def on_host(self) -> "Diagonal":
+        return self
+
+    def diagonal(self) -> Floats:
+        return self.matrix
+
+    def take(self, features: Ints) -> "Diagonal":
+        return Diagonal(self.matrix[features])

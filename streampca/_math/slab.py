@@ -16,7 +16,10 @@ from streampca._math.arrays import (
     cached_rows,
     dense,
     namespace,
+    take,
 )
+
+FITTED, IN_BASE = 1, 2
 
 
 class Samples(NamedTuple):
@@ -28,6 +31,7 @@ class Samples(NamedTuple):
     group: Ints | None = None  # (rows,)
     covariates: Floats | None = None  # (rows, p)
     weight: Floats | None = None  # (rows,) above zero
+    role: Ints | None = None  # (rows,) FITTED, IN_BASE or both, where one read serves both
 
     @property
     def are_alike(self) -> bool:
@@ -78,6 +82,20 @@ class Slab(NamedTuple):
     def holding(self, values: Array, shift: Array | None = None) -> "Slab":
         """Return the slab with new values, which nothing else refers to."""
         return self._replace(stored=values, shift=shift, is_copy=True)
+
+    def in_role(self, role: int) -> "Slab | None":
+        """Return the samples that have a role, if any do."""
+        assert self.samples.role is not None
+        kept, slab = (
+            self.samples.role & role > 0,
+            self._replace(samples=self.samples._replace(role=None)),
+        )
+        if kept.all() or not kept.any():
+            return slab if kept.any() else None
+        values = (
+            self.stored[kept] if scipy.sparse.issparse(self.stored) else take(self.stored, kept, 0)
+        )
+        return slab.holding(values)._replace(samples=slab.samples.take(kept))
 
     def in_float64(self) -> "Slab":
         return self._replace(precision="float64")

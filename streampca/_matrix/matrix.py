@@ -69,6 +69,16 @@ class Matrix:
         """Return the matrix ready to be reduced, as a plan has it."""
         return self._with(passes=passes, _derived=derived)
 
+    def run_beside(self, main: "Matrix", derived: Derived) -> "Matrix":
+        """Return the matrix ready for passes on any slabs, among those planned for another."""
+        cut, (tallest, _) = main.passes.schedule.free_cut, self.problem.largest_chunk
+        step = max(cut.row_step * main.problem.largest_chunk[0] // tallest, 1)
+        regions = -(-len(self.grid.rows) // step) * len(self.grid.widths)
+        cut = cut._replace(row_step=step, regions=regions, tasks=min(regions, max(cut.tasks, 8)))
+        if not self.problem.is_direct:  # Dask computes all of a task's chunks at once.
+            cut = cut._replace(tasks=regions)
+        return self.run_by(main.passes.aside(cut), derived)
+
     def reduce(
         self, label: str, statistic: Statistic, whole: str | None = None, check: Check | None = None
     ) -> Any:
@@ -114,7 +124,7 @@ class Matrix:
             np.dtype(self.precision).itemsize,
             self.samples.n_groups,
             self.samples.n_covariates,
-            is_weighted=self.samples.weight is not None,
+            is_weighted=self.samples.weight is not None or self.samples.role is not None,
             is_counted=is_counted,
             is_direct=grid.sources is not None,
             is_sparse=density is not None or scipy.sparse.issparse(fields[0].meta),

@@ -163,6 +163,7 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
         "harmonics": (a.design.harmonics, b.design.harmonics),
         "covariates": (a.design.covariates, b.design.covariates),
         "having sample_weights": tuple(bool(x.options["sample_weights"]) for x in (a, b)),
+        "center": (a.options["center"], b.options["center"]),
         "missing": (a.options["missing"], b.options["missing"]),
         "variables": tuple(sorted(each.grid.templates, key=str) for each in (a, b)),
     }

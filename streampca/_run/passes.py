@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Mapping
+from copy import copy
 from itertools import count
 from typing import Any, Protocol
 
@@ -69,6 +70,12 @@ class Passes:
             return recalled[1]
         self._journal.record("operand", number, 0, operand)
         return operand
+
+    def aside(self, cut: Cut) -> "Passes":
+        """Return passes over other data, which share the journal and are counted apart."""
+        other = copy(self)
+        other.schedule, other.reads = self.schedule._replace(free_cut=cut, cached_bytes=0), 0
+        return other
 
     def release(self) -> None:
         """Free the cache, which a traceback might otherwise keep alive."""

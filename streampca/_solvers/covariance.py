@@ -6,13 +6,15 @@ from typing import Any
 
 from streampca._math import symmetric
 from streampca._math.arrays import widen
+from streampca._math.base import Base
 from streampca._math.baseline import Baseline
 from streampca._math.faults import GapsFound
 from streampca._math.modes import Solution
-from streampca._math.moments import Moments
+from streampca._math.moments import Moments, fitted_and_base
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.scatter import Scatter
 from streampca._math.sketch import Sketch, Sketching
+from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._run.costs import Budget, Cost, Solver, free_pass, one_pass, sparse_share, total_cost
 from streampca._solvers import gaps
@@ -20,19 +22,25 @@ from streampca._solvers import gaps
 
 def solve(x: Matrix, request: Request, form: Any = Scatter) -> Solution:
     if request.missing == "fill_mean":  # Gaps take the baseline, which only a first read can tell.
-        filled, scale = gaps.anomalies(x, gaps.read_features(x, request), request)
+        filled, scale = gaps.read_anomalies(x, request)
         seen = scale.features.baseline.seen
         filled, scaling = filled.select(columns=seen), request.scaling.take(seen)
         return modes_of(scatter_of(filled, scaling, form), scale)
-    moments = moments_of(x, request.scaling, request.missing, form)  # Centre, multiply, merge.
+    if x.samples.role is None:
+        moments = moments_of(x, request.scaling, request.missing, form)  # Centre, multiply, merge.
+    else:
+        moments, request = _with_base(x, request, form)
     return modes_of(*about_baseline(moments, request, x.samples.n_groups))
 
 
 def about_baseline(moments: Moments, request: Request, n_groups: int) -> tuple[Any, Scale]:
-    baseline = moments.baseline(n_groups)
+    if base := request.base:
+        base.check(moments.counts, moments.regression.groups)
+    baseline = base.over(moments.counts.seen) if base else moments.baseline(n_groups)
     scatter = moments.about(baseline)
-    scale = gaps.scale_of(moments.features(baseline, scatter.diagonal()), request)  # Scale.
-    return scatter, scale
+    features = moments.features(baseline, scatter.diagonal())
+    features = features._replace(groups=base.groups) if base else features
+    return scatter, gaps.scale_of(features, request)  # Scale.
 
 
 def modes_of(scatter: Any, scale: Scale) -> Solution:
@@ -45,16 +53,22 @@ def modes_of(scatter: Any, scale: Scale) -> Solution:
     return Solution.of(pairs, scale, on_scores, bound)
 
 
-def moments_of(x: Matrix, scaling: Scaling, missing: str, form: Any) -> Moments:
+def moments_of(
+    x: Matrix, scaling: Scaling, missing: str, form: Any, statistic: Any = Moments.of
+) -> Any:
     if form is Sketch:
         form = Sketching(x.passes.schedule.block, x.precision, scaling.relative())
+    label = "sketch" if isinstance(form, Sketching) else "covariance"
     check = partial(_check, scaling, gaps.stops_at_gaps(x, missing))
-    return x.reduce(
-        "sketch" if isinstance(form, Sketching) else "covariance",
-        partial(Moments.of, form=form),
-        whole="rows",
-        check=check,
-    )
+    return x.reduce(label, partial(statistic, form=form), whole="rows", check=check)
+
+
+def _with_base(x: Matrix, request: Request, form: Any) -> tuple[Moments, Request]:
+    totals = moments_of(x, request.scaling, request.missing, form, fitted_and_base)
+    [(_, moments)], [(_, base)] = totals.parts("fitted"), totals.parts("base")
+    plain = request._replace(scaling=Scaling(), ddof=0)
+    features = about_baseline(base, plain, x.samples.n_groups)[1].features
+    return moments, request._replace(base=Base(features.baseline, features.groups))
 
 
 def scatter_of(anomalies: Matrix, scaling: Scaling, form: Any) -> Any:
@@ -63,10 +77,11 @@ def scatter_of(anomalies: Matrix, scaling: Scaling, form: Any) -> Any:
     return moments.about(Baseline.zero(anomalies.shape[1]))
 
 
-def _check(scaling: Scaling, refuses_gaps: bool, moments: Moments) -> None:
-    scaling.check(moments.counts.seen)
-    if refuses_gaps and moments.counts.has_gaps:
-        raise GapsFound(moments.counts, False)
+def _check(scaling: Scaling, refuses_gaps: bool, found: Moments | Totals) -> None:
+    for moments in found.values() if isinstance(found, Totals) else [found]:
+        scaling.check(moments.counts.seen)
+        if refuses_gaps and moments.counts.has_gaps:
+            raise GapsFound(moments.counts, False)
 
 
 def costs(budget: Budget) -> Iterator[Cost]:

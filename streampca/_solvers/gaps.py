@@ -9,10 +9,11 @@ import numpy as np
 from streampca._errors import MissingDataError
 from streampca._math import products
 from streampca._math.arrays import Mask
+from streampca._math.base import Base
 from streampca._math.counts import Counts
 from streampca._math.faults import GapsFound
 from streampca._math.features import Features
-from streampca._math.scale import Request, Scale
+from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.steps import RemoveBaseline, Weigh
 from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
@@ -70,6 +71,19 @@ def complete_samples(x: Matrix, totals: Totals, request: Request) -> tuple[Matri
     return (x.select(rows=~has_gap) if counts.has_gaps else x), counts
 
 
+def read_anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
+    totals, offered = read_features(x, request), None
+    if request.missing == "drop_samples":
+        x, offered = complete_samples(x, totals, request)
+        totals = read_features(x, request) if offered.has_gaps else totals
+    return anomalies(x, totals, request, offered)
+
+
+def read_base(x: Matrix, request: Request) -> Base:
+    features = read_anomalies(x, request._replace(scaling=Scaling(), ddof=0))[1].features
+    return Base(features.baseline, features.groups)
+
+
 def anomalies(
     x: Matrix, totals: Totals, request: Request, offered: Counts | None = None
 ) -> tuple[Matrix, Scale]:
@@ -78,7 +92,7 @@ def anomalies(
     `offered` holds the counts from before any samples were dropped.
     """
     counts, parts = _count(x, totals, request)[0], [part for _, part in totals.parts("features")]
-    features = Features.of(parts, offered or counts, x.samples.n_groups)
+    features = Features.of(parts, offered or counts, x.samples.n_groups, request.base)
     in_float64 = sum(part.sum() for _, part in totals.parts("double"))
     scale = scale_of(features, request)
     return without_baseline(x, scale, in_float64, counts), scale

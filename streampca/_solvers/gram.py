@@ -71,6 +71,7 @@ def read_gram(
         scaling=request.scaling.relative(),
         basis=basis,
         keeps_loadings=x.passes.schedule.keeps_loadings,
+        baseline=request.base and request.base.baseline,
     )
     totals = x.reduce("gram", statistic, whole="columns")
     anomalies, scale = gaps.anomalies(x, totals, request, offered)

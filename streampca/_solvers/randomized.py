@@ -137,7 +137,7 @@ def _from_noise(x: Matrix, request: Request) -> _Start:
         c, scale, totals = gram.read_gram(x, request, start.T.copy())
         images = _gram_images(c, totals, len(start), 1 / (scale.total or 1))
         return _Start(c, scale, features, start, images)
-    c, scale = _anomalies(x, request)
+    c, scale = gaps.read_anomalies(x, request)
     start = start if _is_on_samples(schedule.whole, *x.shape) else start * scale.used
     return _Start(c, scale, features, x.passes.keep(orthonormalise(start)))
 
@@ -170,18 +170,10 @@ def _sketch_rows(x: Matrix, request: Request, form: Sketching) -> tuple[Matrix, 
         moments = covariance.moments_of(x, request.scaling, request.missing, form)
         found, scale = covariance.about_baseline(moments, request, x.samples.n_groups)
         return gaps.without_baseline(x, scale, found.in_float64, drops_empty=True), scale, found
-    c, scale = _anomalies(x, request)
+    c, scale = gaps.read_anomalies(x, request)
     seen = scale.features.baseline.seen
     found = covariance.scatter_of(c, Scaling(), form)
     return c.select(columns=seen), scale, found.take(np.flatnonzero(seen))
-
-
-def _anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
-    totals, offered = gaps.read_features(x, request), None
-    if request.missing == "drop_samples":
-        x, offered = gaps.complete_samples(x, totals, request)
-        totals = gaps.read_features(x, request) if offered.has_gaps else totals
-    return gaps.anomalies(x, totals, request, offered)
 
 
 def _over_features(c: Matrix, factor: Floats, rows: Floats) -> Floats:

@@ -17,7 +17,7 @@ from streampca._math.digest import digest
 from streampca._math.features import FeatureMoments
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
-from streampca._math.scatter import Root, Scatter
+from streampca._math.scatter import Diagonal, Root, Scatter
 from streampca._math.sketch import Sketch
 from streampca._math.totals import Totals
 from streampca._matrix.identity import Identity
@@ -30,6 +30,7 @@ from streampca._store.formats import (
     without_trend,
 )
 
+_FORMS = {Scatter: "scatter", Root: "root", Diagonal: "diagonal"}
 _MEANS = ("weight", "origin", "offset", "covariate_origin", "covariate_offset")
 _PLAN = (
     *("solver", "reason", "n_samples", "n_features", "n_components", "passes", "bytes_read"),
@@ -107,7 +108,7 @@ def _fields(part: Any) -> dict[str, Any]:
     if isinstance(part.scatter, Sketch):
         fields |= sketch_to_arrays(part.scatter)
     else:
-        fields["root" if isinstance(part.scatter, Root) else "scatter"] = part.scatter.matrix
+        fields[_FORMS[type(part.scatter)]] = part.scatter.matrix
     names = ("present", "n_rows", "n_complete", "weight_sums")
     return fields | {name: x for name, x in zip(names, part.counts) if x is not None}
 
@@ -127,7 +128,7 @@ def _record(fields: Arrays) -> Moments | FeatureMoments | Sketch:
     )
     if "sketch" in fields:
         return Moments(counts, regression, sketch_from_arrays(fields))
-    scatter = Root(fields["root"]) if "root" in fields else Scatter(fields["scatter"])
+    [scatter] = (form(fields[name]) for form, name in _FORMS.items() if name in fields)
     return Moments(counts, regression, scatter)
 
 

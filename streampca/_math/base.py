@@ -1,0 +1,28 @@
+"""A baseline that comes from elsewhere than the fitted samples: a base period's, or zero."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streampca._math.arrays import Ints, Mask
+from streampca._math.baseline import Baseline
+from streampca._math.counts import Counts
+from streampca._math.faults import BaseMissing, GroupMissing
+
+
+class Base(NamedTuple):
+    baseline: Baseline
+    groups: Ints  # Those that it has a mean for.
+
+    @classmethod
+    def zero(cls, n: int) -> "Base":
+        return cls(Baseline.zero(n), np.array([0]))
+
+    def check(self, counts: Counts, groups: Ints) -> None:
+        if (lacking := counts.seen & ~self.baseline.seen).any():
+            raise BaseMissing(int(lacking.argmax()))
+        for group in np.setdiff1d(groups, self.groups):
+            raise GroupMissing(int(group))
+
+    def over(self, seen: Mask) -> Baseline:
+        return self.baseline._replace(mean=np.where(seen, self.baseline.mean, np.nan))
