@@ -12,9 +12,11 @@ from typing import Any, Self
 from streampca._errors import PlanError, listing
 
 Reader = Callable[[Any], Any]
+_MAY_BE_EMPTY = ("select", "base_period", "preprocess", "covariates")
 # The options that statistics keep from their read, and that no later fit can change.
 OF_THE_READ = (
     "select",
+    "preprocess",
     "groupby",
     "detrend",
     "harmonics",
@@ -82,6 +84,10 @@ def names(value: Any) -> tuple[Any, ...]:
     ):
         raise ValueError("a name or a list of names")
     return tuple(str(item) if isinstance(item, str) else int(item) for item in items)
+
+
+def steps(value: Any) -> tuple[str, ...]:
+    return tuple(map(choice("normalize_total", "l2", "log1p", "sqrt"), names(value)))
 
 
 def numbers_list(value: Any) -> tuple[float, ...]:
@@ -167,6 +173,8 @@ class Record:
     def __post_init__(self) -> None:
         for spec in fields(self):
             value = getattr(self, spec.name)
+            if spec.name in _MAY_BE_EMPTY and isinstance(value, list | tuple | dict) and not value:
+                object.__setattr__(self, spec.name, value := None)
             if value is None and spec.default is None:
                 continue
             object.__setattr__(self, spec.name, checked(spec.name, spec.metadata["read"], value))
@@ -204,6 +212,9 @@ class FitOptions(Record):
     feature_dims: Any = option(None, names, "dims that index features, instead", "DIM")
     select: Any = option(
         None, conditions, "what to keep, such as lat=20..80 or time.month=12,1,2", "NAME=LABELS"
+    )
+    preprocess: Any = option(
+        None, steps, "steps on each sample, in order: normalize_total, l2, log1p, sqrt", "STEP"
     )
     n_components: int | None = option(
         None, integer(1), "modes to keep (default: all, if they fit in memory)", "K"

@@ -44,6 +44,7 @@ def fit(
     sample_weights: Any = None,
     center: bool = True,
     base_period: Mapping[str, Any] | None = None,
+    preprocess: str | Sequence[str] | None = None,
     missing: str = "raise",
     ddof: int = 1,
     solver: str = "auto",
@@ -80,6 +81,8 @@ def fit(
         Also remove this many annual harmonics, and what these sample coordinates explain.
     select
         For each coordinate or date part, a label, a list or an inclusive slice.
+    preprocess
+        Steps on each sample, before features are selected: "normalize_total", "l2", "log1p", "sqrt".
     base_period
         Fit the baseline on the samples that meet these conditions, whatever `select` says.
     center
@@ -154,6 +157,7 @@ def accumulate(
     sample_weights: Any = None,
     center: bool = True,
     base_period: Mapping[str, Any] | None = None,
+    preprocess: str | Sequence[str] | None = None,
     missing: str = "raise",
     solver: str = "auto",
     precision: str = "auto",

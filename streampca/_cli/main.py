@@ -11,7 +11,7 @@ from typing import Any
 
 from streampca._cli.settings import COMMANDS, SECTIONS, SPECS, Command, Settings, lines, paths
 from streampca._errors import PlanError, StreamPCAError
-from streampca._options import conditions, mapping, names, numbers_list, switch
+from streampca._options import conditions, mapping, names, numbers_list, steps, switch
 from streampca._version import VERSION
 
 _ALIASES = {
@@ -19,7 +19,7 @@ _ALIASES = {
     "storage_options": ["--storage-option"],
     "report": ["--output", "-o"],
 }
-_COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata", "covariates")
+_COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata", "covariates", "preprocess")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -106,7 +106,7 @@ def _add_flag(group: Any, key: str) -> None:
         return
     if spec.default is not None and "default" not in description:
         description += f" (default: {spec.default})"
-    is_list = read in (names, numbers_list, mapping, lines, conditions)
+    is_list = read in (names, numbers_list, mapping, lines, conditions, steps)
     many = {"nargs": "+", "action": "extend"} if is_list else {}
     group.add_argument(*flags, dest=key, metavar=spec.metadata["metavar"], help=description, **many)
 

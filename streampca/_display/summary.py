@@ -126,6 +126,7 @@ def _layout_details(metadata: Metadata) -> dict[str, str]:
         "source": metadata.source or "",
         "features": "; ".join(variables),
         "samples": ", ".join(map(str, metadata.grid.sample_dims)),
+        "preprocessing": ", ".join(metadata.options["preprocess"] or ()),
         "removed": "; ".join(terms) if metadata.options["center"] else "nothing",
     }
 

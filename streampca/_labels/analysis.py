@@ -13,6 +13,7 @@ from streampca._labels.design import Design
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import require_numbers
 from streampca._labels.lookup import look_up, on_samples, per_sample
+from streampca._labels.preprocessing import preprocess
 from streampca._labels.selection import Selection
 from streampca._labels.table import Table, as_table
 from streampca._math.arrays import Floats
@@ -76,7 +77,8 @@ class Analysis:
     def _cut(self, rows: Selection) -> Table:
         if not all(len(kept) for kept in rows.positions.values()):
             raise LayoutError("sample_weights are zero for all that is selected, or for the base.")
-        return self._features.cut(rows.cut(self._whole))
+        steps, precision = self._options.preprocess, self._options.precision
+        return self._features.cut(preprocess(rows.cut(self._whole), steps, precision))
 
     def _labelled(self, table: Table, rows: Selection) -> Part:
         samples = self.design.samples(table.holder, table.sample_dims, self._groupby(rows))

@@ -2,6 +2,8 @@
 
 import sys
 import uuid
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import dask.array as da
@@ -105,6 +107,20 @@ def _from_pandas(frame: pd.DataFrame) -> xr.DataArray:
         coords[dim] = (dim, frame.index.to_flat_index().to_numpy())
     values = frame[columns].to_numpy(dtype, na_value=np.nan)
     return xr.DataArray(values, {**coords, "feature": columns.to_numpy()}, (dim, "feature"))
+
+
+def table_coords(tables: Mapping[str, pd.DataFrame]) -> dict[str, xr.Variable]:
+    """Return the index and columns of each dim's table. A name that is taken gains the dim's."""
+    coords = {dim: xr.Variable(dim, np.asarray(x.index, object)) for dim, x in tables.items()}
+    taken = Counter(
+        [*tables, "mode", "feature", *(str(name) for x in tables.values() for name in x)]
+    )
+    for dim, table in tables.items():
+        for name, column in table.items():
+            coords[str(name) if taken[str(name)] == 1 else f"{dim}_{name}"] = xr.Variable(
+                dim, column.to_numpy()
+            )
+    return coords
 
 
 def require_numbers(dtype: Any, subject: str) -> None:

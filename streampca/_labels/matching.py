@@ -1,7 +1,7 @@
 """Match new data to a fitted grid by label. Nothing is ever joined or interpolated."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,14 @@ from streampca._errors import LayoutError, listing
 from streampca._labels.geography import is_cyclic
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
+from streampca._labels.preprocessing import preprocess
 from streampca._labels.selection import cut
 from streampca._labels.table import Picked, Table, check_fields
 from streampca._math.arrays import Ints
+from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
 
 
-def table_on(grid: Grid, data: Any) -> Table:
+def table_on(grid: Grid, data: Any, options: Mapping[str, Any]) -> Table:
     """Find a grid's variables in the data. Whatever dims are not features index samples."""
     holder, is_bare, is_lazy = as_labelled(data)
     if isinstance(holder, xr.DataArray):
@@ -39,7 +41,15 @@ def table_on(grid: Grid, data: Any) -> Table:
         raise LayoutError(f"The variables have different sample dims: {listing(samples)}.")
     table = Table(fields, samples[0], holder, grid.is_dataset, is_bare, is_lazy)
     check_fields(table)
-    return _as_selected(grid, table)
+    steps = options["preprocess"]
+    for dim, old in grid.picked.items() if NEEDS_WHOLE_SAMPLES & set(steps or ()) else ():
+        if (size := holder.sizes.get(dim, 1)) != old.size:
+            warnings.warn(
+                f"Each sample was normalised over {old.size:,} entries of {dim!r} in the fit, and "
+                f"this data has {size:,}. Pass it whole, and the model selects its own.",
+                stacklevel=4,
+            )
+    return _as_selected(grid, preprocess(table, steps, options["precision"]))
 
 
 def _as_selected(grid: Grid, table: Table) -> Table:

@@ -114,7 +114,7 @@ class Applier:
 
     def _match(self, data: Any, groupby: Any, device: str) -> _Input:
         metadata, to_gpu = self._metadata, FitOptions(device=device).device == "gpu"
-        table = table_on(metadata.grid, data)
+        table = table_on(metadata.grid, data, metadata.options)
         features = feature_numbers(
             metadata.grid, table.fields, "The data is not on the model's grid"
         )

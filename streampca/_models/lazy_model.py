@@ -122,7 +122,7 @@ class LazyModel(PCAModel):
         if device != "cpu":
             raise PlanError('Components too large for memory are applied with device="cpu" only.')
         grid, options = self._metadata.grid, self._metadata.options
-        table, held = table_on(grid, data), []
+        table, held = table_on(grid, data, options), []
         for name, each in grid.templates.items():
             picked = positions(each, table.fields[name], "The data is not on the model's grid")
             row: Hashable = "mode"

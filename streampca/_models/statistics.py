@@ -164,6 +164,7 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
         "covariates": (a.design.covariates, b.design.covariates),
         "having sample_weights": tuple(bool(x.options["sample_weights"]) for x in (a, b)),
         "center": (a.options["center"], b.options["center"]),
+        "preprocess": (a.options["preprocess"], b.options["preprocess"]),
         "missing": (a.options["missing"], b.options["missing"]),
         "variables": tuple(sorted(each.grid.templates, key=str) for each in (a, b)),
     }

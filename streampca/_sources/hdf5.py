@@ -1,13 +1,16 @@
 """HDF5 datasets by path, and the matrices of AnnData's .h5ad."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 import xarray as xr
 
 from streampca._errors import FormatError, require
+from streampca._labels.inputs import table_coords
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source, grown_chunks
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._sources.deflated import read_deflated
@@ -100,7 +103,7 @@ def _dim_name(dim: Any) -> str:
 
 
 def read_h5ad(file: File, wanted: Sequence[str] | None) -> Catalog:
-    arrays, coords = {}, {}
+    arrays = {}
     with _open(file) as opened:
         paths = [
             "X",
@@ -124,18 +127,22 @@ def read_h5ad(file: File, wanted: Sequence[str] | None) -> Catalog:
                     f"{path} of {file.name} is stored by columns (CSC), and cannot be streamed by "
                     "rows. Save it again after adata.X = adata.X.tocsr()."
                 )
-        for dim in (dim for dim in ("obs", "var") if dim in opened):
-            coords[dim] = xr.Variable(dim, _names(opened[dim]))
+        coords = annotations(opened)
     return Catalog(file.name, arrays, coords, default="X" if "X" in arrays else None)
 
 
-def _names(table: Any) -> Any:
-    """AnnData once stored each table as one compound dataset, and now as a group."""
-    if hasattr(table, "dtype"):
-        names = table[table.dtype.names[0]]
-    else:
-        index = table[table.attrs["_index"]]
-        names = index[:] if hasattr(index, "dtype") else index["values"][:]
-    return np.array(
-        [name.decode() if isinstance(name, bytes) else str(name) for name in names], object
-    )
+def annotations(root: Any) -> dict[str, xr.Variable]:
+    """Return the names and columns of `obs` and `var`."""
+    read = require("anndata.io", "hdf5", "Reading AnnData").read_elem
+    tables = {}
+    with warnings.catch_warnings(action="ignore"):  # Of files that are merely old.
+        for dim in (dim for dim in ("obs", "var") if dim in root):
+            table = read(root[dim])
+            if isinstance(table, np.ndarray):  # Once a compound dataset, with its categories apart.
+                table = pd.DataFrame({name: table[name] for name in table.dtype.names or ()})
+                table = table.set_index(table.columns[0])
+                for name in (name for name in table if f"uns/{name}_categories" in root):
+                    categories = read(root[f"uns/{name}_categories"])
+                    table[name] = pd.Categorical.from_codes(table[name], categories)
+            tables[dim] = table
+    return table_coords(tables)

@@ -273,7 +273,7 @@ def without_trend(squares: Floats, cross: Floats) -> Floats:
 def _is_format_2(metadata: Metadata) -> bool:
     options = metadata.options
     return bool(metadata.grid.picked) or any(
-        options[name] for name in ("harmonics", "covariates", "sample_weights")
+        options[name] for name in ("harmonics", "covariates", "sample_weights", "preprocess")
     )
 
 
