@@ -64,6 +64,13 @@ def switch(value: Any) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+def switch_or_field(value: Any) -> bool | str:
+    try:
+        return "field" if str(value) == "field" else switch(value)
+    except ValueError:
+        raise ValueError('true, false or "field"') from None
+
+
 def choice(*allowed: str) -> Reader:
     def read(value: Any) -> str:
         if not isinstance(value, str) or value not in allowed:
@@ -222,7 +229,9 @@ class FitOptions(Record):
     variance_fraction: float | None = option(
         None, fraction, "keep the fewest modes that explain this share of the variance", "F"
     )
-    standardize: bool = option(False, switch, "scale each feature to unit variance")
+    standardize: bool | str = option(
+        False, switch_or_field, "scale each feature, or each variable, to unit variance", "field"
+    )
     feature_weights: Any = option(
         None,
         name_or_array,

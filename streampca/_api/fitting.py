@@ -14,6 +14,7 @@ from streampca._api.lazy_fitting import fit_lazily
 from streampca._errors import ConvergenceWarning, PlanError
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
+from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._labels.weights import feature_weights
 from streampca._locations.location import Location
@@ -38,19 +39,20 @@ from streampca._solvers.gaps import require_samples
 
 def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
     """Return the model; and its (m, k) scores, if they are wanted and cost no read."""
-    options, weights = job.options, job.weights
+    options, weights, grid = job.options, job.weights, job.metadata.grid
     notes = cautions.of_units(
-        job.metadata, options.standardize or options.feature_weights is not None
+        job.metadata, bool(options.standardize) or options.feature_weights is not None
     )
     _warn(notes, UserWarning)
     if job.is_lazy:
-        return fit_lazily(job, _request(options, job.plan, job.metadata, None), notes, progress)
+        request = _request(options, job.plan, job.metadata, _scaling(options, grid, None))
+        return fit_lazily(job, request, notes, progress)
     reads = 0
     while True:
         with job.running(progress) as x:
             plan, features = job.plan, x.grid.column_positions()
-            in_order = None if weights is None else weights[features]
-            request = job.with_base(x, _request(options, plan, job.metadata, in_order))
+            request = _request(options, plan, job.metadata, _scaling(options, grid, weights))
+            request = job.with_base(x, request._replace(scaling=request.scaling.take(features)))
             solution = SOLVERS[plan.solver].solve(x, request)
             reads += x.passes.reads
             if solution.unconverged and plan._exact:
@@ -103,8 +105,7 @@ def accumulate_data(
         data, replace(options, solver=solver.name, n_components=k or 1), checkpoint, is_part=True
     )
     with job.running(progress) as x:
-        weights = None if job.weights is None else job.weights[x.grid.column_positions()]
-        scaling = Scaling(options.standardize, weights)
+        scaling = _scaling(options, job.metadata.grid, job.weights).take(x.grid.column_positions())
         moments = covariance.moments_of(x, scaling, options.missing, solver.form)
     moments = moments.reorder(np.argsort(x.grid.column_positions()))
     origin, matrix = moments.regression.means.origin, moments.scatter.matrix
@@ -158,9 +159,9 @@ def fit_statistics(
     metadata = replace(metadata, options=options.summary() | read)
     if weights is None:
         weights = feature_weights(options.feature_weights, metadata.grid)
-    notes = cautions.of_units(metadata, options.standardize or weights is not None)
+    notes = cautions.of_units(metadata, bool(options.standardize) or weights is not None)
     _warn(notes, UserWarning)
-    request = _request(options, plan, metadata, weights)
+    request = _request(options, plan, metadata, _scaling(options, metadata.grid, weights))
     request = request if read["center"] else request._replace(base=Base.zero(metadata.grid.size))
     with in_labels(metadata.grid):
         n_groups = metadata.design.n_groups
@@ -172,11 +173,14 @@ def fit_statistics(
     )
 
 
-def _request(
-    options: FitOptions, plan: Plan, metadata: Metadata, weights: Floats | None
-) -> Request:
+def _scaling(options: FitOptions, grid: Grid, weights: Floats | None) -> Scaling:
+    fields = grid.field_numbers() if options.standardize == "field" else None
+    return Scaling(options.standardize is True, weights, fields)
+
+
+def _request(options: FitOptions, plan: Plan, metadata: Metadata, scaling: Scaling) -> Request:
     return Request(
-        Scaling(options.standardize, weights),
+        scaling,
         plan.n_components,
         options.variance_fraction,
         metadata.options["missing"],

@@ -34,7 +34,7 @@ def fit(
     feature_dims: DimsLike = None,
     n_components: int | None = None,
     variance_fraction: float | None = None,
-    standardize: bool = False,
+    standardize: bool | str = False,
     feature_weights: Any = None,
     groupby: Any = None,
     detrend: str | None = None,
@@ -72,7 +72,7 @@ def fit(
     n_components, variance_fraction
         How many modes to keep, or the share of variance to reach. With both, the first is a cap.
     standardize
-        Scale each feature to unit variance.
+        Scale each feature to unit variance; or with "field", each variable as a whole.
     feature_weights
         Weights on variance: "coslat", a variable's name, or an array such as cell areas.
     groupby, detrend

@@ -232,6 +232,7 @@ class Job:
 def _refuse_for_lazy(options: FitOptions) -> None:
     given = {
         "base_period": options.base_period is not None,
+        'standardize="field"': options.standardize == "field",
         "center=False": not options.center,
         "sample_weights": options.sample_weights is not None,
     }

@@ -129,6 +129,9 @@ def info(settings: Settings) -> None:
             "solver": metadata.findings["solver"],
             "warnings": metadata.findings["warnings"],
         }
+        if metadata.grid.is_dataset and loaded._modes.components.size:
+            shares = metadata.grid.shares(loaded._modes.components).T.tolist()
+            found["field_share"] = dict(zip(map(str, metadata.grid.templates), shares))
     print(json.dumps(found, indent=2))
 
 

@@ -6,12 +6,20 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from streampca._cli.settings import COMMANDS, SECTIONS, SPECS, Command, Settings, lines, paths
 from streampca._errors import PlanError, StreamPCAError
-from streampca._options import conditions, mapping, names, numbers_list, steps, switch
+from streampca._options import (
+    conditions,
+    mapping,
+    names,
+    numbers_list,
+    steps,
+    switch,
+    switch_or_field,
+)
 from streampca._version import VERSION
 
 _ALIASES = {
@@ -25,7 +33,7 @@ _COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata", "covariate
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Batch jobs often have an ASCII locale.
         sys.stdout.reconfigure(errors="replace")
-    values = vars(parser().parse_args(_with_negative_numbers(arguments or sys.argv[1:])))
+    values = vars(parser().parse_args([*_unambiguous(arguments or sys.argv[1:])]))
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
@@ -108,15 +116,17 @@ def _add_flag(group: Any, key: str) -> None:
         description += f" (default: {spec.default})"
     is_list = read in (names, numbers_list, mapping, lines, conditions, steps)
     many = {"nargs": "+", "action": "extend"} if is_list else {}
+    many = {"nargs": "?"} if read is switch_or_field else many
     group.add_argument(*flags, dest=key, metavar=spec.metadata["metavar"], help=description, **many)
 
 
-def _with_negative_numbers(arguments: Sequence[str]) -> list[str]:
-    """argparse would take the value in `--nodata -3.4e38` for a flag."""
-    return [
-        f" {word}" if re.fullmatch(r"-(inf|[0-9.]+e[-+]?[0-9]+)", word, re.IGNORECASE) else word
-        for word in arguments
-    ]
+def _unambiguous(arguments: Sequence[str]) -> Iterator[str]:
+    """argparse would take -3.4e38 for a flag, and a path for the value of --standardize."""
+    for word, following in zip(arguments, [*arguments[1:], None]):
+        if word == "--standardize" and following != "field":
+            yield f"{word}=true"
+        else:
+            yield f" {word}" if re.fullmatch(r"-(inf|[0-9.]+e[-+]?[0-9]+)", word, re.I) else word
 
 
 def _as_typed(values: dict[str, Any]) -> dict[str, Any]:

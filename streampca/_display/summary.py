@@ -10,6 +10,8 @@ from streampca._labels.metadata import Metadata
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
 
+_MOST_FIELDS = 6  # Whose shares of each mode are shown.
+
 
 class Summary(NamedTuple):
     title: str
@@ -51,7 +53,9 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
         f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
         f"{_count(metadata.grid.size, 'feature')}"
     )
-    scaling = ["standardised"] * options["standardize"]
+    scaling = {False: [], True: ["standardised"], "field": ["standardised by field"]}[
+        options["standardize"]
+    ]
     scaling += [f"weighted by {options['feature_weights']}"] * bool(options["feature_weights"])
     scaling += [f"samples weighted by {options['sample_weights']}"] * bool(
         options["sample_weights"]
@@ -84,6 +88,9 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
     if errors is not None:
         columns["North error"] = [f"{value:.3g}" for value in errors.values]
         columns["separated"] = ["yes" if value else "no" for value in errors["separated"].values]
+    if 1 < len(metadata.grid.templates) <= _MOST_FIELDS and modes.components.size:
+        for name, shares in zip(metadata.grid.templates, metadata.grid.shares(modes.components).T):
+            columns[f"in {name}"] = [f"{value:.1%}" for value in shares]
     if modes.residual is not None:
         columns["residual"] = [f"{value:.1e}" for value in modes.residual]
     if modes.error_bound is not None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims, Picked, Table, coords_on
-from streampca._math.arrays import Ints
+from streampca._math.arrays import Floats, Ints, divide
 
 # These describe how values were stored, or their range, and are false of any result.
 _STALE = {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "coordinates"}
@@ -68,6 +68,14 @@ class Grid:
             name: xr.Variable(each.dims, np.arange(span.start, span.stop).reshape(each.shape))
             for name, each, span in self.spans()
         }
+
+    def field_numbers(self) -> Ints:
+        return np.repeat(np.arange(len(self.templates)), [x.size for x in self.templates.values()])
+
+    def shares(self, components: Floats) -> Floats:
+        """Return each variable's share of each mode."""
+        each = [np.nansum(components[:, span] ** 2, axis=1) for _, _, span in self.spans()]
+        return divide(each, np.sum(each, axis=0)).T
 
     def canonical_order(self) -> Ints:
         """Return the features in an order that no transposing of the input changes."""

@@ -3,7 +3,7 @@
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import dask.array as da
@@ -40,6 +40,8 @@ def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
     """Return the data in xarray, whether it came with no labels, and whether it is lazy."""
     if isinstance(data, xr.DataArray):
         return data, False, data.chunks is not None
+    if isinstance(data, Mapping | list | tuple) and not isinstance(data, xr.Dataset):
+        data = _as_dataset(data)
     if isinstance(data, xr.Dataset):
         return data, False, any(field.chunks is not None for field in data.data_vars.values())
     if isinstance(data, pd.DataFrame):
@@ -54,6 +56,35 @@ def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
         raise LayoutError("The data is a path. Open it first, with streampca.open_data(path).")
     array, is_lazy = _as_array(data)
     return xr.DataArray(array).rename(None), True, is_lazy
+
+
+def _as_dataset(data: Any) -> Any:
+    """Take a list or dict of DataArrays as variables. Any other list is left as it is."""
+    items = list(data.values() if isinstance(data, Mapping) else data)
+    if not (items and all(isinstance(item, xr.DataArray) for item in items)):
+        if isinstance(data, Mapping):
+            raise LayoutError("A dict must hold DataArrays. For columns, pass a DataFrame.")
+        return data
+    names = list(data) if isinstance(data, Mapping) else [item.name for item in items]
+    if None in names or len(set(names)) < len(names):
+        names = [f"{'field' if name is None else name}_{i + 1}" for i, name in enumerate(names)]
+    return combined(dict(zip(names, items)))
+
+
+def combined(fields: Mapping[Hashable, xr.DataArray]) -> xr.Dataset:
+    """Each may lie at its own level, but where they share a dim they must share its labels."""
+    try:
+        xr.align(*fields.values(), join="exact", copy=False)
+    except ValueError as error:
+        raise LayoutError(
+            f"The variables {listing(fields)} label a shared dim differently: {error}. Select the "
+            "same samples of each, and rename the dims of different grids."
+        ) from None
+    named = [x.drop_attrs(deep=False).to_dataset(name=name) for name, x in fields.items()]
+    dataset = xr.merge(named, compat="minimal", join="exact", combine_attrs="override")
+    for name, field in fields.items():
+        dataset[name].attrs, dataset[name].encoding = dict(field.attrs), dict(field.encoding)
+    return dataset
 
 
 def _as_array(data: Any) -> tuple[Any, bool]:

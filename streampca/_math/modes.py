@@ -85,9 +85,8 @@ class Solution(NamedTuple):
                 for part in (values, components, on_scores)
             )
 
-        # The solver's Z had weights of at most 1, and unit sums of squares if standardised.
         divisor = scale.divisor
-        constant = request.scaling.heaviest * (divisor if request.scaling.standardize else 1)
+        constant = request.scaling.restoring(divisor)
         factor, to_variance = scale.factor * np.sqrt(constant), constant / divisor
         patterns = components / np.where(scale.used, factor, 1)
         patterns[:, scale.light] = divide(on_scores, values[:, None] * np.sqrt(constant))

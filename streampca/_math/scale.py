@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampca._math import eigen
-from streampca._math.arrays import Floats, Mask
+from streampca._math.arrays import Floats, Ints, Mask, divide
 from streampca._math.base import Base
 from streampca._math.faults import InfinityFound, WeightMissing
 from streampca._math.features import Features
@@ -19,6 +19,21 @@ class Scaling(NamedTuple):
 
     standardize: bool = False
     weights: Floats | None = None  # (n,) on variance
+    fields: Ints | None = None  # (n,) Features of one number are scaled together, to a total of 1.
+
+    def by_field(self, squares: Floats) -> "Scaling":
+        """Return plain weights that give each field a unit sum of squares."""
+        if self.fields is None:
+            return self
+        weights = np.ones(len(squares)) if self.weights is None else self.weights
+        totals = np.bincount(self.fields, np.nan_to_num(weights) * squares)
+        return Scaling(False, divide(weights, totals[self.fields]))
+
+    def restoring(self, divisor: float) -> float:
+        """What takes the solvers' sums of squares, kept near 1 for float32, to the user's."""
+        if self.fields is not None:
+            return divisor
+        return self.heaviest * (divisor if self.standardize else 1)
 
     @property
     def heaviest(self) -> float:
@@ -28,8 +43,8 @@ class Scaling(NamedTuple):
         """Return the scaling with its largest weight made 1, so that float32 cannot overflow."""
         return self if self.weights is None else self._replace(weights=self.weights / self.heaviest)
 
-    def take(self, features: Mask) -> "Scaling":
-        return self if self.weights is None else self._replace(weights=self.weights[features])
+    def take(self, features: Mask | Ints) -> "Scaling":
+        return Scaling(self.standardize, *(x if x is None else x[features] for x in self[1:]))
 
     def check(self, seen: Mask, features: slice = slice(0, None)) -> None:
         if self.weights is not None and (lacking := seen & np.isnan(self.weights[features])).any():
@@ -79,7 +94,7 @@ class Scale:
         self.divisor = features.counts.divisor(n_samples, request.ddof)
         self.weight = features.counts.divisor(n_samples, 0)  # Of all the samples.
         scaling = request.scaling.relative()
-        self.factor = scaling.factor(squares, seen)
+        self.factor = scaling.by_field(squares).factor(squares, seen)
         self.used: Mask = self.factor > 0
         # The patterns of these come from their regression on the scores.
         self.light: Mask = np.zeros_like(self.used)

@@ -43,7 +43,8 @@ class Sketching(NamedTuple):
         weights = np.ones(n) if weights is None else np.fmax(weights[seen], _LEAST_WEIGHT)
         probes = np.zeros((0, n)) if self.probes is None else self.probes[:, seen]
         blocks, zeros = (as_float(rows[:0, :], self.precision),), np.zeros(n)
-        settings = (self.size, self.scaling.standardize, weights, probes)
+        fields = np.zeros(n, int) if self.scaling.fields is None else self.scaling.fields[seen]
+        settings = (self.size, self.scaling.standardize, weights, fields, probes)
         sketch = Sketch(*settings, blocks, zeros, zeros, np.zeros_like(probes), 0.0).beside(rows)
         is_double = rows.dtype == namespace(rows).float64
         return sketch._replace(in_float64=float(sketch.squares.sum()) * is_double)
@@ -55,6 +56,7 @@ class Sketch(NamedTuple):
     size: int
     standardize: bool
     weights: Floats  # (n,)
+    fields: Ints  # (n,) Each has the same say in what is kept.
     probes: Floats  # (p, n)
     blocks: tuple[Array, ...]
     squares: Floats  # (n,) the diagonal of S
@@ -87,8 +89,8 @@ class Sketch(NamedTuple):
         total = self
         for other in others:
             lead = max(total, other, key=lambda each: (each.squares.any(), each.size))
-            sums = (a + b for a, b in zip(total[4:], other[4:]))  # type: ignore[operator]
-            total = Sketch(*lead[:4], *sums)  # type: ignore[arg-type]
+            sums = (a + b for a, b in zip(total[5:], other[5:]))  # type: ignore[operator]
+            total = Sketch(*lead[:5], *sums)  # type: ignore[arg-type]
         return total._cut() if total._height >= 2.5 * total.size else total
 
     def add_rows(self, rows: Floats) -> "Sketch":
@@ -109,7 +111,7 @@ class Sketch(NamedTuple):
         return self.squares
 
     def take(self, features: Ints) -> "Sketch":
-        names = ("weights", "probes", "squares", "lost", "probed")
+        names = ("weights", "fields", "probes", "squares", "lost", "probed")
         taken = {name: getattr(self, name)[..., features] for name in names}
         return self._replace(blocks=(self.matrix[:, features],), **taken)
 
@@ -137,7 +139,8 @@ class Sketch(NamedTuple):
     def _cut(self) -> "Sketch":
         """Take in about twice the size at a time, which costs least for each row."""
         shares = divide(self.weights, self.squares) if self.standardize else self.weights
-        shares = divide(shares * (self.squares > 0), shares @ self.squares)
+        totals = np.bincount(self.fields, shares * self.squares)
+        shares = divide(shares * (self.squares > 0), totals[self.fields])
         xp, first = namespace(self.blocks[0]), self.blocks[0]
         scale = like(np.sqrt(shares).clip(max=xp.finfo(first.dtype).max), first)
         shares, lost = to_host(scale).astype(float) ** 2, 0.0

@@ -112,7 +112,7 @@ class _ModeSet:
         ratio = self.explained_variance_ratio[first]
         maps = (
             self.correlation_maps()
-            if self._metadata.options["standardize"]
+            if self._metadata.options["standardize"] is True
             else self.covariance_maps()
         )
         return plots.modes(maps.isel(mode=first), ratio)

@@ -34,6 +34,7 @@ class Budget(NamedTuple):
     missing: str
     max_passes: int
     may_switch: bool = False
+    is_by_field: bool = False  # Whether each variable is scaled as a whole.
     threads: int = 1
     shrink: int = 1  # Divides the sizes of slabs and tasks.
     holds_segments: bool = False

@@ -37,7 +37,15 @@ def make_plan(
     """With `may_switch`, an iteration that proves slow can give way to an exact solver."""
     m, n = problem.shape
     k = modes_wanted(m if problem.is_counted and not problem.is_part else None, n, options)
-    budget = Budget(problem, resources, k, options.missing, options.most_passes, may_switch)
+    budget = Budget(
+        problem,
+        resources,
+        k,
+        options.missing,
+        options.most_passes,
+        may_switch,
+        options.standardize == "field",
+    )
     automatic = [each for each in solvers if each.is_automatic]
     allowed = [each for each in solvers if each.name == options.solver] or automatic
     if not problem.is_counted:

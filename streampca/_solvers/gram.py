@@ -62,13 +62,15 @@ def read_gram(
     x: Matrix, request: Request, basis: Floats | Sketching | None = None
 ) -> tuple[Matrix, Scale, Totals]:
     """Find the baseline, and ZZᵀ, its sketch or ZZᵀ·basis, in one read of whole columns."""
-    offered = None
+    offered, scaling = None, request.scaling.relative()
+    if scaling.fields is not None:  # No slab sees a whole field.
+        scaling = scaling.by_field(gaps.read_anomalies(x, request)[1].features.squares)
     if request.missing == "drop_samples":
         x, offered = gaps.complete_samples(x, gaps.read_features(x, request), request)
     statistic = partial(
         products.feature_moments_and_gram,
         refuses_gaps=gaps.stops_at_gaps(x, request.missing),
-        scaling=request.scaling.relative(),
+        scaling=scaling,
         basis=basis,
         keeps_loadings=x.passes.schedule.keeps_loadings,
         baseline=request.base and request.base.baseline,
@@ -92,10 +94,16 @@ def order_with_components(order: int, budget: Budget) -> float:
     return order if budget.problem.shape[1] * budget.k <= LARGEST_QR else math.inf
 
 
+def reads_before(budget: Budget) -> int:
+    """At most, in `read_gram`."""
+    drops = budget.missing == "drop_samples"
+    return drops + budget.is_by_field * (1 + drops)
+
+
 def costs(budget: Budget) -> Iterator[Cost]:
     m, n = budget.problem.shape
     matrix, modes = 8 * m * m, 8 * n * budget.k
-    free = (free_pass(budget, budget.k), 1 + (budget.missing == "drop_samples"))
+    free = (free_pass(budget, budget.k), 1 + reads_before(budget))
     driver, order = max(2 * matrix + 16 * m * budget.k, 4 * modes), order_with_components(m, budget)
     ways = [*range(1, _MOST_READS + 1)] if budget.problem.is_direct else [1]
     if budget.caches:  # Then gathering costs no read, but each worker would need all the data.
@@ -103,7 +111,7 @@ def costs(budget: Budget) -> Iterator[Cost]:
     is_large = m * m * n > _WORTH_REFINING and 16 * (budget.k + _SPARE_MODES) < m
     for reads in ways:
         refines = is_large and budget.problem.is_exact_in_float32 and budget.missing == "raise"
-        refines &= reads == 1 or budget.caches
+        refines &= (reads == 1 or budget.caches) and not budget.is_by_field
         main = one_pass(
             budget,
             "columns",

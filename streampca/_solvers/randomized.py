@@ -273,7 +273,9 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
             slab_copies=1,
         )
         step, between = 1, 8 * n * (capacity + 3 * block) * keeps_loadings
-    others = int(budget.missing == "drop_samples")
+    others = (
+        gram.reads_before(budget) if whole == "columns" else int(budget.missing == "drop_samples")
+    )
     if way.sketches:
         others += budget.missing != "raise" and whole == "rows"
     else:

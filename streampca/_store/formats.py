@@ -32,7 +32,9 @@ Arrays = Mapping[str, NDArray[Any]]
 _SKETCH = {  # The dims of its arrays.
     "sketch": ("sketch_row", "sketch_column"),
     **dict.fromkeys(["sketch_size", "sketch_standardize", "sketch_in_float64"], ()),
-    **dict.fromkeys(["sketch_weights", "sketch_squares", "sketch_lost"], ("sketch_column",)),
+    **dict.fromkeys(
+        ["sketch_weights", "sketch_fields", "sketch_squares", "sketch_lost"], ("sketch_column",)
+    ),
     **dict.fromkeys(["sketch_probes", "sketch_probed"], ("sketch_probe", "sketch_column")),
 }
 
@@ -80,6 +82,10 @@ def _model_dataset(modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any
         others["covariate_origin"] = ("covariate", baseline.origin[first:])
         others = others.assign_coords(covariate=np.array(terms[first:], object))
         per_feature["coefficient"] = (("covariate",), [each[first:] for each in maps["slope"]])
+    if metadata.options["standardize"] == "field":
+        names = np.array([str(name) for name in metadata.grid.templates], object)
+        others["field_share"] = (("mode", "field"), metadata.grid.shares(modes.components))
+        others = others.assign_coords(field=names)
     if modes.residual is not None:
         others["residual"] = ("mode", modes.residual)
     if modes.error_bound is not None:
@@ -242,6 +248,7 @@ def sketch_to_arrays(sketch: Sketch) -> dict[str, Any]:
         "sketch_size": sketch.size,
         "sketch_standardize": int(sketch.standardize),
         "sketch_weights": sketch.weights,
+        "sketch_fields": sketch.fields,
         "sketch_probes": sketch.probes,
         "sketch_squares": sketch.squares,
         "sketch_lost": sketch.lost,
@@ -255,6 +262,7 @@ def sketch_from_arrays(arrays: Arrays) -> Sketch:
         size=int(arrays["sketch_size"]),
         standardize=bool(arrays["sketch_standardize"]),
         weights=arrays["sketch_weights"],
+        fields=arrays["sketch_fields"],
         probes=arrays["sketch_probes"],
         blocks=(arrays["sketch"],),
         squares=arrays["sketch_squares"],
