@@ -235,7 +235,7 @@ class FitOptions(Record):
     feature_weights: Any = option(
         None,
         name_or_array,
-        "weights on variance: coslat, a variable of the input, or FILE:VARIABLE",
+        "weights on variance: coslat, area, a variable of the input, or FILE:VARIABLE",
         "WEIGHTS",
     )
     sample_weights: Any = option(

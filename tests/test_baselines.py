@@ -177,3 +177,8 @@ def test_statistics_can_be_fitted_uncentred():
     assert_variances(fit(iter([x[:20], x[20:]]), center=False), expected)
     with pytest.raises(PlanError, match="takes no detrend"):
         fit(globe(), **FIT, center=False, detrend="time")
+
+
+def test_a_base_period_beyond_the_data_is_said():
+    with pytest.warns(UserWarning, match="time=1981..2000, and the data covers only 1999 to 2002"):
+        fit(globe(), **FIT, base_period={"time": slice("1981", "2000")})

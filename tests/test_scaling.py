@@ -1,15 +1,19 @@
 """Whole fields scaled by one number, and true cell areas."""
 
 import json
+import warnings
+from pathlib import Path
 
+import iris_sample_data
 import numpy as np
+import pyproj
 import pytest
 import xarray as xr
 from climate import ALL_SOLVERS, design_of, globe
 from helpers import anomalies, assert_variances, live, svd_pca
 from numpy.testing import assert_allclose
 
-from streampca import LayoutError, accumulate, fit
+from streampca import LayoutError, accumulate, fit, load, open_data
 
 FIT = {"sample_dims": "time", "n_components": 3}
 
@@ -62,3 +66,98 @@ def test_a_list_of_fields_must_share_its_labels():
     assert list(fit([globe(), globe(seed=1)], **FIT).mean) == ["z_1", "z_2"]
     with pytest.raises(LayoutError, match="label a shared dim differently"):
         fit([globe(), globe(freq="D")], **FIT)
+
+
+SPHERE = 4 * np.pi * 6_371_000.0**2
+
+
+def weights_of(data, **options):
+    model = fit(data, **FIT, feature_weights="area", **options).to_dataset()
+    [factor] = (model[name] for name in model if name.startswith("factor"))
+    return factor.values**2
+
+
+def on_grid(lat, lon, **attrs):
+    values = np.random.default_rng(0).random((9, len(lat), len(lon)))
+    return xr.DataArray(values, {"lat": lat, "lon": lon}, ("time", "lat", "lon"), "x", attrs)
+
+
+def test_the_cells_of_a_regular_grid_cover_the_sphere():
+    data = on_grid(np.linspace(90, -90, 7), [200, 270, 330, 20, 80, 140])
+    weights = weights_of(data.assign_coords(lon=np.arange(0, 360, 60)))
+    assert weights.sum() == pytest.approx(SPHERE)
+    assert weights[0].sum() == pytest.approx(SPHERE * (1 - np.sin(np.deg2rad(75))) / 2)
+    assert_allclose(weights_of(data)[3] / weights[3], np.array([70, 65, 55, 55, 60, 60]) / 60)
+    assert_allclose(weights_of(data, select={"lat": [90, 0]}), weights_of(data)[[0, 3]])
+
+
+def test_bounds_and_cell_measures_reach_the_fit_from_a_file(tmp_path):
+    data = on_grid([-50.0, 10, 60], [45.0, 135, 225, 315])
+    data.lat.attrs["bounds"], data.lon.attrs["bounds"] = "lat_bnds", "lon_bnds"
+    dataset = data.to_dataset().assign(
+        lat_bnds=(("lat", "two"), [[-90, 0], [0, 30], [30, 90]]),
+        lon_bnds=(("lon", "two"), [[0, 90], [90, 180], [180, 270], [270, 0]]),
+    )
+    dataset.to_netcdf(tmp_path / "a.nc")
+    expected = np.outer([2, 1, 1], np.ones(4)) * SPHERE / 16
+    for opened in (
+        open_data(tmp_path / "a.nc"),
+        dataset,
+        xr.load_dataset(tmp_path / "a.nc", decode_coords="all"),
+    ):
+        assert_allclose(weights_of(opened), expected)
+    dataset["x"].attrs["cell_measures"] = "area: areacella"
+    dataset.assign(areacella=data[0] + 1).to_netcdf(tmp_path / "b.nc")
+    assert_allclose(weights_of(open_data(tmp_path / "b.nc")[:, 1:]), data[0, 1:] + 1)
+
+
+def test_a_rotated_grid_has_the_areas_of_its_own_latitudes():
+    data = on_grid([-20.0, 0, 20], [0.0, 10]).rename(lat="rlat", lon="rlon")
+    rotated = data.assign_coords(lat=data.rlat + 55 + data.rlon / 9, lon=data.rlon + data.rlat / 9)
+    assert_allclose(weights_of(rotated), weights_of(data.rename(rlat="lat", rlon="lon")))
+    with pytest.warns(UserWarning, match="not the area of these cells: the grid is curvilinear"):
+        fit(rotated, **FIT, feature_weights="coslat")
+    with pytest.raises(LayoutError, match="needs cell_measures, bounds"):
+        weights_of(rotated.drop_vars(["rlat", "rlon"]))
+
+
+def test_an_ocean_models_curvilinear_grid(cli):
+    pattern = f"{iris_sample_data.path}/NEMO/*.nc"
+    cli(
+        "fit",
+        pattern,
+        "m",
+        "--sample-dims",
+        "time_counter",
+        "--feature-weights",
+        "area",
+        "--n-components",
+        2,
+    )
+    areas = load("m").to_dataset()["factor"].values ** 2
+    assert np.nansum(areas) == pytest.approx(3.6e14, rel=0.02)  # The area of the oceans.
+    corners = xr.load_dataset(sorted(Path(pattern).parent.glob("*.nc"))[0])
+    lon, lat = (corners[name][150, 200].values for name in ("bounds_lon", "bounds_lat"))
+    theirs = pyproj.Geod(a=6_371_000, f=0).polygon_area_perimeter(lon, lat)[0]
+    assert areas[150, 200] == pytest.approx(abs(theirs), rel=1e-9)
+    printed = cli(
+        "fit",
+        pattern,
+        "n",
+        "--sample-dims",
+        "time_counter",
+        "--feature-weights",
+        "coslat",
+        "--n-components",
+        2,
+    )
+    assert "not the area" in printed.err
+
+
+def test_coslat_is_silent_only_where_it_is_the_area():
+    gaussian = np.rad2deg(np.arcsin(np.polynomial.legendre.leggauss(32)[0]))
+    with warnings.catch_warnings(action="error"):
+        fit(on_grid(gaussian, [350, 0, 10]), **FIT, feature_weights="coslat")
+    for lat, why in (([0, 10, 40], "unevenly spaced"), ([-1.5, 0, 1.5], "may be radians")):
+        with pytest.warns(UserWarning, match=why):
+            fit(on_grid(lat, [0, 10]), **FIT, feature_weights="coslat")

@@ -16,7 +16,7 @@ from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
 from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
-from streampca._labels.weights import feature_weights
+from streampca._labels.weights import feature_weights, weight_cautions
 from streampca._locations.location import Location
 from streampca._math import eigen, products
 from streampca._math.arrays import Floats, Ints
@@ -43,6 +43,7 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
     notes = cautions.of_units(
         job.metadata, bool(options.standardize) or options.feature_weights is not None
     )
+    notes += job.analysis.notes
     _warn(notes, UserWarning)
     if job.is_lazy:
         request = _request(options, job.plan, job.metadata, _scaling(options, grid, None))
@@ -160,6 +161,7 @@ def fit_statistics(
     if weights is None:
         weights = feature_weights(options.feature_weights, metadata.grid)
     notes = cautions.of_units(metadata, bool(options.standardize) or weights is not None)
+    notes += weight_cautions(options.feature_weights, metadata.grid)
     _warn(notes, UserWarning)
     request = _request(options, plan, metadata, _scaling(options, metadata.grid, weights))
     request = request if read["center"] else request._replace(base=Base.zero(metadata.grid.size))

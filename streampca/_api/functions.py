@@ -74,7 +74,7 @@ def fit(
     standardize
         Scale each feature to unit variance; or with "field", each variable as a whole.
     feature_weights
-        Weights on variance: "coslat", a variable's name, or an array such as cell areas.
+        Weights on variance: "coslat", "area", a variable's name, or an array.
     groupby, detrend
         Remove the mean of each group, such as "time.month", and a trend along a coordinate.
     harmonics, covariates
@@ -82,7 +82,7 @@ def fit(
     select
         For each coordinate or date part, a label, a list or an inclusive slice.
     preprocess
-        Steps on each sample, before features are selected: "normalize_total", "l2", "log1p", "sqrt".
+        Steps on each sample, before any selection: "normalize_total", "l2", "log1p", "sqrt".
     base_period
         Fit the baseline on the samples that meet these conditions, whatever `select` says.
     center

@@ -1,5 +1,6 @@
 """Open a command's input, with the weights and labels that its options name."""
 
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,14 @@ def _one_or_many(names: tuple[str, ...] | None) -> Any:
 
 def _weights(text: str, data: Any, settings: Settings) -> Any:
     if text in getattr(data, "coords", ()) or text in getattr(data, "data_vars", ()):
+        return text
+    if text == "area":  # A variable of that name, if the input has one.
+        with suppress(FormatError, LayoutError):
+            return open_data(
+                input_paths(settings)[0],
+                variables=text,
+                storage_options=settings.input.storage_options,
+            ).compute()
         return text
     file, _, variable = text.rpartition(":")
     if not file or variable.startswith("//") or Path(text).expanduser().exists():

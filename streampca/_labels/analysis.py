@@ -1,5 +1,6 @@
 """What the options say to analyse: which samples and features, with what labels and weights."""
 
+import re
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from streampca._labels.lookup import look_up, on_samples, per_sample
 from streampca._labels.preprocessing import preprocess
 from streampca._labels.selection import Selection
 from streampca._labels.table import Table, as_table
+from streampca._labels.times import are_dates
 from streampca._math.arrays import Floats
 from streampca._math.centring import design_regression
 from streampca._math.slab import FITTED, IN_BASE, Samples
-from streampca._options import FitOptions
+from streampca._options import FitOptions, condition_text
 
 
 class Part(NamedTuple):
@@ -51,6 +53,10 @@ class Analysis:
             table, samples = self.base or self.fitted
             self.design.refuse_collinear(design_regression(samples, table.sample_shape))
         self.weights = self._weights(options.feature_weights)
+        whole_grid = Grid.of(whole) if self._features.masks else self.grid
+        self.notes = (
+            weights.weight_cautions(options.feature_weights, whole_grid) + self._short_base()
+        )
 
     @cached_property
     def with_base(self) -> Part:
@@ -97,14 +103,30 @@ class Analysis:
             )
         return base
 
+    def _short_base(self) -> list[str]:
+        """A range of years may reach beyond the data."""
+        notes, holder = [], self._whole.holder
+        for name, span in (self._options.base_period or {}).items():
+            if isinstance(span, slice) and name in holder.coords and are_dates(holder[name].values):
+                years = holder[name].dt.year.values
+                start, stop = (
+                    re.match(r"\d*", str(end or ""))[0] for end in (span.start, span.stop)
+                )  # type: ignore[index]
+                if int(start or years.min()) < years.min() or int(stop or 0) > years.max():
+                    notes.append(
+                        f"base_period asks for {name}={condition_text(span)}, and the data covers "
+                        f"only {years.min()} to {years.max()}. The baseline is that of the overlap."
+                    )
+        return notes
+
     def _base_part(self, base: Selection) -> Part:
         """The model knows the base period's groups, which may be more than are fitted."""
         table, fitted = self._cut(base), self.design.groups
         self.design = Design.of(table, self._options, self._groupby(base))
         if fitted is not None and len(lacking := pd.Index(fitted).difference(self.design.groups)):
             raise LayoutError(
-                f"base_period has no sample with {self.design.groupby} = {listing(lacking.tolist())}"
-                ", so no mean for it. Widen the period, or select the other groups."
+                f"base_period has no sample with {self.design.groupby} = "
+                f"{listing(lacking.tolist())}, so no mean for it. Widen the period, or select the other groups."
             )
         return self._labelled(table, base)
 

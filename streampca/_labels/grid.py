@@ -44,9 +44,12 @@ class Grid:
         templates = {}
         for name, field in table.fields.items():
             dims = table.feature_dims(name)
-            coords = coords_on(field, dims).compute().copy(deep=True).drop_encoding().coords
+            coords = coords_on(field, dims).compute().copy(deep=True)
+            for coord in coords.variables.values():  # xarray may have moved this to the encoding.
+                coord.attrs |= {key: x for key, x in coord.encoding.items() if key == "bounds"}
+            attrs = field.attrs | {k: x for k, x in field.encoding.items() if k == "cell_measures"}
             shape = tuple(field.sizes[dim] for dim in dims)
-            templates[name] = template(shape, dims, coords, field.attrs)
+            templates[name] = template(shape, dims, coords.drop_encoding().coords, attrs)
         orders = {name: field.dims for name, field in table.fields.items()}
         return cls(
             templates, orders, table.sample_dims, table.is_dataset, table.is_bare, table.picked

@@ -8,6 +8,7 @@ import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels import geography
+from streampca._labels.areas import area_of, why_not_coslat
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, require_numbers
 from streampca._labels.matching import positions
@@ -20,6 +21,10 @@ def feature_weights(given: Any, grid: Grid) -> Floats | None:
 
 def compact(given: Any, grid: Grid, holder: Labelled | None) -> list[Floats]:
     """Return weights that broadcast against each variable, and are not spread over it."""
+    if isinstance(given, str) and given == "area" and not _is_variable(given, grid, holder):
+        others = holder.data_vars if isinstance(holder, xr.Dataset) else {}
+        others = {**others, **({} if holder is None else holder.coords)}
+        return [_on(area_of(x, others), name, x) for name, x in grid.templates.items()]
     if isinstance(given, str) and given != "coslat":
         given = _look_up(given, grid, holder)
     if not isinstance(given, str | xr.DataArray | xr.Dataset) and np.shape(given) == (grid.size,):
@@ -52,13 +57,28 @@ def spread(found: list[Floats], grid: Grid) -> Floats:
     return np.concatenate([x.ravel() for x in map(np.broadcast_to, found, shapes)])
 
 
+def weight_cautions(given: Any, grid: Grid) -> list[str]:
+    is_coslat = isinstance(given, str) and given == "coslat"
+    reasons = dict.fromkeys(why_not_coslat(x) for x in grid.templates.values() if is_coslat)
+    return [
+        f'feature_weights="coslat" is not the area of these cells: {reason}. Pass "area" instead.'
+        for reason in reasons
+        if reason
+    ]
+
+
+def _is_variable(name: str, grid: Grid, holder: Labelled | None) -> bool:
+    is_coord = any(name in each.coords for each in grid.templates.values())
+    return is_coord or (isinstance(holder, xr.Dataset) and name in holder.data_vars)
+
+
 def _look_up(name: str, grid: Grid, holder: Labelled | None) -> xr.DataArray:
     known = {key: c for each in grid.templates.values() for key, c in each.coords.items()}
     known |= dict(holder.data_vars) if isinstance(holder, xr.Dataset) else {}
     if name not in known:
         raise LayoutError(
-            f'feature_weights={name!r} is neither "coslat" nor a variable of the data, which has '
-            f"{listing(known)}.{suggestion(name, ['coslat', *known])}"
+            f'feature_weights={name!r} is not "coslat", "area" or a variable of the data, which has '
+            f"{listing(known)}.{suggestion(name, ['coslat', 'area', *known])}"
         )
     return known[name]
 

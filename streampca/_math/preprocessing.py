@@ -41,7 +41,8 @@ def _apply(step: str, values: Array, totals: Array) -> None:
     is_bad = values <= -1 if step == "log1p" else step != "l2" and values < 0
     if np.any(is_bad):
         raise MissingDataError(
-            f"preprocess={step!r} is for counts, and meets the value {float(values[is_bad][0]):.4g}. "
+            f"preprocess={step!r} is for counts, and meets the value "
+            f"{float(values[is_bad][0]):.4g}. "
             "If the data is already scaled, leave the step out, or choose the raw counts."
         )
     if step not in NEEDS_WHOLE_SAMPLES:

@@ -1,8 +1,10 @@
 """What every reader returns: the arrays in a file, undecoded. Then the choice among them."""
 
 import math
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import xarray as xr
@@ -51,19 +53,25 @@ class Catalog:
                 )
         return list(dict.fromkeys(names))
 
+    def beside(self, name: str, other: str | None) -> Stored | None:
+        """Find an array that another refers to: in its group, or else the nearest above (CF 2.7)."""
+        group = PurePosixPath("/", name).parent
+        paths = (posixpath.normpath(each / other) for each in (group, *group.parents) if other)
+        return next((self.arrays[x[1:]] for x in paths if x[1:] in self.arrays), None)
+
     def labels_of(self, name: str) -> dict[str, Stored]:
         """Return the arrays beside one that CF makes its coordinates."""
-        stored, (group, slash, _) = self.arrays[name], name.rpartition("/")
+        stored = self.arrays[name]
         sizes = dict(zip(stored.dims, stored.source.shape))
         listed = f"{stored.attrs.get('coordinates', '')} {stored.attrs.get('grid_mapping', '')}"
         found = {}
         for label in (*stored.dims, *listed.replace(":", " ").split()):
-            other = self.arrays.get(f"{group}{slash}{label}") or self.arrays.get(label)
+            other = self.beside(name, label)
             if other is None or other is stored or (label in sizes and other.dims[:1] != (label,)):
                 continue
             shape = other.source.shape[: len(other.dims) - (other.source.dtype == "S1")]
             if all(sizes.get(dim) == size for dim, size in zip(other.dims, shape)):
-                found[label] = other
+                found[label.rpartition("/")[2]] = other
         return found
 
     def _candidates(self) -> list[str]:

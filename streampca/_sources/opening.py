@@ -8,6 +8,7 @@ from typing import Any
 import xarray as xr
 
 from streampca._errors import FormatError, LayoutError
+from streampca._labels.areas import CELL_AREA
 from streampca._labels.inputs import require_numbers
 from streampca._locations.locate import StorageOptions, StoreLike, is_url
 from streampca._locations.secrets import without_secrets
@@ -19,6 +20,7 @@ from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, expand, reading
 from streampca._sources.geotiff import read_geotiff
 from streampca._sources.hdf5 import read_h5ad, read_hdf5
+from streampca._sources.measures import cell_area
 from streampca._sources.netcdf import read_netcdf
 from streampca._sources.npy import read_npy
 from streampca._sources.parquet import read_parquet
@@ -81,6 +83,10 @@ def open_data(
         raise LayoutError(
             f"The variables of {opened.name} do not share their dims: {error}."
         ) from None
+    first = next(iter(fields))
+    area = cell_area(opened.catalog, first, dataset[first], opened.token)
+    if area is not None and CELL_AREA not in dataset.variables:
+        dataset = dataset.assign_coords({CELL_AREA: area})
     is_table = _reader(paths[0]) is read_parquet
     is_one = len(fields) == 1 and (is_table or variables is None or isinstance(variables, str))
     result = dataset[next(iter(fields))] if is_one else dataset
@@ -141,4 +147,4 @@ def _open(path: Any, options: InputOptions) -> Opened:
         dims = {dim for field in fields.values() for dim in field.dims}
         coords = {name: coord for name, coord in catalog.coords.items() if set(coord.dims) <= dims}
         coords |= {name: cf.decoded_label(stored) for name, stored in labels.items()}
-    return Opened(catalog.name, fields, coords, digest(catalog.name, wanted, versions))
+    return Opened(catalog.name, fields, coords, digest(catalog.name, wanted, versions), catalog)

@@ -16,7 +16,7 @@ from streampca._labels.matching import same_values
 from streampca._labels.times import calendar_of
 from streampca._math.arrays import Array, dense
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source
-from streampca._sources.catalog import Stored
+from streampca._sources.catalog import Catalog, Stored
 
 _ROW_DIMS = ("sample", "obs", "dim_0")  # What readers call rows that have no other name.
 
@@ -28,6 +28,7 @@ class Opened(NamedTuple):
     fields: dict[str, Stored]
     coords: dict[str, xr.Variable]
     token: str
+    catalog: Catalog  # Of the first file.
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -120,7 +121,7 @@ def join(files: list[Opened]) -> Opened:
     if key is not None and key != dim and dim in coords and not coords[dim].to_index().is_unique:
         coords[dim] = coords[key]  # The files' own index says nothing.
     name = f"{files[0].name} and {len(files) - 1:,} more"
-    return Opened(name, fields, coords, "".join(file.token for file in files))
+    return Opened(name, fields, coords, "".join(file.token for file in files), files[0].catalog)
 
 
 def _concatenated(coords: list[Any], dim: str) -> xr.Variable:
