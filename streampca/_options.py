@@ -258,9 +258,9 @@ class FitOptions(Record):
     center: bool = option(True, switch, "remove the mean; without it, a truncated SVD")
     missing: str = option(
         "raise",
-        choice("raise", "drop_samples", "fill_mean"),
+        choice("raise", "drop_samples", "drop_features", "fill_mean"),
         "what to do about scattered gaps",
-        "raise|drop_samples|fill_mean",
+        "raise|drop_samples|drop_features|fill_mean",
     )
     ddof: int = option(1, integer(0), "variances divide by the sample count less this", "N")
     solver: str = option(

@@ -32,6 +32,11 @@ def of_omissions(solution: Solution, options: FitOptions, metadata: Metadata) ->
             f"Dropped {n_dropped:,} of {n_rows:,} samples for their gaps. The worst "
             f"features: {worst_features(metadata.grid, present, n_rows)}."
         )
+    if n_lost := np.count_nonzero(present) - solution.counts.seen.sum():
+        yield (
+            f"Dropped {n_lost:,} of {np.count_nonzero(present):,} features for their gaps. The "
+            f"worst: {worst_features(metadata.grid, present, n_rows)}."
+        )
     if options.variance_fraction is None and k < (options.n_components or 0):
         yield (
             f"n_components={options.n_components} is more modes than exist once the samples and "

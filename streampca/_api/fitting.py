@@ -94,7 +94,8 @@ def accumulate_data(
     if solver.form is None or options.missing == "fill_mean":
         raise PlanError(
             'Statistics merge only under solver="covariance", "svd" or "sketch", and with '
-            'missing="raise" or "drop_samples": the others need all the data at once. Use fit.'
+            'missing="raise", "drop_samples" or "drop_features": the others need all the data '
+            "at once. Use fit."
         )
     if options.base_period:
         raise PlanError(
@@ -234,6 +235,7 @@ def _model(
         "variances": [*modes.variance.tolist(), *solution.next_variances],
         "empty_samples": max(metadata.findings["n_offered"] - counts.n_rows, 0),
         "dropped_samples": counts.n_rows - modes.n_samples,
+        "dropped_features": int(np.count_nonzero(counts.present) - counts.seen.sum()),
         "filled_values": n_gaps if metadata.options["missing"] == "fill_mean" else 0,
         "warnings": notes + omissions + inaccuracies,
     }

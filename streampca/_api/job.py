@@ -20,6 +20,7 @@ from streampca._locations.secrets import without_secrets
 from streampca._math.base import Base
 from streampca._math.scale import Request
 from streampca._math.slab import Samples
+from streampca._math.steps import DropGappyFeatures
 from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import Field, cut_alike
@@ -188,7 +189,10 @@ class Job:
         to_gpu = options.device == "gpu"
         arrays = [field.array for field in fields]
         derived = Derived(arrays, memory, is_in_segments=self._checkpoint is not None)
-        return Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu), derived
+        matrix = Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu)
+        return matrix.map(
+            DropGappyFeatures()
+        ) if options.missing == "drop_features" else matrix, derived
 
     def _make_plan(self) -> None:
         self.plan = plan = self._planned([LAZY_GRAM] if self.is_lazy else list(SOLVERS.values()))
@@ -233,6 +237,7 @@ def _refuse_for_lazy(options: FitOptions) -> None:
     given = {
         "base_period": options.base_period is not None,
         'standardize="field"': options.standardize == "field",
+        f'missing="{options.missing}"': options.missing == "drop_features",
         "center=False": not options.center,
         "sample_weights": options.sample_weights is not None,
     }

@@ -60,8 +60,10 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
     scaling += [f"samples weighted by {options['sample_weights']}"] * bool(
         options["sample_weights"]
     )
+    dropped = found.get("dropped_features", 0)
     left_out = {
-        "feature{} with no values": found.get("empty_features", int((~seen).sum())),
+        "feature{} with no values": found.get("empty_features", int((~seen).sum()) - dropped),
+        "feature{} with gaps": dropped,
         "sample{} with no values": found["empty_samples"],
         "sample{} with gaps": found["dropped_samples"],
     }

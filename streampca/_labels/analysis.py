@@ -1,7 +1,7 @@
 """What the options say to analyse: which samples and features, with what labels and weights."""
 
-import re
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,10 +109,8 @@ class Analysis:
         for name, span in (self._options.base_period or {}).items():
             if isinstance(span, slice) and name in holder.coords and are_dates(holder[name].values):
                 years = holder[name].dt.year.values
-                start, stop = (
-                    re.match(r"\d*", str(end or ""))[0] for end in (span.start, span.stop)
-                )  # type: ignore[index]
-                if int(start or years.min()) < years.min() or int(stop or 0) > years.max():
+                start, stop = (_year(end) for end in (span.start, span.stop))
+                if (start or years.min()) < years.min() or stop > years.max():
                     notes.append(
                         f"base_period asks for {name}={condition_text(span)}, and the data covers "
                         f"only {years.min()} to {years.max()}. The baseline is that of the overlap."
@@ -181,3 +179,7 @@ class Analysis:
         return weights.checked(
             weights.compact(given, self.grid, self.fitted.table.holder), self.grid
         )
+
+
+def _year(date: Any) -> int:
+    return int("".join(takewhile(str.isdecimal, str(date)))[:4] or 0)

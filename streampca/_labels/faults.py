@@ -63,7 +63,9 @@ def _gaps_text(found: GapsFound, grid: Grid, numbers: Ints) -> str:
         f"{grid.describe(numbers[first])}, present in {gaps.present[first]:,} of {gaps.n_rows:,} "
         "samples"
     )
-    fill = 'missing="fill_mean" to fill them with the mean'
+    fill = 'missing="iterate" to fill them from the modes ("fill_mean": with the mean)'
+    if (gaps.present == gaps.n_rows).any():
+        fill = f'missing="drop_features" to fit the complete features, or {fill}'
     if not found.is_final:
         return (
             f"The data has gaps; one is {seen} in the part that showed it. Fill the gaps, or pass "

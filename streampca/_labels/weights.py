@@ -77,8 +77,8 @@ def _look_up(name: str, grid: Grid, holder: Labelled | None) -> xr.DataArray:
     known |= dict(holder.data_vars) if isinstance(holder, xr.Dataset) else {}
     if name not in known:
         raise LayoutError(
-            f'feature_weights={name!r} is not "coslat", "area" or a variable of the data, which has '
-            f"{listing(known)}.{suggestion(name, ['coslat', 'area', *known])}"
+            f'feature_weights={name!r} is not "coslat", "area" or a variable of the data, which '
+            f"has {listing(known)}.{suggestion(name, ['coslat', 'area', *known])}"
         )
     return known[name]
 

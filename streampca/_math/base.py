@@ -18,11 +18,15 @@ class Base(NamedTuple):
     def zero(cls, n: int) -> "Base":
         return cls(Baseline.zero(n), np.array([0]))
 
-    def check(self, counts: Counts, groups: Ints) -> None:
+    def checked(self, counts: Counts, groups: Ints, drops_features: bool) -> Counts:
+        """Return the counts of some samples, which this must have a baseline for."""
         if (lacking := counts.seen & ~self.baseline.seen).any():
-            raise BaseMissing(int(lacking.argmax()))
+            if not drops_features:
+                raise BaseMissing(int(lacking.argmax()))
+            counts = counts._replace(present=counts.present - lacking).without_gappy_features()
         for group in np.setdiff1d(groups, self.groups):
             raise GroupMissing(int(group))
+        return counts
 
     def over(self, seen: Mask) -> Baseline:
         return self.baseline._replace(mean=np.where(seen, self.baseline.mean, np.nan))

@@ -55,11 +55,13 @@ def centre(slab: Slab) -> Centred:
     counts, per_row = _count(values)
     if counts.has_gaps:
         refuse_infinity(values, slab.columns.start)
-    complete = np.broadcast_to((per_row == counts.seen.sum()) & (per_row > 0), n_rows)
+    is_complete = slab.drops_features or per_row == counts.seen.sum()
+    complete = np.broadcast_to(is_complete & (per_row > 0), n_rows)
+    counts = counts.without_gappy_features() if slab.drops_features else counts
     part = take(take(values, complete, axis=0), counts.seen, axis=1)
     slab = slab._replace(samples=slab.samples.take(complete))
     counts = counts.weighing(slab.samples.weight)
-    if not counts.n_complete:
+    if 0 in part.shape:
         empty = Regression.empty(slab.samples.n_covariates, part.shape[1])
         return Centred(counts, per_row, empty, part)
     regression, residuals = _regress(part, slab)

@@ -12,6 +12,7 @@ class Counts(NamedTuple):
     n_rows: int  # samples with any value
     n_complete: int  # samples with every feature that any sample has
     weights: Floats | None = None  # Σw and Σw² of the samples that are fitted, if they have weights
+    drops_features: bool = False  # Whether a feature with any gap counts as not seen.
 
     @classmethod
     def full(cls, n_rows: int, n_columns: int) -> "Counts":
@@ -19,7 +20,10 @@ class Counts(NamedTuple):
 
     @property
     def seen(self) -> Mask:
-        return self.present > 0
+        return self.present >= max(self.n_rows * self.drops_features, 1)
+
+    def without_gappy_features(self) -> "Counts":
+        return self._replace(n_complete=self.n_rows, drops_features=True)
 
     @property
     def has_gaps(self) -> bool:
@@ -41,8 +45,11 @@ class Counts(NamedTuple):
 
     def merge(self, other: "Counts") -> "Counts":
         """A side that never saw a feature holds no complete sample: listwise deletion."""
-        ours, theirs, weights = self.covers(other), other.covers(self), None
+        drops, weights = self.drops_features or other.drops_features, None
+        ours, theirs = drops or self.covers(other), drops or other.covers(self)
         if self.weights is not None and other.weights is not None:
             weights = self.weights * ours + other.weights * theirs
         n_complete = self.n_complete * ours + other.n_complete * theirs
-        return Counts(self.present + other.present, self.n_rows + other.n_rows, n_complete, weights)
+        return Counts(
+            self.present + other.present, self.n_rows + other.n_rows, n_complete, weights, drops
+        )

@@ -49,15 +49,22 @@ class Features(NamedTuple):
         regressions = [part.regression for part in parts]
         groups = np.concatenate([r.groups[r.means.weight.any(axis=1)] for r in regressions])
         if base is not None:
-            base.check(counts, groups)
+            counts = base.checked(counts, groups, counts.drops_features)
             edges = pairwise(np.cumsum([0, *(len(part.present) for part in parts)]))
             each = (x.squares_about(base.baseline.take(slice(*e))) for x, e in zip(parts, edges))
-            return cls(counts, base.groups, base.over(counts.seen), np.concatenate(list(each)))
+            return cls(
+                counts,
+                base.groups,
+                base.over(counts.seen),
+                np.concatenate(list(each)) * counts.seen,
+            )
         baselines = [part.baseline(n_groups) for part in parts]
         sizes = np.array([part.present.sum() for part in parts])
         origin = divide(sizes @ np.array([each.origin for each in baselines]), sizes.sum())
         squares = np.concatenate([part.varying_squares() for part in parts])
-        return cls(counts, np.unique(groups), Baseline.side_by_side(baselines, origin), squares)
+        baseline = Baseline.side_by_side(baselines, origin)
+        baseline.mean[:, ~counts.seen] = np.nan
+        return cls(counts, np.unique(groups), baseline, squares * counts.seen)
 
 
 class FeatureMoments(NamedTuple):
@@ -102,7 +109,7 @@ def measure(slab: Slab) -> tuple[FeatureMoments, Centred] | None:
         if slab.precision == "float32" and not is_in_range(squares):
             return None
         return FeatureMoments(counts.present, regression, squares), centred
-    squares = to_host(column_squares(residuals))[0] if counts.n_rows else np.zeros(0)
+    squares = to_host(column_squares(residuals))[0] if counts.seen.any() else np.zeros(0)
     if is_single(residuals) and not is_precise(centred, squares):
         return None
     regression = centred.regression.widen(counts.seen)

@@ -46,13 +46,24 @@ class Moments(NamedTuple):
         """Return the moments of two disjoint sets of samples. Neither is modified."""
         counts = self.counts.merge(other.counts)
         complete = [side for side in (self, other) if side.counts.covers(counts)]
+        if counts.drops_features:
+            complete = [side.within(counts) for side in (self, other) if side.counts.n_rows]
         if len(complete) == 1:
             return complete[0]._replace(counts=counts)
         if not complete:
             p, n = len(self.regression.root), int(counts.seen.sum())
             return Moments(counts, Regression.empty(p, n), self.scatter.emptied(n))
-        regression, rows = self.regression.merge(other.regression)
-        return Moments(counts, regression, self.scatter.pooled(rows, other.scatter))
+        a, b = complete
+        regression, rows = a.regression.merge(b.regression)
+        return Moments(counts, regression, a.scatter.pooled(rows, b.scatter))
+
+    def within(self, counts: Counts) -> "Moments":
+        """Return the moments of those features alone that some other counts have seen."""
+        kept = counts.seen[self.counts.seen]
+        if kept.all():
+            return self._replace(counts=counts)
+        regression = self.regression.with_features(lambda values: values[..., kept])
+        return Moments(counts, regression, self.scatter.take(np.flatnonzero(kept)))
 
     def baseline(self, n_groups: int = 1) -> Baseline:
         """Return the least-squares baseline of these samples."""

@@ -72,7 +72,8 @@ def gram(
         else:
             own = baseline.take(slab.columns)
             squares, c = moments.squares_about(own), _about(slab, own)
-        factor = scaling.factor(squares, moments.present > 0, slab.columns)
+        seen = centred.counts.seen
+        factor = scaling.factor(squares * seen, seen, slab.columns)
         if isinstance(basis, Sketching):
             c *= like(factor, c)
             totals.put("sketch", slab.rows, basis.of(c.T), Sketch.add)

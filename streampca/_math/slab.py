@@ -71,6 +71,7 @@ class Slab(NamedTuple):
     is_copy: bool = False  # Whether `stored` was made for this slab alone, so may be modified.
     shift: Array | None = None  # (1, n). It is cheaper to take out of a thin product.
     empty: Allocator = np.empty
+    drops_features: bool = False  # Whether a gap costs its feature, and not its sample.
 
     def values(self) -> Array:
         """Return the slab dense, in the precision of the products. Do not modify it."""

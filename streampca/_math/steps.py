@@ -70,6 +70,14 @@ class Weigh(NamedTuple):
         return self
 
 
+class DropGappyFeatures(NamedTuple):
+    def __call__(self, slab: Slab) -> Slab:
+        return slab._replace(drops_features=True)
+
+    def for_columns(self, columns: slice) -> "DropGappyFeatures":
+        return self
+
+
 class MarkPresent(NamedTuple):
     """Leave 1 for a value and 0 for a gap."""
 

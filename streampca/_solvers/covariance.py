@@ -35,7 +35,8 @@ def solve(x: Matrix, request: Request, form: Any = Scatter) -> Solution:
 
 def about_baseline(moments: Moments, request: Request, n_groups: int) -> tuple[Any, Scale]:
     if base := request.base:
-        base.check(moments.counts, moments.regression.groups)
+        drops = request.missing == "drop_features"
+        moments = moments.within(base.checked(moments.counts, moments.regression.groups, drops))
     baseline = base.over(moments.counts.seen) if base else moments.baseline(n_groups)
     scatter = moments.about(baseline)
     features = moments.features(baseline, scatter.diagonal())

@@ -36,6 +36,11 @@ def scale_of(features: Features, request: Request) -> Scale:
         raise MissingDataError(
             "Every value is missing (NaN). Check the variable, the selection and nodata."
         )
+    if not counts.seen.any():
+        raise MissingDataError(
+            'Every feature has a gap, so missing="drop_features" leaves none. Pass '
+            'missing="iterate" to fill the gaps, or select samples that have fewer.'
+        )
     require_samples(used, request.ddof)
     require_weight(counts, request.ddof)
     return Scale(features, used, request)
@@ -123,6 +128,8 @@ def _count(x: Matrix, totals: Totals, request: Request) -> tuple[Counts, Mask]:
         has_value[rows], has_gap[rows] = n_values > 0, (n_values > 0) & (n_values < n_seen)
     n_rows = int(has_value.sum())
     counts = Counts(present, n_rows, n_rows - int(has_gap.sum()))
+    if request.missing == "drop_features":
+        counts, has_gap = counts.without_gappy_features(), np.zeros_like(has_gap)
     if x.samples.weight is not None:
         weight = x.grid.rows.ravelled(x.samples.weight)
         counts = counts.weighing(

@@ -70,13 +70,18 @@ def read_gram(
     statistic = partial(
         products.feature_moments_and_gram,
         refuses_gaps=gaps.stops_at_gaps(x, request.missing),
-        scaling=scaling,
         basis=basis,
         keeps_loadings=x.passes.schedule.keeps_loadings,
         baseline=request.base and request.base.baseline,
     )
-    totals = x.reduce("gram", statistic, whole="columns")
+    totals = x.reduce("gram", partial(statistic, scaling=scaling), whole="columns")
     anomalies, scale = gaps.anomalies(x, totals, request, offered)
+    counts, fullest = scale.features.counts, (x.present.max() for _, x in totals.parts("features"))
+    if counts.drops_features and any(0 < count < counts.n_rows for count in fullest):
+        # A gap as wide as a slab looked like a sample with no values, so its features went in.
+        weights = np.where(counts.seen, 1 if scaling.weights is None else scaling.weights, 0.0)
+        again = partial(statistic, scaling=scaling._replace(weights=weights))
+        totals = x.reduce("gram", again, whole="columns")
     return anomalies, scale, totals
 
 
@@ -97,7 +102,7 @@ def order_with_components(order: int, budget: Budget) -> float:
 def reads_before(budget: Budget) -> int:
     """At most, in `read_gram`."""
     drops = budget.missing == "drop_samples"
-    return drops + budget.is_by_field * (1 + drops)
+    return drops + (budget.missing == "drop_features") + budget.is_by_field * (1 + drops)
 
 
 def costs(budget: Budget) -> Iterator[Cost]:

@@ -166,7 +166,7 @@ def _from_sketch(x: Matrix, request: Request) -> _Start:
 def _sketch_rows(x: Matrix, request: Request, form: Sketching) -> tuple[Matrix, Scale, Sketch]:
     """Return the anomalies and the sketch of the features that have values."""
     form = form._replace(scaling=request.scaling.relative())
-    if request.missing == "raise":
+    if request.missing in ("raise", "drop_features"):
         moments = covariance.moments_of(x, request.scaling, request.missing, form)
         found, scale = covariance.about_baseline(moments, request, x.samples.n_groups)
         return gaps.without_baseline(x, scale, found.in_float64, drops_empty=True), scale, found
@@ -277,7 +277,7 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
         gram.reads_before(budget) if whole == "columns" else int(budget.missing == "drop_samples")
     )
     if way.sketches:
-        others += budget.missing != "raise" and whole == "rows"
+        others += budget.missing in ("drop_samples", "fill_mean") and whole == "rows"
     else:
         others += whole != "columns"  # For the baseline,
     others += on_samples and not keeps_loadings  # and for the components.

@@ -54,7 +54,7 @@ class Catalog:
         return list(dict.fromkeys(names))
 
     def beside(self, name: str, other: str | None) -> Stored | None:
-        """Find an array that another refers to: in its group, or else the nearest above (CF 2.7)."""
+        """Find an array that another names: in its group, or the nearest above (CF 2.7)."""
         group = PurePosixPath("/", name).parent
         paths = (posixpath.normpath(each / other) for each in (group, *group.parents) if other)
         return next((self.arrays[x[1:]] for x in paths if x[1:] in self.arrays), None)

@@ -109,7 +109,7 @@ def _fields(part: Any) -> dict[str, Any]:
         fields |= sketch_to_arrays(part.scatter)
     else:
         fields[_FORMS[type(part.scatter)]] = part.scatter.matrix
-    names = ("present", "n_rows", "n_complete", "weight_sums")
+    names = ("present", "n_rows", "n_complete", "weight_sums", "drops_features")
     return fields | {name: x for name, x in zip(names, part.counts) if x is not None}
 
 
@@ -125,6 +125,7 @@ def _record(fields: Arrays) -> Moments | FeatureMoments | Sketch:
         int(fields["n_rows"]),
         int(fields["n_complete"]),
         fields.get("weight_sums"),
+        bool(fields.get("drops_features")),
     )
     if "sketch" in fields:
         return Moments(counts, regression, sketch_from_arrays(fields))

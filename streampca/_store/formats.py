@@ -149,8 +149,9 @@ def statistics_to_dataset(
     p, top = len(regression.root), np.hstack([regression.root[..., 0].T, regression.cross])
     counts = moments.counts
     variables: dict[str, Any] = {"count": ("group", means.weight[:, 0].astype(np.int64))}
-    if counts.weights is not None:  # Then `count` is each group's weight.
+    if _is_format_2(metadata):  # There `count` is each group's weight.
         variables = {"count": ("group", means.weight[:, 0]), "n_complete": counts.n_complete}
+    if counts.weights is not None:
         variables["weight_sums"] = ("power", counts.weights)
     variables |= {"origin": origin, "offset": offset}
     if isinstance(moments.scatter, Sketch) or _is_format_2(metadata):
@@ -195,8 +196,10 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
     if dataset.attrs["format_version"] > 1:
         is_sketch = metadata.options["solver"] == "sketch"
         names = ["trend", *[*_SKETCH] * is_sketch]
-        names += ["n_complete", "weight_sums"] * bool(metadata.options["sample_weights"])
+        names += ["n_complete"] * _is_format_2(metadata)
+        names += ["weight_sums"] * bool(metadata.options["sample_weights"])
         arrays |= {name: dataset[name].values for name in names}
+    arrays["drops_features"] = np.array(metadata.options["missing"] == "drop_features")
     coverage, runs = [], dataset["coverage"].values
     for part in metadata.findings.pop("parts"):
         found = {}
@@ -215,6 +218,7 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
         int(arrays["n_rows"]),
         int(arrays.get("n_complete", count.sum())),
         arrays.get("weight_sums"),
+        bool(arrays.get("drops_features")),
     )
     p, groups = origin.shape[1] - int(counts.seen.sum()), np.flatnonzero(count)
     origin, offset, weight = origin[groups], offset[groups], count[groups, None].astype(float)
@@ -280,7 +284,8 @@ def without_trend(squares: Floats, cross: Floats) -> Floats:
 
 def _is_format_2(metadata: Metadata) -> bool:
     options = metadata.options
-    return bool(metadata.grid.picked) or any(
+    is_new = options["missing"] in ("drop_features", "iterate") or bool(metadata.grid.picked)
+    return is_new or any(
         options[name] for name in ("harmonics", "covariates", "sample_weights", "preprocess")
     )
 
