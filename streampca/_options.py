@@ -258,9 +258,9 @@ class FitOptions(Record):
     center: bool = option(True, switch, "remove the mean; without it, a truncated SVD")
     missing: str = option(
         "raise",
-        choice("raise", "drop_samples", "drop_features", "fill_mean"),
+        choice("raise", "drop_samples", "drop_features", "fill_mean", "iterate"),
         "what to do about scattered gaps",
-        "raise|drop_samples|drop_features|fill_mean",
+        "raise|drop_samples|drop_features|fill_mean|iterate",
     )
     ddof: int = option(1, integer(0), "variances divide by the sample count less this", "N")
     solver: str = option(
@@ -276,10 +276,10 @@ class FitOptions(Record):
         "auto|double",
     )
     tol: float | None = option(
-        None, fraction, "randomized: largest residual, relative to the eigenvalue", "TOL"
+        None, fraction, "randomized: largest relative residual; iterate: largest change", "TOL"
     )
     max_passes: int | None = option(
-        None, integer(2), "randomized: most passes over the data (default: 20)", "N"
+        None, integer(2), "randomized: most passes (default: 20); iterate: most rounds (50)", "N"
     )
     seed: int = option(0, integer(0), "randomized: seed of the starting vectors", "N")
     memory_limit: int | None = option(
@@ -291,6 +291,11 @@ class FitOptions(Record):
         super().__post_init__()
         if self.sample_dims is not None and self.feature_dims is not None:
             raise PlanError("Give sample_dims or feature_dims, not both: each implies the other.")
+        if self.missing == "iterate" and (self.n_components is None or self.variance_fraction):
+            raise PlanError(
+                'missing="iterate" fills gaps from a fixed number of modes. Give n_components, '
+                "and no variance_fraction."
+            )
         for name in ("groupby", "detrend", "harmonics", "covariates", "base_period"):
             if not self.center and getattr(self, name) is not None:
                 raise PlanError(f"center=False removes no baseline, so takes no {name}. Drop one.")
@@ -310,7 +315,13 @@ class FitOptions(Record):
 
     @property
     def most_passes(self) -> int:
-        return self.max_passes or 20
+        """Under missing="iterate", max_passes counts rounds instead."""
+        return 20 if self.missing == "iterate" else self.max_passes or 20
+
+    @property
+    def first_missing(self) -> str:
+        """What the first solve does about gaps."""
+        return "fill_mean" if self.missing == "iterate" else self.missing
 
     def summary(self) -> dict[str, Any]:
         """Return the options as JSON values, with arrays reduced to a word."""

@@ -12,6 +12,8 @@ from streampca._options import FitOptions
 from streampca._run.plan import Plan
 from streampca._solvers import SOLVERS
 
+_HARMLESS_GAPS = 0.005
+
 
 def of_units(metadata: Metadata, is_scaled: bool) -> list[str]:
     templates = metadata.grid.templates
@@ -31,6 +33,12 @@ def of_omissions(solution: Solution, options: FitOptions, metadata: Metadata) ->
         yield (
             f"Dropped {n_dropped:,} of {n_rows:,} samples for their gaps. The worst "
             f"features: {worst_features(metadata.grid, present, n_rows)}."
+        )
+    gaps = 1 - present.sum() / (n_rows * np.count_nonzero(present))
+    if metadata.options["missing"] == "fill_mean" and gaps > _HARMLESS_GAPS:
+        yield (
+            f"{gaps:.0%} of the values were filled with the mean, which can lower the variances by "
+            f'as much as {1 - (1 - gaps) ** 2:.0%}. missing="iterate" fills them from the modes.'
         )
     if n_lost := np.count_nonzero(present) - solution.counts.seen.sum():
         yield (
@@ -54,6 +62,11 @@ def of_accuracy(
             f"Modes {listing(solution.unconverged)} have not converged in {reads} passes: "
             f"the largest residual is {modes.residual.max():.1e}. Raise max_passes, or use an "
             "exact solver."
+        )
+    if solution.rounds and not solution.rounds[2]:
+        yield (
+            f"The fills have not settled in {solution.rounds[0]} rounds: the modes last changed by "
+            f"{solution.rounds[1]:.1e}. Raise max_passes, or ask for fewer modes."
         )
     yield from of_noise(solution.first_noisy, plan, metadata)
     size = np.abs(np.nan_to_num(modes.baseline.mean)).max(axis=0)

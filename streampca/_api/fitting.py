@@ -33,7 +33,7 @@ from streampca._options import OF_THE_READ, FitOptions
 from streampca._run import scheduler
 from streampca._run.plan import Plan
 from streampca._run.planner import modes_wanted
-from streampca._solvers import SOLVERS, covariance
+from streampca._solvers import SOLVERS, covariance, iterate
 from streampca._solvers.gaps import require_samples
 
 
@@ -54,7 +54,11 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
             plan, features = job.plan, x.grid.column_positions()
             request = _request(options, plan, job.metadata, _scaling(options, grid, weights))
             request = job.with_base(x, request._replace(scaling=request.scaling.take(features)))
-            solution = SOLVERS[plan.solver].solve(x, request)
+            solve = SOLVERS[plan.solver].solve
+            if options.missing == "iterate":
+                most = options.max_passes or iterate.MOST_ROUNDS
+                solve = partial(iterate.solve, solver=solve, most_rounds=most)
+            solution = solve(x, request)
             reads += x.passes.reads
             if solution.unconverged and plan._exact:
                 job.plan = plan._exact
@@ -91,7 +95,7 @@ def accumulate_data(
 ) -> Statistics:
     """A sketch is sized and scaled for any modes, weights and standardising in the options."""
     solver = SOLVERS.get(options.solver, covariance.COVARIANCE)
-    if solver.form is None or options.missing == "fill_mean":
+    if solver.form is None or options.first_missing == "fill_mean":
         raise PlanError(
             'Statistics merge only under solver="covariance", "svd" or "sketch", and with '
             'missing="raise", "drop_samples" or "drop_features": the others need all the data '
@@ -186,7 +190,7 @@ def _request(options: FitOptions, plan: Plan, metadata: Metadata, scaling: Scali
         scaling,
         plan.n_components,
         options.variance_fraction,
-        metadata.options["missing"],
+        options.first_missing if options.missing == "iterate" else metadata.options["missing"],
         options.ddof,
         metadata.findings["product_rounding"],
         metadata.findings["stored_rounding"],
@@ -236,7 +240,8 @@ def _model(
         "empty_samples": max(metadata.findings["n_offered"] - counts.n_rows, 0),
         "dropped_samples": counts.n_rows - modes.n_samples,
         "dropped_features": int(np.count_nonzero(counts.present) - counts.seen.sum()),
-        "filled_values": n_gaps if metadata.options["missing"] == "fill_mean" else 0,
+        "filled_values": n_gaps if metadata.options["missing"] in ("fill_mean", "iterate") else 0,
+        "rounds": solution.rounds,
         "warnings": notes + omissions + inaccuracies,
     }
     return PCAModel(modes, replace(metadata, design=design, findings=findings))

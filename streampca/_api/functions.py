@@ -90,8 +90,8 @@ def fit(
     sample_weights
         An array, or a coordinate's name, as `aweights` of `numpy.cov`.
     missing
-        For scattered gaps: "raise", "drop_samples" or "fill_mean". Features and samples with no
-        value at all are always left out.
+        For scattered gaps: "raise", "drop_samples", "drop_features", "fill_mean" or "iterate".
+        Features and samples with no value at all are always left out.
     ddof
         Variances divide by the sample count less this.
     solver

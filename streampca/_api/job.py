@@ -17,6 +17,7 @@ from streampca._labels.metadata import Metadata
 from streampca._labels.weights import spread
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
+from streampca._math import filling
 from streampca._math.base import Base
 from streampca._math.scale import Request
 from streampca._math.slab import Samples
@@ -32,7 +33,7 @@ from streampca._run.costs import Solver
 from streampca._run.passes import Passes
 from streampca._run.plan import Plan
 from streampca._run.planner import make_plan
-from streampca._solvers import SOLVERS
+from streampca._solvers import SOLVERS, iterate
 from streampca._solvers.gaps import read_base, require_samples
 from streampca._solvers.gram import LARGEST_QR
 from streampca._solvers.lazy_gram import LAZY_GRAM
@@ -59,7 +60,9 @@ class Job:
         self.options, self._checkpoint, self._is_part = options, checkpoint, is_part
         self.analysis = analysis = Analysis(data, options, is_part=is_part)
         table, grid, design = analysis.fitted.table, analysis.grid, analysis.design
-        self.wants_scores = wants_scores and analysis.has_every_sample
+        self.wants_scores = (
+            wants_scores and analysis.has_every_sample and options.missing != "iterate"
+        )
         self._use(analysis.fitted)
         is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
         self._on_gpu = options.device == "gpu" or is_on_gpu
@@ -130,7 +133,7 @@ class Job:
 
     def _reads_base_too(self, solver: str) -> bool:
         """A solver of one read finds the base period's moments in that read."""
-        is_one_read = SOLVERS[solver].form is not None and self.options.missing != "fill_mean"
+        is_one_read = SOLVERS[solver].form is not None and self.options.first_missing != "fill_mean"
         return self.analysis.base is not None and is_one_read
 
     def _has_large_components(self, n: int) -> bool:
@@ -196,6 +199,8 @@ class Job:
 
     def _make_plan(self) -> None:
         self.plan = plan = self._planned([LAZY_GRAM] if self.is_lazy else list(SOLVERS.values()))
+        if self.options.missing == "iterate" and plan._schedule is not None:
+            self.plan = plan = self._in_rounds(plan)
         if (base := self.analysis.base) is None:
             return
         if self._reads_base_too(plan.solver):
@@ -213,7 +218,34 @@ class Job:
             bytes_read=plan.bytes_read + sum(x.nbytes for x in base.table.fields.values()),
         )
 
-    def _planned(self, solvers: list[Solver]) -> Plan:
+    def _in_rounds(self, one: Plan) -> Plan:
+        """Each round holds the last one's modes, and its scores unless slabs are whole samples."""
+        (m, n), k = self.matrix.shape, one.n_components
+        if k >= min(m, n):
+            raise PlanError(
+                f'{k} modes reproduce any fills, so missing="iterate" would change none. Ask for '
+                f"fewer than {min(m, n)}."
+            )
+        most = self.options.max_passes or iterate.MOST_ROUNDS
+        for held in (64 * n * k, 64 * n * k + 24 * m * filling.width(k)):
+            one = self._planned(list(SOLVERS.values()), held, rounds=most)
+            assert one._schedule is not None
+            if has_rows := one._schedule.whole == "rows":
+                break
+        usual, more = min(iterate.USUAL_ROUNDS, most), not has_rows
+        is_cached = one._schedule is not None and one._schedule.cached_bytes > 0
+        passes = one.passes if is_cached else most * (one.passes + more)
+        return replace(
+            one,
+            reason=f"{one.reason}; it is repeated until the fills settle, at most {most} times",
+            passes=passes,
+            likely_passes=one.likely_passes if is_cached else usual * (one.likely_passes + more),
+            bytes_read=one.bytes_read * passes // one.passes,
+            tasks=most * one.tasks,
+            seconds=usual * one.seconds,
+        )
+
+    def _planned(self, solvers: list[Solver], held: int = 0, rounds: int = 0) -> Plan:
         self._lay_out(self._resources.memory)
         labels = sum(values.nbytes for values in self._samples if values is not None)
         problem = self.matrix.problem
@@ -221,15 +253,17 @@ class Job:
         problem = replace(
             problem,
             source_bytes=max(self._derived.source_bytes, decoded),
-            held_bytes=self._derived.held_bytes + labels,
+            held_bytes=self._derived.held_bytes + labels + held,
+            step_copies=3 * bool(rounds) + (self._samples.role is not None),
             reads_before=len(self._derived.reductions),
             is_part=self._is_part,
-            reads_after=int(self.wants_scores and not self.is_lazy),
+            reads_after=int(self.wants_scores and not self.is_lazy)
+            + min(rounds, iterate.USUAL_ROUNDS),
         )
         if problem.is_counted and problem.shape[0] < 2 - self._is_part:
             require_samples(problem.shape[0], self.options.ddof)
         # A checkpoint holds the state of one solver.
-        may_switch = self._checkpoint is None and self.options.max_passes is None
+        may_switch = self._checkpoint is None and self.options.max_passes is None and not rounds
         return make_plan(problem, self._resources, self.options, solvers, may_switch)
 
 
@@ -237,7 +271,7 @@ def _refuse_for_lazy(options: FitOptions) -> None:
     given = {
         "base_period": options.base_period is not None,
         'standardize="field"': options.standardize == "field",
-        f'missing="{options.missing}"': options.missing == "drop_features",
+        f'missing="{options.missing}"': options.missing in ("drop_features", "iterate"),
         "center=False": not options.center,
         "sample_weights": options.sample_weights is not None,
     }

@@ -77,6 +77,7 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
             f"{n:,} {what.format('s' * (n > 1))}" for what, n in left_out.items() if n
         ),
         "filled": _count(found["filled_values"], "gap") if found["filled_values"] else "",
+        "rounds": _rounds(*found["rounds"]) if found.get("rounds") else "",
         "constant": _count(constant, "feature") if constant else "",
         "total variance": f"{modes.total_variance:.6g}",
     }
@@ -138,6 +139,10 @@ def _layout_details(metadata: Metadata) -> dict[str, str]:
         "preprocessing": ", ".join(metadata.options["preprocess"] or ()),
         "removed": "; ".join(terms) if metadata.options["center"] else "nothing",
     }
+
+
+def _rounds(count: int, change: float, has_settled: bool) -> str:
+    return f"{count}, {'settled' if has_settled else 'not settled'} (last change {change:.1e})"
 
 
 def _count(number: int, noun: str) -> str:

@@ -66,6 +66,7 @@ class Solution(NamedTuple):
     first_noisy: int  # The number of the first mode that is near the rounding level, or 0.
     unconverged: tuple[int, ...] = ()
     unit_scores: Floats | None = None  # (k, m) of unit length, if the solver found them exactly.
+    rounds: tuple[int, float, bool] | None = None  # Of filling; their last change; if it settled.
 
     @classmethod
     def of(

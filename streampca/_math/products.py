@@ -20,7 +20,7 @@ from streampca._math.precision import is_single, precisely, sums_agree
 from streampca._math.scale import Scaling
 from streampca._math.scatter import Scatter
 from streampca._math.sketch import Sketch, Sketching
-from streampca._math.slab import Slab
+from streampca._math.slab import Product, Slab
 from streampca._math.steps import RemoveBaseline, Weigh
 from streampca._math.totals import Totals
 
@@ -119,11 +119,11 @@ def _record(
         totals.put("double", slice(0, 0), np.array([moments.squares.sum()]))
 
 
-def times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
-    """C·matrix, from any slabs."""
+def times(slabs: Iterable[Slab], *, matrix: Floats, product: Product = Slab.times) -> Totals:
+    """C·matrix, or another product that adds over features, from any slabs."""
     totals = Totals()
     for c in slabs:
-        totals.add("sum", c.rows, c.times(like(matrix[c.columns], c.stored)))
+        totals.add("sum", c.rows, product(c, like(matrix[c.columns], c.stored)))
     return totals.on_host()
 
 

@@ -1,6 +1,6 @@
 """A slab: the rectangle of the matrix that one BLAS call multiplies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,3 +120,6 @@ class Slab(NamedTuple):
         for rows in cached_rows(product):
             product[rows, :] -= shift[rows, :] * sums
         return product
+
+
+Product = Callable[[Slab, Array], Array]  # Of a slab and a matrix with a row for each column.

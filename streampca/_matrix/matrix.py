@@ -12,7 +12,7 @@ from array_api_compat import is_cupy_array
 
 from streampca._math.arrays import Floats, Mask
 from streampca._math.integers import is_short_integer
-from streampca._math.slab import Samples
+from streampca._math.slab import Product, Samples, Slab
 from streampca._math.steps import EmptyRows, Step, TakeColumns
 from streampca._matrix import projection
 from streampca._matrix.chunks import ChunkGrid
@@ -42,6 +42,7 @@ class Matrix:
         self.shape = (int(self.grid.row_edges[-1]), int(self.grid.column_edges[-1]))
         self.precision = precision_for([field.array.dtype for field in fields], is_double)
         self._steps: tuple[Step, ...] = ()
+        self._whole: str | None = None  # What the steps need slabs to hold whole.
 
     @cached_property
     def identity(self) -> Identity:
@@ -65,6 +66,9 @@ class Matrix:
     def in_float32(self) -> "Matrix":
         return self._with(precision="float32")
 
+    def in_whole_rows(self) -> "Matrix":
+        return self._with(_whole="rows")
+
     def run_by(self, passes: Passes, derived: Derived) -> "Matrix":
         """Return the matrix ready to be reduced, as a plan has it."""
         return self._with(passes=passes, _derived=derived)
@@ -85,7 +89,7 @@ class Matrix:
         """Read once, and merge the statistic of all slabs, which hold whole "rows" or "columns"."""
         schedule = self.passes.schedule
         assert whole in (None, schedule.whole)
-        cut = schedule.whole_cut if whole else schedule.free_cut
+        cut = schedule.whole_cut if whole or self._whole else schedule.free_cut
         grid, is_cached = self.grid, schedule.cached_bytes > 0
         reading = Reading(
             grid, cut, self.precision, self._steps, statistic, self._to_gpu, is_cached
@@ -93,10 +97,11 @@ class Matrix:
         graph = cache(grid.loading_graph) if grid.sources else self._derived.graph
         return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 
-    def project(self, operand: Floats) -> da.Array:
-        """Return the product with an (n, k) matrix, lazily, with the dims (*samples, k)."""
+    def project(self, operand: Floats, product: Product = Slab.times, width: int = 0) -> da.Array:
+        """Return the product with an (n, k) matrix, lazily, with the dims (*samples, width or k)."""
         operand = operand.astype(self.precision)
-        return projection.project(self.fields, self.grid, self._steps, operand, self._to_gpu)
+        how = {"to_gpu": self._to_gpu, "product": product, "width": width or operand.shape[1]}
+        return projection.project(self.fields, self.grid, self._steps, operand, **how)
 
     @cached_property
     def problem(self) -> Problem:

@@ -17,7 +17,7 @@ from streampca._math.arrays import Array, Floats, Ints, as_float, dense, like, n
 from streampca._math.baseline import Baseline
 from streampca._math.centring import refuse_infinity
 from streampca._math.faults import InfinityFound
-from streampca._math.slab import Samples, Slab
+from streampca._math.slab import Product, Samples, Slab
 from streampca._math.steps import Step
 from streampca._matrix.axis import Axis
 from streampca._matrix.chunks import ChunkGrid
@@ -32,7 +32,7 @@ _SLAB_VALUES = 1 << 19
 
 
 def project(
-    fields: Sequence[Field], grid: ChunkGrid, steps: Sequence[Step], matrix: Floats, to_gpu: bool
+    fields: Sequence[Field], grid: ChunkGrid, steps: Sequence[Step], matrix: Floats, **how: Any
 ) -> da.Array:
     """Return (*samples, k) products, in the dtype of the (n, k) matrix."""
     spans = map(slice, grid.column_edges[:-1], grid.column_edges[1:])
@@ -51,8 +51,8 @@ def project(
             *(_nodes(columns, shares), field.feature_axes),
             *sample_arguments(grid.all_samples, grid.rows, field.sample_axes),
             axes=field[1:],
-            to_gpu=to_gpu,
-            new_axes={mode: matrix.shape[1]},
+            **how,
+            new_axes={mode: how["width"]},
             adjust_chunks=dict.fromkeys(field.feature_axes, 1),
             align_arrays=False,
             meta=np.empty_like(meta, matrix.dtype, shape=(0,) * (mode + 1)),
@@ -132,21 +132,23 @@ def project_chunk(
     *,
     axes: tuple[tuple[int, ...], tuple[int, ...]],
     to_gpu: bool,
+    product: Product = Slab.times,
+    width: int = 0,
 ) -> Array:
     (steps, matrix), shape = share, [chunk.shape[axis] for axis in axes[0]]
-    (n, k), precision = matrix.shape, matrix.dtype.name
+    n, k, precision = len(matrix), width or matrix.shape[1], matrix.dtype.name
     chunk = ravel_chunk(chunk, *axes)
     moves = to_gpu and not is_cupy_array(chunk)
     chunk = gpu.upload(chunk) if moves else chunk
     xp, whole = namespace(chunk), Slab(None, precision, samples or Samples())
-    product = xp.zeros((chunk.shape[0], k), dtype=precision)
+    result = xp.zeros((chunk.shape[0], k), dtype=precision)
     length = max(_SLAB_VALUES // max(n, 1), 1024 if scipy.sparse.issparse(chunk) else 64)
     with in_task(), closing(slabs_of([[chunk]], whole, 0, length, steps)) as slabs:
         for slab in slabs:
-            product[slab.rows] = slab.times(like(matrix, slab.stored))
-            if not xp.isfinite(product[slab.rows]).all():
+            result[slab.rows] = product(slab, like(matrix, slab.stored))
+            if not xp.isfinite(result[slab.rows]).all():
                 _refuse_infinity(dense(chunk[slab.rows]))
-    return (to_host(product) if moves else product).reshape(*shape, *[1] * len(axes[1]), k)
+    return (to_host(result) if moves else result).reshape(*shape, *[1] * len(axes[1]), k)
 
 
 def _refuse_infinity(values: Array) -> None:

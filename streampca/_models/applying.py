@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -14,7 +15,8 @@ from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_
 from streampca._labels.matching import feature_numbers, table_on
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Dims, Table, coords_on
-from streampca._math.arrays import Floats, Ints
+from streampca._math import filling
+from streampca._math.arrays import Floats, Ints, divide
 from streampca._math.modes import Modes
 from streampca._math.slab import Samples
 from streampca._math.steps import MarkPresent, RemoveBaseline
@@ -45,17 +47,14 @@ class Applier:
 
     def transform(self, data: Any, whiten: bool, groupby: Any, device: str) -> xr.DataArray:
         given = self._match(data, groupby, device)
-        table, deviation = given.table, np.sqrt(self._modes.variance)
-        matrix = (
-            self._matrix / np.where(deviation > 0, deviation, np.inf) if whiten else self._matrix
-        )
-        return self.labelled_scores(
-            self._scores(given, matrix), table, given.matrix.samples, whiten
-        )
+        return self.labelled_scores(self._scores(given), given.table, given.matrix.samples, whiten)
 
     def labelled_scores(
         self, values: da.Array, table: Table, samples: Samples, whiten: bool
     ) -> xr.DataArray:
+        if whiten:
+            scale = divide(1, np.sqrt(self._modes.variance)).astype(values.dtype)
+            values = values * np.asarray(scale, like=da.utils.meta_from_array(values))
         coords = coords_on(table.holder, table.sample_dims)
         coords = coords.assign_coords(
             self._metadata.design.label_coords(table.holder, table.sample_dims, samples)
@@ -69,7 +68,7 @@ class Applier:
 
     def reconstruct(self, data: Any, groupby: Any, device: str) -> Labelled:
         given = self._match(data, groupby, device)
-        table, scores = given.table, self._scores(given, self._matrix)
+        table, scores = given.table, self._scores(given)
         patterns = self._modes.patterns.astype(given.matrix.precision)
         fields = {}
         for (name, field), chunked, features in zip(
@@ -127,15 +126,17 @@ class Applier:
         )
         return _Input(table, Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu), features)
 
-    def _scores(self, given: _Input, operand: Floats) -> da.Array:
+    def _scores(self, given: _Input) -> da.Array:
         x, fills = given.matrix, self._metadata.options["missing"] == "fill_mean"
         numbers = np.concatenate([each.ravel() for each in given.features])
         numbers = numbers[x.grid.column_positions()]
+        if self._metadata.options["missing"] == "iterate":
+            return _by_least_squares(x, self._modes.take(numbers))
         baseline, variance = (
             self._modes.baseline.take(numbers),
             self._modes.feature_variance[numbers],
         )
-        scores = x.map(RemoveBaseline.of(baseline, variance, fills)).project(operand[numbers])
+        scores = x.map(RemoveBaseline.of(baseline, variance, fills)).project(self._matrix[numbers])
         if not fills:
             return scores
         n_values = x.map(MarkPresent()).project(baseline.seen[:, None].astype(float))
@@ -196,6 +197,18 @@ class Applier:
         return scores.rechunk(
             (*grown_chunks(scores.shape[:-1], (1,) * (scores.ndim - 1), rows), -1)
         )
+
+
+def _by_least_squares(x: Matrix, modes: Modes) -> da.Array:
+    k, anomalies = len(modes.variance), x.in_float64().map(RemoveBaseline(modes.baseline, False))
+    equations = anomalies.project(
+        filling.operand(modes), filling.normal_equations, filling.width(k)
+    )
+    solve = partial(filling.solved, k=k, ridge=filling.RIDGE_OF_SCORES)
+    meta = np.empty((0,) * equations.ndim)
+    return equations.map_blocks(solve, chunks=(*equations.chunks[:-1], (k,)), meta=meta).astype(
+        x.precision
+    )
 
 
 def fitted_order(dims: Dims, fitted: Dims) -> list[Hashable]:

@@ -59,9 +59,6 @@ class LazyModel(PCAModel):
         self, data: Any, *, whiten: bool = False, groupby: Any = None, device: str = "cpu"
     ) -> xr.DataArray:
         table, samples, _, scores = self._project(data, groupby, device)
-        deviation = np.sqrt(self._modes.variance)
-        if whiten:
-            scores = scores / np.where(deviation > 0, deviation, np.inf).astype(scores.dtype)
         return self._applier.labelled_scores(scores, table, samples, whiten)
 
     def reconstruct(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> Labelled:

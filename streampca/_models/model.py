@@ -80,7 +80,7 @@ class _ModeSet:
         """Return (*samples, mode) scores; lazily, for chunked data.
 
         Features are matched by label. A sample that lacks a fitted feature gets NaN, unless the
-        model was fitted with ``missing="fill_mean"``. `whiten` gives scores of unit variance.
+        model was fitted to fill gaps. `whiten` gives scores of unit variance.
         `groupby` supplies group labels that the data does not carry itself.
         """
         return self._applier.transform(data, whiten, groupby, device)

@@ -225,7 +225,7 @@ def one_pass(
     task_bytes = max(problem.chunk_bytes, problem.source_bytes) * (1 + is_cut)
     computed = 2 * -(-regions // tasks) - 1  # Dask starts on the next task's chunks meanwhile.
     task_bytes += region_bytes * (1 + problem.on_gpu if problem.is_direct else computed)
-    task_bytes += slab_copies * slab_bytes + result + scratch
+    task_bytes += (slab_copies + problem.step_copies) * slab_bytes + result + scratch
     if problem.has_design:
         n_groups, p = min(problem.n_groups, slab_rows), problem.n_covariates
         task_bytes += (

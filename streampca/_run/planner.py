@@ -41,7 +41,7 @@ def make_plan(
         problem,
         resources,
         k,
-        options.missing,
+        options.first_missing,
         options.most_passes,
         may_switch,
         options.standardize == "field",
@@ -121,7 +121,7 @@ def _plan(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Pla
 def _plan_uncounted(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Plan:
     """Only a solver that reads once can run without knowing where each chunk's rows lie."""
     problem, n = budget.problem, budget.problem.shape[1]
-    if options.missing != "fill_mean" and (len(solvers) == 1 or n <= 4096):
+    if options.first_missing != "fill_mean" and (len(solvers) == 1 or n <= 4096):
         choices = (_best(each, budget, streams=False) for each in solvers if each.form)
         if choice := next(filter(None, choices), None):
             reason = "one read; sizes are guesses, as the chunks' lengths are unknown"
