@@ -3,7 +3,7 @@
     pip install ".[bench]"
     python scripts/benchmark.py fit --chart docs/images/benchmark.png
     python scripts/benchmark.py jobs --chart docs/images/jobs.png
-    python scripts/benchmark.py transform anomalies formats sparse series batches
+    python scripts/benchmark.py transform anomalies options formats sparse series batches
     python scripts/benchmark.py memory limits choices planning cluster
     python scripts/benchmark.py against --checkout ../another-commit
     scripts/with-s3.sh python scripts/benchmark.py s3
@@ -25,6 +25,7 @@ SUITES = {
     "batches": jobs.batches_suite,
     "transform": features.transform_suite,
     "anomalies": features.anomalies_suite,
+    "options": features.options_suite,
     "formats": features.formats_suite,
     "sparse": features.sparse_suite,
     "series": features.series_suite,

@@ -297,7 +297,7 @@ class FitOptions(Record):
                 "and no variance_fraction."
             )
         for name in ("groupby", "detrend", "harmonics", "covariates", "base_period"):
-            if not self.center and getattr(self, name) is not None:
+            if not self.center and (value := getattr(self, name)) is not None and str(value) != "0":
                 raise PlanError(f"center=False removes no baseline, so takes no {name}. Drop one.")
 
     @property

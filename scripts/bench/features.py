@@ -1,6 +1,7 @@
 """Projection, anomalies, and the formats other than zarr."""
 
 import shutil
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,33 +73,65 @@ def _groupby_then_xeofs(store: Path) -> Run:
     return run
 
 
-def anomalies_suite(bench: Bench) -> None:
+def _maps(folder: Path) -> Iterator[tuple[str, Path, int]]:
+    """Yield the title, store and size of tall and of wide maps."""
     layouts = {
         "hourly": (2**18, (24, 42), "h", {"time": 8192}),
         "monthly": (1024, (360, 720), "MS", {"lat": 12}),
     }
     for name, (m, (ny, nx), step, chunks) in layouts.items():
-        store = bench.folder / f"{name}.zarr"
+        store = folder / f"{name}.zarr"
         if not store.exists():
             coords = {
                 "time": xr.date_range("1940", periods=m, freq=step),
                 "lat": np.linspace(-89, 89, ny),
-                "lon": np.arange(nx),
+                "lon": np.arange(nx) * 360 / nx,
             }
             data = xr.DataArray(synthetic(m, ny * nx).reshape(m, ny, nx), coords, name="x")
             data.chunk(chunks).to_zarr(store, consolidated=False)
+        size = sum(path.stat().st_size for path in store.glob("x/c/*/*/*"))
+        yield f"{m:,} {name} maps of {ny} × {nx}", store, size
+
+
+def _with_labels(store: Path, **options: Any) -> Run:
+    from streampca import fit
+
+    def run() -> str:
+        data = fits.opened(store)
+        gmst, trust = np.random.default_rng(0).random((2, len(data))) + 0.5
+        data = data.assign_coords(gmst=("time", gmst), trust=("time", trust))
+        model = fit(data, sample_dims="time", n_components=K, **options)
+        return repr(model).partition("solver")[2].splitlines()[0].strip()
+
+    return run
+
+
+def options_suite(bench: Bench) -> None:
+    """The selection keeps nearly everything, so that it saves no work."""
+    options = {
+        "select": {"lat": slice(-88, 90), "time": slice("1940-02", None)},
+        "base_period": {"time": slice("1950", "1959")},
+        **{"detrend": "time", "harmonics": 3, "covariates": "gmst", "sample_weights": "trust"},
+        **{"feature_weights": "area", "standardize": "field", "missing": "drop_features"},
+    }
+    for title, store, size in _maps(bench.folder):
+        cases = {
+            "plain fit": partial(_with_labels, store),
+            "every option but preprocess": partial(_with_labels, store, **options),
+            "and log1p": partial(_with_labels, store, **options, preprocess="log1p"),
+        }
+        bench.compare(f"options together: {title}", cases, stored_bytes=size)
+
+
+def anomalies_suite(bench: Bench) -> None:
+    for title, store, size in _maps(bench.folder):
         options = {"groupby": "time.month", "detrend": "time", "feature_weights": "coslat"}
         cases = {
             "plain fit": partial(_analysis, store),
             "streampca": partial(_analysis, store, **options),
             "groupby, then xeofs": partial(_groupby_then_xeofs, store),
         }
-        size = sum(path.stat().st_size for path in store.glob("x/c/*/*/*"))
-        bench.compare(
-            f"anomalies, trend and weights: {m:,} {name} maps of {ny} × {nx}",
-            cases,
-            stored_bytes=size,
-        )
+        bench.compare(f"anomalies, trend and weights: {title}", cases, stored_bytes=size)
 
 
 def _from_file(path: Path) -> Run:

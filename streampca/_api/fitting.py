@@ -234,6 +234,7 @@ def _model(
     _warn(omissions, UserWarning, depth=5)
     n_gaps = int((counts.n_rows - counts.present[counts.seen]).sum())
     findings = {
+        **{key: x for key, x in metadata.findings.items() if key in ("period", "base_period")},
         "solver": plan.solver,
         "reads": reads,
         "variances": [*modes.variance.tolist(), *solution.next_variances],

@@ -3,12 +3,14 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
 from streampca._api.job import Job
 from streampca._api.streams import consume, is_stream
 from streampca._errors import PlanError
+from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._locations.location import Location
 from streampca._models.lazy_model import LazyModel
@@ -119,14 +121,33 @@ def fit(
 
 
 def fit_and_score(
-    data: Any, checkpoint: Location | None, progress: bool | None, **options: Any
-) -> tuple[PCAModel, xr.DataArray]:
-    """Return the model and its scores, which are lazy unless the fit had them at no cost."""
-    job = Job(data, FitOptions(**options), checkpoint, wants_scores=True)
-    model, found = fit_data(job, progress)
-    scores = model.transform(data, device=job.options.device)
-    if found is not None:
-        scores = scores.copy(data=found.reshape(scores.shape).astype(scores.dtype)).chunk("auto")
+    data: Any,
+    options: FitOptions,
+    checkpoint: Location | None,
+    progress: bool | None,
+    *,
+    wants_scores: bool,
+    orient: Mapping[str, Any] | None = None,
+    flip: Sequence[int] = (),
+) -> tuple[PCAModel, Any]:
+    """Return the model and any scores, which are lazy unless the fit had them at no cost."""
+    job = (
+        None
+        if isinstance(data, Statistics)
+        else Job(data, options, checkpoint, wants_scores=wants_scores)
+    )
+    if job and orient:  # A mistake should show before the read.
+        distances(job.metadata.grid, orient)
+    if job and max(flip, default=0) > job.plan.n_components:
+        raise PlanError(f"flip names mode {max(flip)}, and the fit seeks {job.plan.n_components}.")
+    model, found = fit_data(job, progress) if job else (fit_statistics(data, options), None)
+    signs = model._signs_at(orient) if orient else np.ones(len(model.explained_variance))
+    signs *= np.where(np.isin(model.explained_variance["mode"], flip), -1, 1)
+    model = model._signed(signs) if (signs < 0).any() else model
+    scores = model.transform(data, device=options.device) if wants_scores else None
+    if scores is not None and found is not None:
+        values = (found * signs).reshape(scores.shape).astype(scores.dtype)
+        scores = scores.copy(data=values).chunk("auto")
     return model, scores
 
 

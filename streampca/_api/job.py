@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from array_api_compat import is_cupy_array
@@ -13,6 +14,7 @@ from streampca._api import resuming
 from streampca._errors import PlanError
 from streampca._labels.analysis import Analysis, Part
 from streampca._labels.faults import in_labels
+from streampca._labels.lookup import period
 from streampca._labels.metadata import Metadata
 from streampca._labels.weights import spread
 from streampca._locations.location import Location
@@ -76,11 +78,14 @@ class Job:
         self._make_plan()
 
         dtypes = [field.array.dtype for field in self._fields]
-        findings = {
+        findings: dict[str, Any] = {
             "product_rounding": float(np.finfo(self.matrix.precision).eps),
             "stored_rounding": max(float(np.finfo(t).eps) if t.kind == "f" else 0 for t in dtypes),
             "has_long_integers": any(t.kind in "iu" and t.itemsize == 8 for t in dtypes),
         }
+        for key, part in (("period", analysis.fitted), ("base_period", analysis.base)):
+            if part and (dates := period(part.table.holder, table.sample_dims)):
+                findings[key] = dates
         source = without_secrets(table.source or ", ".join([*self.matrix.identity.inputs][:3]))
         summary = options.summary() | {"groupby": design.groupby}
         self._metadata = Metadata(grid, design, summary, source or None, findings)

@@ -26,6 +26,7 @@ def fit_lazily(
     for text in noisy:
         warnings.warn(text, ConvergenceWarning, stacklevel=4)
     findings = {
+        "period": job.metadata.findings.get("period"),
         "solver": job.plan.solver,
         "reads": x.passes.reads,
         "variances": found.variances.tolist(),

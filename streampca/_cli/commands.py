@@ -18,6 +18,7 @@ from streampca._locations.location import Location
 from streampca._locations.lock import one_writer
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
+from streampca._options import FitOptions
 from streampca._sources.opening import open_data
 from streampca._store.checkpoint import MANIFEST, discard_checkpoint, holding
 from streampca._store.draft import root_metadata
@@ -61,12 +62,15 @@ def _fit(
         check_page(places["report"], overwrite)
 
     with running(settings.cluster):
-        if arguments.scores:
-            checkpoint = places.get("checkpoint")
-            model, scores = api.fit_and_score(data, checkpoint, arguments.progress, **options)
-        else:
-            options |= {"checkpoint": arguments.checkpoint, "progress": arguments.progress}
-            model = api.fit(data, **options, **remote)
+        model, scores = api.fit_and_score(
+            data,
+            FitOptions(**options),
+            places.get("checkpoint"),
+            arguments.progress,
+            wants_scores=bool(arguments.scores),
+            orient=arguments.orient,
+            flip=arguments.flip or (),
+        )
         if overwrite and not arguments.overwrite:
             earlier = api.load(arguments.model, **remote)
             if not earlier.explained_variance.equals(model.explained_variance):

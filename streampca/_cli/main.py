@@ -9,7 +9,17 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from streampca._cli.settings import COMMANDS, SECTIONS, SPECS, Command, Settings, lines, paths
+from streampca._cli.settings import (
+    COMMANDS,
+    SECTIONS,
+    SPECS,
+    Command,
+    Settings,
+    lines,
+    mode_numbers,
+    paths,
+    place,
+)
 from streampca._errors import PlanError, StreamPCAError
 from streampca._options import (
     conditions,
@@ -114,7 +124,7 @@ def _add_flag(group: Any, key: str) -> None:
         return
     if spec.default is not None and "default" not in description:
         description += f" (default: {spec.default})"
-    is_list = read in (names, numbers_list, mapping, lines, conditions, steps)
+    is_list = read in (names, numbers_list, mapping, lines, conditions, steps, place, mode_numbers)
     many = {"nargs": "+", "action": "extend"} if is_list else {}
     many = {"nargs": "?"} if read is switch_or_field else many
     group.add_argument(*flags, dest=key, metavar=spec.metadata["metavar"], help=description, **many)

@@ -45,6 +45,19 @@ def lines(value: Any) -> tuple[str, ...]:
     return items
 
 
+def place(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    pairs = [pair.split("=", 1) for each in names(value) for pair in str(each).split(",")]
+    if not all(len(pair) == 2 for pair in pairs):
+        raise ValueError("names with labels, as in lat=38,lon=-9")
+    return {name.strip(): label.strip() for name, label in pairs}
+
+
+def mode_numbers(value: Any) -> tuple[int, ...]:
+    return tuple(integer(1)(word) for each in names(value) for word in str(each).split(","))
+
+
 def part(value: Any) -> tuple[int, int]:
     found = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", str(value))
     if not found or not 1 <= int(found[1]) <= int(found[2]):
@@ -117,6 +130,10 @@ class Arguments(Record):
     )
     modes: int | None = option(None, integer(1), "use only the first K modes (a report: 4)", "K")
     varimax: int | None = option(None, integer(1), "rotate the first K modes", "K")
+    orient: Any = option(
+        None, place, "make every mode positive here, as in lat=38,lon=-9", "NAME=LABEL"
+    )
+    flip: Any = option(None, mode_numbers, "negate these modes, after any orient", "MODE")
     effective_samples: int | None = option(
         None, integer(1), "independent samples, for North's errors (default: all)", "N"
     )
@@ -186,7 +203,7 @@ COMMANDS = {
         "find the modes of a dataset, or of merged statistics, and save the model",
         "fit 'sst_*.nc' model.zarr --sample-dims time --n-components 10 --feature-weights coslat",
         ("input", "model"),
-        ("scores", "report", "checkpoint", *_WRITING, *_INPUT, *_FIT, *_CLUSTER),
+        ("scores", "report", "checkpoint", "orient", "flip", *_WRITING, *_INPUT, *_FIT, *_CLUSTER),
     ),
     "transform": Command(
         "project data onto a model, and write the variable `scores`",

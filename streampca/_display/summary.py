@@ -6,6 +6,7 @@ from typing import NamedTuple
 import xarray as xr
 
 from streampca._errors import listing
+from streampca._labels.geography import latitudes, longitudes
 from streampca._labels.metadata import Metadata
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
@@ -136,9 +137,28 @@ def _layout_details(metadata: Metadata) -> dict[str, str]:
         "source": metadata.source or "",
         "features": "; ".join(variables),
         "samples": ", ".join(map(str, metadata.grid.sample_dims)),
+        "period": " to ".join(metadata.findings.get("period") or ()),
+        "region": ", ".join(_region(metadata)),
+        "selected": " ".join(f"{k}={v:.60}" for k, v in (metadata.options["select"] or {}).items()),
         "preprocessing": ", ".join(metadata.options["preprocess"] or ()),
         "removed": "; ".join(terms) if metadata.options["center"] else "nothing",
+        "base period": " to ".join(metadata.findings.get("base_period") or ())
+        or " ".join(f"{k}={v:.60}" for k, v in (metadata.options["base_period"] or {}).items()),
     }
+
+
+def _region(metadata: Metadata) -> list[str]:
+    field = next(iter(metadata.grid.templates.values()))
+    spans = [x for x in (*latitudes(field)[:1], *longitudes(field)[:1]) if x.ndim]
+    levels = [
+        field[dim]
+        for dim, x in metadata.grid.picked.items()
+        if x.is_dropped and dim in field.coords
+    ]
+    return [
+        *(f"{x.name} {float(x.min()):g} to {float(x.max()):g}" for x in spans),
+        *(f"{x.name} {x.values}" for x in levels),
+    ]
 
 
 def _rounds(count: int, change: float, has_settled: bool) -> str:

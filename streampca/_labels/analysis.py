@@ -124,7 +124,8 @@ class Analysis:
         if fitted is not None and len(lacking := pd.Index(fitted).difference(self.design.groups)):
             raise LayoutError(
                 f"base_period has no sample with {self.design.groupby} = "
-                f"{listing(lacking.tolist())}, so no mean for it. Widen the period, or select the other groups."
+                f"{listing(lacking.tolist())}, so no mean for it. Widen the period, or select "
+                "the other groups."
             )
         return self._labelled(table, base)
 

@@ -28,6 +28,16 @@ def date_names(holder: Labelled, dims: Dims) -> list[str]:
     return [name for name in found if name in dims] or varying or found
 
 
+def period(holder: Labelled, dims: Dims) -> list[str] | None:
+    """Return the first and last date, as text that sorts as they do."""
+    for name in date_names(holder, dims)[:1]:
+        dates = holder[name].values.ravel()
+        if len(dates := dates[~pd.isna(dates)]):
+            texts = (str(each).replace("T", " ") for each in (dates.min(), dates.max()))
+            return [text[:16].removesuffix(" 00:00") for text in texts]
+    return None
+
+
 def pieces(given: Any, holder: Labelled, dims: Dims, option: str) -> Iterator[NDArray[Any]]:
     """Yield the labels in runs along the first dim, or once if they do not vary along it."""
     size = holder.sizes[dims[0]]

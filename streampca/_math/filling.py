@@ -27,7 +27,7 @@ def width(k: int) -> int:
 
 
 def normal_equations(anomalies: Slab, matrix: Array) -> Array:
-    """Return each sample's count of values, right-hand side and triangle. They add over features."""
+    """Return each sample's count, right-hand side and triangle. They add over features."""
     values, k = anomalies.values(), matrix.shape[1] // 2
     xp, (left, right) = (
         namespace(values),

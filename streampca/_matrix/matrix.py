@@ -98,7 +98,7 @@ class Matrix:
         return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 
     def project(self, operand: Floats, product: Product = Slab.times, width: int = 0) -> da.Array:
-        """Return the product with an (n, k) matrix, lazily, with the dims (*samples, width or k)."""
+        """Return the product with an (n, k) matrix, lazily, as (*samples, width or k)."""
         operand = operand.astype(self.precision)
         how = {"to_gpu": self._to_gpu, "product": product, "width": width or operand.shape[1]}
         return projection.project(self.fields, self.grid, self._steps, operand, **how)

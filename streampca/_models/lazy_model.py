@@ -1,7 +1,7 @@
 """A model whose maps are too large for memory. They are Dask arrays, on the data or on a store."""
 
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import dask.array as da
 import numpy as np
@@ -13,6 +13,7 @@ from streampca._labels.matching import positions, table_on
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table, coords_on
 from streampca._locations.locate import StorageOptions, StoreLike, locate
+from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
 from streampca._math.slab import Samples
 from streampca._math.stack import Stack
@@ -111,6 +112,14 @@ class LazyModel(PCAModel):
         self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
         write_result(self.to_dataset(), locate(store, storage_options), overwrite, None, "model")
+
+    def _signed(self, signs: Floats) -> Self:
+        flipped, rows = (
+            super()._signed(signs),
+            np.append(signs, np.ones(self._stack.height - len(signs))),
+        )
+        flipped._stacks = {name: (each.T * rows).T for name, each in self._stacks.items()}
+        return flipped
 
     def _project(
         self, data: Any, groupby: Any, device: str

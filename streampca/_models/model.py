@@ -1,15 +1,18 @@
 """Fitted models: the PCA itself, and its varimax rotation."""
 
 import warnings
+from collections.abc import Mapping
+from copy import copy
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xarray as xr
 
 from streampca._display import plots, summary
-from streampca._errors import ConvergenceWarning, PlanError
+from streampca._errors import ConvergenceWarning, LayoutError, PlanError
 from streampca._labels.metadata import Metadata
+from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math import eigen
 from streampca._math.arrays import Floats
@@ -93,6 +96,19 @@ class _ModeSet:
         """Return the part of the data that the modes explain, with its baseline put back."""
         return self._applier.reconstruct(data, groupby, device)
 
+    def flip(self, *modes: int) -> Self:
+        """Return the model with these modes negated."""
+        if strange := [mode for mode in modes if mode not in self._numbers]:
+            raise PlanError(f"The model has modes 1 to {len(self._numbers)}, not {strange[0]!r}.")
+        return self._signed(np.where(np.isin(self._numbers, modes), -1.0, 1.0))
+
+    def orient(self, **labels: Any) -> Self:
+        """Return the model with every mode positive at the nearest feature that varies.
+
+        Name the feature by its coordinates; in a Dataset, perhaps also by `variable`.
+        """
+        return self._signed(self._signs_at(labels))
+
     def covariance_maps(self) -> Labelled:
         """Return the covariance of each unit-variance score with the unweighted anomalies."""
         return self._maps(self._covariances, "covariance", has_units=True)
@@ -126,6 +142,21 @@ class _ModeSet:
 
     def _repr_html_(self) -> str:
         return self._summary().as_html()
+
+    def _signs_at(self, labels: Mapping[str, Any]) -> Floats:
+        name, distance = distances(self._metadata.grid, labels)
+        patterns = self.patterns[name] if self._metadata.grid.is_dataset else self.patterns
+        distance = distance.where((abs(patterns.variable) > 0).any("mode"), np.inf).compute()
+        if np.isinf(distance).all():
+            raise LayoutError(f"orient finds no feature that varies at {labels}. Choose another.")
+        index = np.unravel_index(np.argmin(distance.values), distance.shape)
+        return np.where(patterns.isel(dict(zip(distance.dims, index))).values < 0, -1.0, 1.0)
+
+    def _signed(self, signs: Floats) -> Self:
+        modes, flipped = self._modes, copy(self)
+        maps = {name: getattr(modes, name) * signs[:, None] for name in ("components", "patterns")}
+        _ModeSet.__init__(flipped, modes._replace(**maps), self._metadata)  # type: ignore[arg-type]
+        return flipped
 
     def _summary(self) -> summary.Summary:
         return summary.of_modes(type(self).__name__, self._modes, self._metadata, None)
@@ -242,3 +273,8 @@ class RotatedModel(_ModeSet):
     @property
     def _to_scores(self) -> Floats:
         return self._matrix
+
+    def _signed(self, signs: Floats) -> Self:
+        flipped = super()._signed(signs)
+        flipped._matrix = self._matrix * signs
+        return flipped

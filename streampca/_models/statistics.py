@@ -142,6 +142,8 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
         }
         | {"n_offered": a._metadata.findings["n_offered"] + b._metadata.findings["n_offered"]},
     )
+    if dates := [x for part in (a, b) for x in part._metadata.findings.get("period", ())]:
+        metadata.findings["period"] = [min(dates), max(dates)]
     return Statistics(left.merge(right), metadata, a._coverage + b._coverage)
 
 
