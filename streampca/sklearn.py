@@ -92,7 +92,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._stream: Any = None
         weight = None if sample_weight is None else np.asarray(sample_weight, float)
         weight = np.full(X.shape[0], weight) if np.isscalar(sample_weight) else weight
-        options = {
+        options: dict[str, Any] = {
             "solver": solver,
             "tol": self.tol or None,
             "seed": seed,

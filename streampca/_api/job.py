@@ -48,6 +48,8 @@ class Job:
 
     matrix: Matrix
     plan: Plan
+    _fields: list[Field]
+    _derived: Derived
 
     def __init__(
         self,

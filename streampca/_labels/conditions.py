@@ -27,9 +27,10 @@ def meets(
     values = np.asarray(coord.values).ravel()
     subject = f"{subject}={condition_text(condition):.80}"
     labels = condition if isinstance(condition, list) else [condition]
+    absent: list[Any] = []
     try:
         if isinstance(condition, slice):
-            mask, absent = _in_range(coord, values, condition, wraps), []
+            mask = _in_range(coord, values, condition, wraps)
         else:
             mask, absent = _among(coord, values, labels)
     except (ValueError, TypeError, KeyError) as error:

@@ -54,7 +54,7 @@ def table_on(grid: Grid, data: Any, options: Mapping[str, Any]) -> Table:
 
 def _as_selected(grid: Grid, table: Table) -> Table:
     """Cut larger data to the features that the fit selected."""
-    picked, labels, holder = {}, {}, table.holder
+    picked, labels, holder = dict[Hashable, Picked](), {}, table.holder
     for dim, old in grid.picked.items():
         fitted = next((x[dim] for x in grid.templates.values() if dim in x.coords), None)
         size = holder.sizes.get(dim)

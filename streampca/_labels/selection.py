@@ -31,7 +31,7 @@ class Selection:
     ) -> "Selection":
         """A part of the samples need not hold every label that is listed for them."""
         holder, samples = table.holder, set(table.sample_dims)
-        masks, dropped, labels = [], set(), {}
+        masks, dropped, labels = [], set(), dict[Hashable, xr.Variable]()
         for name, condition in (conditions or {}).items():
             coord = holder[name] if name in holder.dims else look_up(name, holder, option)
             if set(coord.dims) & samples and set(coord.dims) - samples:

@@ -1,6 +1,6 @@
 """What is asked of a solver, and how that scales each feature."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,8 @@ class Scaling(NamedTuple):
         return self if self.weights is None else self._replace(weights=self.weights / self.heaviest)
 
     def take(self, features: Mask | Ints) -> "Scaling":
-        return Scaling(self.standardize, *(x if x is None else x[features] for x in self[1:]))
+        taken: list[Any] = [None if each is None else each[features] for each in self[1:]]
+        return Scaling(self.standardize, *taken)
 
     def check(self, seen: Mask, features: slice = slice(0, None)) -> None:
         if self.weights is not None and (lacking := seen & np.isnan(self.weights[features])).any():

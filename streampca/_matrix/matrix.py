@@ -129,6 +129,7 @@ class Matrix:
             np.dtype(self.precision).itemsize,
             self.samples.n_groups,
             self.samples.n_covariates,
+            n_fields=len(fields),
             is_weighted=self.samples.weight is not None or self.samples.role is not None,
             is_counted=is_counted,
             is_direct=grid.sources is not None,

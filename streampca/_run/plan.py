@@ -19,6 +19,7 @@ class Problem:
     product_bytes: int  # 4 or 8
     n_groups: int = 1
     n_covariates: int = 0
+    n_fields: int = 1
     is_weighted: bool = False
     is_counted: bool = True
     is_direct: bool = True  # Whether tasks read chunks themselves, or Dask computes them.

@@ -44,7 +44,7 @@ def make_plan(
         options.first_missing,
         options.most_passes,
         may_switch,
-        options.standardize == "field",
+        options.standardize == "field" and problem.n_fields > 1,
     )
     automatic = [each for each in solvers if each.is_automatic]
     allowed = [each for each in solvers if each.name == options.solver] or automatic

@@ -63,6 +63,8 @@ def read_gram(
 ) -> tuple[Matrix, Scale, Totals]:
     """Find the baseline, and ZZᵀ, its sketch or ZZᵀ·basis, in one read of whole columns."""
     offered, scaling = None, request.scaling.relative()
+    if is_one_field := scaling.fields is not None and not scaling.fields.any():
+        scaling = scaling._replace(fields=None)
     if scaling.fields is not None:  # No slab sees a whole field.
         scaling = scaling.by_field(gaps.read_anomalies(x, request)[1].features.squares)
     if request.missing == "drop_samples":
@@ -82,6 +84,9 @@ def read_gram(
         weights = np.where(counts.seen, 1 if scaling.weights is None else scaling.weights, 0.0)
         again = partial(statistic, scaling=scaling._replace(weights=weights))
         totals = x.reduce("gram", again, whole="columns")
+    if is_one_field:  # Its one number can wait until the end.
+        total = float(scaling.factor(squares := scale.features.squares, counts.seen) ** 2 @ squares)
+        totals = Totals({k: x / (total or 1) if k[0] == "sum" else x for k, x in totals.items()})
     return anomalies, scale, totals
 
 

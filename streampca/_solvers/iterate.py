@@ -52,4 +52,4 @@ def _change(old: Modes, new: Modes) -> float:
     """Return the relative distance between the covariances that the two sets of modes explain."""
     overlap = np.nan_to_num(old.components) @ np.nan_to_num(new.components).T
     a, b = old.variance, new.variance
-    return float(np.sqrt(max(a @ a + b @ b - 2 * a @ overlap**2 @ b, 0) / (b @ b or 1)))
+    return (abs(float(a @ a + b @ b - 2 * a @ overlap**2 @ b)) / float(b @ b or 1)) ** 0.5
