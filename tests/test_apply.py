@@ -19,7 +19,7 @@ from test_solvers import cuts
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from streampca import LayoutError, MissingDataError, PlanError, fit, open_data
-from streampca._math.slab import Slab
+from streampca._math.baseline import Baseline
 
 DATA = field()
 MODEL = fit(DATA, sample_dims="time", n_components=4)
@@ -207,9 +207,10 @@ def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch, request
         return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
 
     x = da.from_array(decaying(4000, 30), (20, 30))
-    times, seen = Slab.times, set()
-    monkeypatch.setattr(Slab, "times", lambda *given: seen.update(n_threads()) or times(*given))
-    model = fit(x, n_components=2)
+    model, remove, seen = fit(x, n_components=2), Baseline.remove, set()
+    monkeypatch.setattr(
+        Baseline, "remove", lambda *given: seen.update(n_threads()) or remove(*given)
+    )
 
     def set_threads(count):
         """From a thread that ends: threadpoolctl obeys only the first live one that calls it."""

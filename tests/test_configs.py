@@ -32,7 +32,7 @@ def expected(cli):
 
 
 def test_laptop_then_transform(cli, expected):
-    assert "by time.month, and a trend" in cli("run", "configs/laptop.yaml").out
+    assert "by time.month; a trend" in cli("run", "configs/laptop.yaml").out
     assert "Dashboard: http://127.0.0.1" in cli("run", "configs/transform.yaml").err
     whitened = open_data("results/laptop/whitened.nc")
     assert whitened.std("time", ddof=1).values == pytest.approx([1, 1], rel=1e-4)
@@ -126,7 +126,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         (PLAIN + "tol: 0.1", "line 6: 'tol' is given twice"),
         (PLAIN + "version: 2", "version 2"),
         (PLAIN + "command: fitt", "Did you mean 'fit'"),
-        (PLAIN + "standardize: maybe", "true or false"),
+        (PLAIN + "standardize: maybe", "true, false or"),
         (PLAIN + "groupby: !!python/object/apply:os.system [touch pwned]", "tag .* is not allowed"),
         (PLAIN + "storage_options: {secret: hunter22", "line 6"),
         ("input: data.zarr", "needs the key 'model'"),

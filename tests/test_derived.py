@@ -18,7 +18,7 @@ from helpers import (
 from numpy.testing import assert_allclose
 
 from streampca import fit, open_data, plan
-from streampca._labels import design
+from streampca._labels import lookup
 
 X = xr.DataArray(decaying(8192, 32, offset=5), dims=("t", "f"), name="x")
 
@@ -56,8 +56,8 @@ def test_the_plan_says_when_arithmetic_costs_the_exact_solver(tmp_path):
 
 @pytest.mark.parametrize("sample_dims", [("t", "member"), ("member", "t")])
 def test_labels_are_found_in_pieces(sample_dims, monkeypatch):
-    monkeypatch.setattr(design, "_PIECE", 7)
-    looks = calls_of(monkeypatch, design, "_per_sample")
+    monkeypatch.setattr(lookup, "_PIECE", 7)
+    looks = calls_of(monkeypatch, lookup, "per_sample")
     time = pd.date_range("2000", periods=50, freq="9D")
     x = xr.DataArray(decaying(500, 3).reshape(50, 10, 3), {"t": time}, ("t", "member", "f"))
     x = x.transpose(*sample_dims, ...)

@@ -56,7 +56,7 @@ def weighted_scatter(residuals, weight):
 @given(**designs)
 def test_moments_do_not_depend_on_slabs_or_tasks(form, seed, cuts, n_groups, p, is_weighted):
     x, samples = make(seed, n_groups, p, is_weighted)
-    residuals, parts = anomalies(x, *samples), slabs(x, samples, cuts)
+    residuals, parts = anomalies(x, *samples[:3]), slabs(x, samples, cuts)
 
     in_tasks = reduce(Moments.merge, (Moments.of([slab], form) for slab in parts))
 
@@ -90,7 +90,7 @@ def test_each_feature_is_regressed_on_the_samples_it_has(seed, cuts, n_groups, p
 
     found = x - total.baseline(n_groups).at(samples, x)
     for column, there in enumerate(~np.isnan(x).T):
-        residuals = anomalies(x[there, column, None], *samples.take(there))
+        residuals = anomalies(x[there, column, None], *samples.take(there)[:3])
         squares = weighted_scatter(residuals, samples.take(there).weight)
         assert_allclose(found[there, column], residuals[:, 0], rtol=0, atol=1e-7)
         assert_allclose(total.squares[column], squares[0, 0], rtol=1e-8)

@@ -125,13 +125,17 @@ def _regress_on_design(values: Array, slab: Slab) -> tuple[Regression, Array]:
     first, residuals = take(values, firsts, axis=0), empty_like(values, slab.empty)
     products, parts = 0, cached_rows(values, fewest=4 * len(groups))
     for rows in parts:
-        shifted = values[rows, :] - take(first, member[rows], axis=0)
-        residuals[rows, :], products = shifted, products + weighted[:, rows] @ shifted
+        own = first if len(groups) == 1 else take(first, member[rows], axis=0)
+        if isinstance(values, np.ndarray):
+            np.subtract(values[rows], own, out=residuals[rows])
+        else:
+            residuals[rows, :] = values[rows, :] - own
+        products = products + weighted[:, rows] @ residuals[rows, :]
     coefficients = products / like(np.append(sizes, np.ones(len(basis)))[:, None], values)
     for rows in parts:
         residuals[rows, :] -= design[:, rows].T @ coefficients
-    if weight is not None:
-        residuals *= like(np.sqrt(weight)[:, None], values)
+        if weight is not None:
+            residuals[rows, :] *= like(np.sqrt(weight[rows, None]), values)
 
     offset, cross = np.split(to_host(coefficients).astype(float), [len(groups)])
     origin = to_host(first).astype(float)

@@ -128,7 +128,8 @@ class Diagonal(NamedTuple):
     def pooled(self, rows: Floats, *others: "Diagonal") -> "Diagonal":
         return self.of(rows).add(self, *others)
 
-    add_rows = pooled
+    def add_rows(self, rows: Floats) -> "Diagonal":
+        return self.pooled(rows)
 
     def on_host(self) -> "Diagonal":
         return self

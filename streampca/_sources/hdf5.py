@@ -138,6 +138,8 @@ def annotations(root: Any) -> dict[str, xr.Variable]:
     with warnings.catch_warnings(action="ignore"):  # Of files that are merely old.
         for dim in (dim for dim in ("obs", "var") if dim in root):
             table = read(root[dim])
+            if isinstance(table, dict):  # Written by hand, with no mark of its type.
+                table = pd.DataFrame(table).set_index(root[dim].attrs["_index"])
             if isinstance(table, np.ndarray):  # Once a compound dataset, with its categories apart.
                 table = pd.DataFrame({name: table[name] for name in table.dtype.names or ()})
                 table = table.set_index(table.columns[0])
