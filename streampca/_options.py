@@ -164,7 +164,9 @@ def checked(name: str, read: Reader, value: Any) -> Any:
         return read(value)
     except ValueError as wanted:
         got = "" if name == "storage_options" else f", not {value!r:.80}"  # It holds credentials.
-        raise PlanError(f"{name} must be {wanted}{got}.") from None
+        is_share = name == "n_components" and str(value).lstrip("0").startswith(".")
+        hint = f" For a share of the variance, pass variance_fraction={value}." * is_share
+        raise PlanError(f"{name} must be {wanted}{got}.{hint}") from None
 
 
 def option(default: Any, read: Reader, description: str, metavar: str = "") -> Any:
@@ -198,15 +200,26 @@ class InputOptions(Record):
 
     variables: Any = option(None, names, "variables to use, if the input holds several", "NAME")
     nodata: Any = option(None, numbers_list, "a value that means missing, such as -9999", "VALUE")
+    valid_range: bool = option(True, switch, "mask values outside a variable's valid range")
+    concat_dim: str | None = option(None, text, "join files along this dim, old or new", "DIM")
+    id_column: str | None = option(None, text, "the column of a table that names samples", "NAME")
+    exclude: Any = option(None, names, "columns of a table that are not features", "NAME")
+    csv_options: Any = option(
+        None, mapping, "how to read CSV, such as 'sep=;' decimal=, skiprows=1", "KEY=VALUE"
+    )
     absent_chunks: str = option(
         "warn",
         choice("warn", "raise", "ignore"),
-        "what to do about chunks that a zarr store lacks",
+        "what to do about chunks that zarr or HDF5 lacks",
         "warn|raise|ignore",
     )
     storage_options: Any = option(
         None, mapping, "a setting for URLs, such as anon=true; may be repeated", "KEY=VALUE"
     )
+
+    @property
+    def wanted(self) -> list[str] | None:
+        return self.variables and [str(name) for name in self.variables]
 
 
 @dataclass(frozen=True)

@@ -250,9 +250,6 @@ def test_csr_keeps_its_names_and_is_read_sparse(tmp_path, monkeypatch):
     assert not shapes
     assert_variances(model, expected)
     assert model.components["var"][2] == "var2" and model.transform(data).obs[7] == "obs7"
-    h5ad(tmp_path / "b.h5ad", x.tocsc())
-    with pytest.raises(FormatError, match="tocsr"):
-        open_data(tmp_path / "b.h5ad")
 
 
 def test_unusable_inputs_name_their_cause(tmp_path):
@@ -262,17 +259,16 @@ def test_unusable_inputs_name_their_cause(tmp_path):
 
     np.save(tmp_path / "objects.npy", np.array([Bomb()]), allow_pickle=True)
     (tmp_path / "pickle.npy").write_bytes(pickle.dumps(Bomb()))
-    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "folder/inner").mkdir(parents=True)
     (tmp_path / "notes.xyz").write_text("text")
     xr.Dataset({"u": DATA, "v": DATA}).to_netcdf(tmp_path / "two.nc")
     for name, options, text in [
         ("objects.npy", {}, "never loaded"),
         ("pickle.npy", {}, "never loaded"),
-        ("table.csv", {}, "to_parquet"),
         ("notes.xyz", {}, "not known"),
         ("absent.zarr", {}, "absent.zarr does not exist"),
         ("*.tif", {}, "No file matches"),
-        (".", {}, "give a pattern"),
+        ("folder", {}, "give a pattern"),
         ("two.nc", {}, "two.nc holds several variables: 'u', 'v'"),
         ("two.nc", {"variables": "w"}, "no variable 'w'. It has 'u', 'v'"),
         ("two.nc", {"variables": "u", "absent_chunks": "skip"}, "one of 'warn'"),

@@ -7,7 +7,6 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import dask
@@ -18,6 +17,7 @@ from distributed.comm import CommClosedError
 
 from streampca._cli.settings import Cluster
 from streampca._errors import PathNotFoundError, PlanError, StorageError, require
+from streampca._locations.location import expanded
 from streampca._locations.secrets import without_secrets
 
 _CONNECT_SECONDS = 5
@@ -52,7 +52,7 @@ def _join(cluster: Cluster) -> Client:
     address = cluster.scheduler
     if cluster.scheduler_file:
         try:  # Dask itself would wait for the file for ever.
-            address = json.loads(Path(cluster.scheduler_file).expanduser().read_bytes())["address"]
+            address = json.loads(expanded(cluster.scheduler_file).read_bytes())["address"]
         except (OSError, ValueError, KeyError) as error:
             raise PathNotFoundError(
                 f"Cannot read the scheduler file {cluster.scheduler_file}: {error}. Start "

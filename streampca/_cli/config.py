@@ -1,5 +1,6 @@
 """Read a YAML config. Every scalar arrives as text, and the option that owns it reads it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 def read_config(name: str) -> tuple[str, dict[str, Any]]:
     """Return the command and its settings. Relative paths start at the config's own folder."""
-    file = Path(name).expanduser()
+    file = Path(os.path.expanduser(name))  # noqa: PTH111
     values = _parse(file)
     version, command = values.pop("version", "1"), values.pop("command", "fit")
     if version != str(VERSION):
@@ -54,7 +55,7 @@ def read_config(name: str) -> tuple[str, dict[str, Any]]:
 def _anchored(value: Any, folder: Path) -> Any:
     if not isinstance(value, str) or not value or "://" in value:
         return value
-    return str(folder / Path(value).expanduser())
+    return str(folder / os.path.expanduser(value))  # noqa: PTH111
 
 
 def _parse(file: Path) -> dict[str, Any]:

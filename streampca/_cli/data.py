@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import asdict, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ from streampca._cli.settings import Settings
 from streampca._errors import FormatError, LayoutError, PlanError
 from streampca._labels.table import as_table
 from streampca._locations.locate import locate
+from streampca._locations.location import Folder
 from streampca._models.statistics import Statistics, merge
-from streampca._sources.files import expand
+from streampca._sources.files import expand, natural_key
 from streampca._sources.opening import open_data
 from streampca._store.draft import root_metadata
 
@@ -54,7 +54,11 @@ def open_input(settings: Settings, labels: list[str], fitted: list[Any] | None =
     """Open the input, adding as coordinates those `labels` that it holds as variables."""
     options = asdict(settings.input)
     variables = options.pop("variables")
-    source = _one_or_many(settings.arguments.input)
+    given = list(settings.arguments.input)
+    # A shell sorts part-10 before part-2. The same pattern in quotes would not.
+    source = _one_or_many(
+        tuple(sorted(given, key=natural_key) if given == sorted(given) else given)
+    )
     try:
         data = open_data(source, variables=_one_or_many(variables), **options)
     except LayoutError as ambiguous:
@@ -64,9 +68,13 @@ def open_input(settings: Settings, labels: list[str], fitted: list[Any] | None =
             data = open_data(source, variables=fitted, **options)  # The model knows which.
         except LayoutError:
             raise ambiguous from None
-    for name in {label.partition(".")[0] for label in labels} - set(data.coords):
+    for name in {label.partition(".")[0] for label in labels} - {*data.coords, *data.dims}:
+        if name in np.asarray(data.coords.get("feature", ())).tolist():
+            raise LayoutError(
+                f"The column {name!r} is a feature. To use it as a label, exclude it."
+            )
         try:
-            label = open_data(source, variables=name, storage_options=options["storage_options"])
+            label = open_data(source, variables=name, **options)
         except LayoutError:
             continue  # The fit says what is lacking.
         data = data.assign_coords({name: label.variable.compute()})
@@ -89,7 +97,7 @@ def _weights(text: str, data: Any, settings: Settings) -> Any:
             ).compute()
         return text
     file, _, variable = text.rpartition(":")
-    if not file or variable.startswith("//") or Path(text).expanduser().exists():
+    if not file or variable.startswith("//") or Folder(text).path.exists():
         file, variable = (text, "") if "." in text else (input_paths(settings)[0], text)
     weights = open_data(
         file, variables=variable or None, storage_options=settings.input.storage_options

@@ -1,5 +1,6 @@
 """Plant modes in a synthetic field, and see how well a fit finds them."""
 
+import shutil
 import tempfile
 import time
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ import xarray as xr
 from streampca._api.functions import fit, write
 from streampca._cli.cluster import running
 from streampca._cli.settings import Settings
-from streampca._errors import size_text
+from streampca._errors import PlanError, size_text
 from streampca._sources.opening import open_data
 
 _SHAPE = (24, 48)
@@ -31,6 +32,13 @@ def demo(settings: Settings) -> None:
             arguments.folder
             or stack.enter_context(tempfile.TemporaryDirectory(prefix="streampca-demo-", dir="."))
         )
+        free = shutil.disk_usage(
+            next(x for x in (folder, *folder.absolute().parents) if x.exists())
+        ).free
+        if arguments.size > free:
+            raise PlanError(
+                f"size is more than the {size_text(free)} that is free there. Lower it."
+            )
         stack.enter_context(running(settings.cluster))
         write(_field(n_steps), folder / "data.zarr", **writing)
         data = open_data(folder / "data.zarr")

@@ -7,6 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr
 from typing import Any
 
 from streampca._cli.settings import (
@@ -35,15 +36,25 @@ from streampca._version import VERSION
 _ALIASES = {
     "variables": ["--variable"],
     "storage_options": ["--storage-option"],
+    "csv_options": ["--csv-option"],
     "report": ["--output", "-o"],
 }
-_COMMA_LISTS = ("variables", "sample_dims", "feature_dims", "nodata", "covariates", "preprocess")
+_LISTS = (names, numbers_list, mapping, lines, conditions, steps, place, mode_numbers)
+_COMMA_LISTS = (
+    "variables",
+    "sample_dims",
+    "feature_dims",
+    "nodata",
+    "covariates",
+    "preprocess",
+    "exclude",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Batch jobs often have an ASCII locale.
         sys.stdout.reconfigure(errors="replace")
-    values = vars(parser().parse_args([*_unambiguous(arguments or sys.argv[1:])]))
+    values = _parsed([*_unambiguous(arguments or sys.argv[1:])])
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
@@ -58,6 +69,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+def _parsed(words: list[str]) -> dict[str, Any]:
+    """A flag that takes a list would swallow the paths in `--variables emb INPUT MODEL`."""
+    lists = {
+        flag for key, x in SPECS.items() if x.metadata["read"] in _LISTS for flag in _flags(key)
+    }
+    rest = iter(words)
+    single = [f"{word}={next(rest, '')}" if word in lists else word for word in rest]
+    for attempt in (words, single):
+        with redirect_stderr(io.StringIO()):
+            try:
+                return vars(parser().parse_args(attempt))
+            except SystemExit as stop:
+                if not stop.code:
+                    raise
+    return vars(parser().parse_args(words))
+
+
+def _flags(key: str) -> list[str]:
+    return [f"--{key.replace('_', '-')}", *_ALIASES.get(key, [])]
 
 
 def _run(name: str, values: dict[str, Any]) -> None:
@@ -117,15 +149,14 @@ def parser() -> argparse.ArgumentParser:
 def _add_flag(group: Any, key: str) -> None:
     spec = SPECS[key]
     read, description = spec.metadata["read"], spec.metadata["help"]
-    flags = [f"--{key.replace('_', '-')}", *_ALIASES.get(key, [])]
+    flags = _flags(key)
     if read is switch:
         action = argparse.BooleanOptionalAction if spec.default else "store_true"
         group.add_argument(*flags, dest=key, action=action, help=description)
         return
     if spec.default is not None and "default" not in description:
         description += f" (default: {spec.default})"
-    is_list = read in (names, numbers_list, mapping, lines, conditions, steps, place, mode_numbers)
-    many = {"nargs": "+", "action": "extend"} if is_list else {}
+    many = {"nargs": "+", "action": "extend"} if read in _LISTS else {}
     many = {"nargs": "?"} if read is switch_or_field else many
     group.add_argument(*flags, dest=key, metavar=spec.metadata["metavar"], help=description, **many)
 
@@ -144,10 +175,10 @@ def _as_typed(values: dict[str, Any]) -> dict[str, Any]:
         values[key] = [
             item.strip() for word in values[key] for item in word.split(",") if item.strip()
         ]
-    if "storage_options" in values:
-        if not all("=" in pair for pair in values["storage_options"]):
-            raise PlanError("Write each storage option as KEY=VALUE.")
-        values["storage_options"] = dict(pair.split("=", 1) for pair in values["storage_options"])
+    for key in values.keys() & {"storage_options", "csv_options"}:
+        if not all("=" in pair for pair in values[key]):
+            raise PlanError(f"Write each {key[:-1].replace('_', ' ')} as KEY=VALUE.")
+        values[key] = dict(pair.split("=", 1) for pair in values[key])
     return values
 
 

@@ -70,7 +70,11 @@ def why_not_coslat(field: xr.DataArray) -> str | None:
     lat, lon = _flattened(lat), lon if lon is None else _flattened(lon)
     if lat.size > 1 and "units" not in lat.attrs and np.nanmax(abs(lat.values)) <= np.pi / 2 + 1e-6:
         return f"{lat.name!r} has no units and was read as degrees, though it may be radians"
-    if lat.ndim and not _is_rectilinear(lat, lon):
+    is_rotated = any(
+        x.name == "rlat" or x.attrs.get("standard_name") == "grid_latitude"
+        for x in field.coords.values()
+    )
+    if is_rotated or (lat.ndim and not _is_rectilinear(lat, lon)):
         return "the grid is curvilinear, rotated or unstructured"
     for coord in (x for x in (lat, lon) if x is not None and x.size > 2):
         steps = _widths(_edges(degrees(coord), coord is lon))

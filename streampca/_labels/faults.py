@@ -57,6 +57,11 @@ def in_labels(grid: Grid, features: Any = None, groups: Any = ()) -> Iterator[No
 
 def _gaps_text(found: GapsFound, grid: Grid, numbers: Ints) -> str:
     gaps = found.counts
+    if any(each.sizes.get("expver", 1) > 1 for each in grid.templates.values()):
+        return (
+            "The data has gaps, as each 'expver' of ERA5 holds only some of the times. Merge them "
+            "with data.max('expver'), or keep the final one with select expver=1."
+        )
     gappy = np.flatnonzero((gaps.present > 0) & (gaps.present < gaps.n_rows))
     first = gappy[numbers[gappy].argmin()]
     seen = (

@@ -1,5 +1,7 @@
 """Which coordinates are latitudes and longitudes."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import xarray as xr
 
@@ -12,6 +14,9 @@ _NAMES = {
     "longitude": {*(x.format("lon") for x in _USUAL), "longitude", "xt_ocean", "grid_xt"}
     | {"long", "xlong", "tlong", "ulong"},
 }
+
+BAND_NAME = "band_name"  # Where both sides have it, bands are matched by it.
+_VERTICAL = ("lev", "plev", "height", "depth", "pressure", "isobaric", "altitude")
 
 
 def _is_declared(coord: xr.DataArray, kind: str) -> bool:
@@ -48,3 +53,33 @@ def is_in_radians(coord: xr.DataArray) -> bool:
 def degrees(coord: xr.DataArray) -> Floats:
     values = coord.values.astype(float)
     return np.rad2deg(values) if is_in_radians(coord) else values
+
+
+def conflict(name: Hashable, a: xr.Variable, b: xr.Variable) -> str | None:
+    """Say how two scalar coordinates put their data in different places, if they do."""
+    wkt = [x.attrs.get("crs_wkt", x.attrs.get("spatial_ref")) for x in (a, b)]
+    if all("grid_mapping_name" in x.attrs for x in (a, b)):
+        # Names and WKT vary with the library that wrote them; the parameters do not.
+        shared = [key for key, x in a.attrs.items() if key in b.attrs and not isinstance(x, str)]
+        is_same = a.attrs["grid_mapping_name"] == b.attrs["grid_mapping_name"]
+        is_same &= all(np.allclose(a.attrs[key], b.attrs[key], rtol=1e-7) for key in shared)
+    else:
+        is_same = not all(wkt) or wkt[0] == wkt[1]
+    if not is_same:
+        names = (
+            x.attrs.get("projected_crs_name") or x.attrs.get("grid_mapping_name") for x in (a, b)
+        )
+        return f"the CRS ({' and '.join(map(str, names))})"
+    is_level = (
+        str(name).lower().startswith(_VERTICAL)
+        or "positive" in a.attrs
+        or a.attrs.get("axis") == "Z"
+    )
+    if (
+        is_level
+        and a.dtype.kind in "fiu"
+        and b.dtype.kind in "fiu"
+        and not np.isclose(a.values, b.values)
+    ):
+        return f"the level {name!r} ({a.values} and {b.values})"
+    return None

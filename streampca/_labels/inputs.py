@@ -14,6 +14,7 @@ import xarray as xr
 from array_api_compat import is_cupy_array
 
 from streampca._errors import LayoutError, listing
+from streampca._labels.columns import from_frame, notes_on, numeric_columns
 from streampca._math.arrays import Array
 from streampca._math.digest import digest
 from streampca._matrix.source import ArraySource, Box, Source, as_dask
@@ -36,6 +37,19 @@ class VariableSource(Source):
         return xr.Variable(self._dims, self.array)[box].data
 
 
+class _Backed(Source):
+    """AnnData's sparse matrix on disk."""
+
+    def __init__(self, matrix: Any) -> None:
+        m, n = matrix.shape
+        super().__init__(matrix.shape, matrix.dtype, (1, n) if matrix.format == "csr" else (m, 1))
+        self._matrix, self.inputs = matrix, (matrix.group["data"],)
+        self.density = matrix.group["data"].shape[0] / max(m * n, 1)
+
+    def read(self, box: Box) -> Array:
+        return scipy.sparse.csr_array(self._matrix[box])
+
+
 def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
     """Return the data in xarray, whether it came with no labels, and whether it is lazy."""
     if isinstance(data, xr.DataArray):
@@ -44,14 +58,26 @@ def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
         data = _as_dataset(data)
     if isinstance(data, xr.Dataset):
         return data, False, any(field.chunks is not None for field in data.data_vars.values())
+    if "anndata" in sys.modules and isinstance(data, sys.modules["anndata"].AnnData):
+        if data.X is None:
+            raise LayoutError("The AnnData has no X. Pass one of its layers.")
+        array, is_lazy = _as_array(data.X)
+        coords = table_coords({"obs": data.obs, "var": data.var})
+        return xr.DataArray(array, coords, ("obs", "var"), "X"), False, is_lazy
+    if hasattr(data, "to_pandas") and hasattr(data, "schema"):  # polars or Arrow
+        data = data.to_pandas()
+    if isinstance(data, np.ndarray) and data.dtype.names and data.ndim == 1:
+        data = pd.DataFrame(data)
     if isinstance(data, pd.DataFrame):
-        return _from_pandas(data), False, False
+        return from_frame(data), False, False
     if "dask.dataframe" in sys.modules and isinstance(
         data, sys.modules["dask.dataframe"].DataFrame
     ):
         columns, dtype = numeric_columns(data.dtypes)
         values = data[list(columns)].astype(dtype).to_dask_array()
-        return xr.DataArray(values, {"feature": columns}, ("sample", "feature")), False, True
+        array = xr.DataArray(values, {"feature": columns}, ("sample", "feature"))
+        array.encoding["notes"] = notes_on(columns, data.columns.difference(columns), "drop it")
+        return array, False, True
     if isinstance(data, str) or hasattr(data, "__fspath__"):
         raise LayoutError("The data is a path. Open it first, with streampca.open_data(path).")
     array, is_lazy = _as_array(data)
@@ -88,8 +114,13 @@ def combined(fields: Mapping[Hashable, xr.DataArray]) -> xr.Dataset:
 
 
 def _as_array(data: Any) -> tuple[Any, bool]:
+    if getattr(getattr(data, "dtype", None), "name", "") == "bfloat16":
+        lazy = data if isinstance(data, da.Array) else da.from_array(data, name=False)
+        return lazy.astype(np.float32), isinstance(data, da.Array)
     if isinstance(data, da.Array):
         return data, True
+    if hasattr(data, "to_memory") and hasattr(data, "group"):
+        return as_dask(_Backed(data), uuid.uuid4().hex), True
     if scipy.sparse.issparse(data):
         return as_dask(ArraySource(scipy.sparse.csr_array(data)), uuid.uuid4().hex), False
     if hasattr(data, "chunks") and hasattr(data, "dtype"):  # zarr or HDF5
@@ -109,37 +140,6 @@ def _as_array(data: Any) -> tuple[Any, bool]:
         raise LayoutError(f"The data cannot be read as one array: {error}") from None
 
 
-def numeric_columns(dtypes: pd.Series) -> tuple[pd.Index, str]:
-    """Return the columns of a table that are features, and a type that holds them all."""
-    numeric = dtypes[[getattr(dtype, "kind", "O") in "fiu" for dtype in dtypes]]
-    if numeric.empty:
-        raise LayoutError(
-            f"The table has no numeric column among {listing(dtypes.index)}. "
-            "Convert the features, as with pandas.to_numeric."
-        )
-    is_short = all(dtype == np.float32 for dtype in numeric)
-    return numeric.index.to_flat_index().rename(None), "float32" if is_short else "float64"
-
-
-def _from_pandas(frame: pd.DataFrame) -> xr.DataArray:
-    if not frame.columns.is_unique:
-        repeated = frame.columns[frame.columns.duplicated()]
-        raise LayoutError(f"The table repeats the column {listing(repeated)}. Rename one.")
-    frame = frame.set_axis(frame.columns.to_flat_index(), axis=1)
-    columns, dtype = numeric_columns(frame.dtypes)
-    name = frame.index.name
-    dim = name if isinstance(name, str) and name not in ("feature", "mode") else "sample"
-    coords: dict[Any, Any] = {
-        label: (dim, frame[label].to_numpy())
-        for label in frame.columns
-        if isinstance(label, str) and label not in (*columns, dim, "feature", "mode")
-    }
-    if not frame.index.equals(pd.RangeIndex(len(frame))):  # Row numbers label nothing.
-        coords[dim] = (dim, frame.index.to_flat_index().to_numpy())
-    values = frame[columns].to_numpy(dtype, na_value=np.nan)
-    return xr.DataArray(values, {**coords, "feature": columns.to_numpy()}, (dim, "feature"))
-
-
 def table_coords(tables: Mapping[str, pd.DataFrame]) -> dict[str, xr.Variable]:
     """Return the index and columns of each dim's table. A name that is taken gains the dim's."""
     coords = {dim: xr.Variable(dim, np.asarray(x.index, object)) for dim, x in tables.items()}
@@ -157,8 +157,8 @@ def table_coords(tables: Mapping[str, pd.DataFrame]) -> dict[str, xr.Variable]:
 def require_numbers(dtype: Any, subject: str) -> None:
     if getattr(dtype, "kind", "O") == "c":
         raise LayoutError(
-            f"{subject} is complex, and only real PCA is supported. Pass the real and "
-            "imaginary parts as two variables of a Dataset."
+            f"{subject} is complex, and only real data is taken. For complex modes of a real "
+            "field, use hilbert. A PCA of the real and imaginary parts gives other modes."
         )
     if getattr(dtype, "kind", "O") not in "fiub":
         raise LayoutError(
@@ -176,5 +176,4 @@ def as_chunked(field: xr.DataArray) -> da.Array:
     source = VariableSource(field.variable)
     if current_client() is not None and "source" not in field.encoding:
         return da.from_array(field.data, source.chunks(), name=False)  # Each chunk travels once.
-    corner = source.read((slice(0, 0),) * field.ndim) if "source" not in field.encoding else None
-    return as_dask(source, uuid.uuid4().hex, like=corner)
+    return as_dask(source, uuid.uuid4().hex, like=source.array)

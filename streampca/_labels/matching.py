@@ -9,7 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
-from streampca._labels.geography import is_cyclic
+from streampca._labels.areas import CELL_AREA
+from streampca._labels.geography import BAND_NAME, conflict, is_cyclic, latitudes, longitudes
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
 from streampca._labels.preprocessing import preprocess
@@ -21,6 +22,12 @@ from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
 
 def table_on(grid: Grid, data: Any, options: Mapping[str, Any]) -> Table:
     """Find a grid's variables in the data. Whatever dims are not features index samples."""
+    [(_, first), *_] = grid.templates.items()
+    has_columns = first.dims == ("feature",) and "feature" in first.indexes
+    if isinstance(data, pd.Series) and has_columns and first.size > 1:  # One sample.
+        data = xr.DataArray(
+            data.to_numpy(float), {"feature": data.index.to_flat_index().to_numpy()}, "feature"
+        )
     holder, is_bare, is_lazy = as_labelled(data)
     if isinstance(holder, xr.DataArray):
         holder = _with_fitted_dims(grid, holder, is_bare)
@@ -49,7 +56,24 @@ def table_on(grid: Grid, data: Any, options: Mapping[str, Any]) -> Table:
                 f"this data has {size:,}. Pass it whole, and the model selects its own.",
                 stacklevel=4,
             )
+    table = _with_fitted_columns(first, table) if has_columns and not grid.picked else table
     return _as_selected(grid, preprocess(table, steps, options["precision"]))
+
+
+def _with_fitted_columns(fitted: xr.DataArray, table: Table) -> Table:
+    ours, theirs = fitted.indexes["feature"], table.holder.indexes.get("feature")
+    if (
+        theirs is None
+        or ours.dtype.kind != "O"
+        or not ours.isin(theirs).all()
+        or theirs.isin(ours).all()
+    ):
+        return table
+    is_fitted = theirs.isin(ours)
+    warnings.warn(
+        f"Left out the columns {listing(theirs[~is_fitted])}, which the model lacks.", stacklevel=5
+    )
+    return cut(table, {"feature": Picked(len(theirs), np.flatnonzero(is_fitted), False)}, {})
 
 
 def _as_selected(grid: Grid, table: Table) -> Table:
@@ -129,13 +153,29 @@ def positions(fitted: xr.DataArray, other: xr.DataArray, subject: str) -> dict[H
                 odd = fitted.indexes[dim].symmetric_difference(other.indexes[dim], sort=False)
                 detail += f" (only one side has {listing(odd.tolist(), 4)})"
             raise _mismatch(subject, dim, detail)
-        if dim in fitted.indexes and dim in other.indexes:
+        if dim == "band" and BAND_NAME in fitted.coords and BAND_NAME in other.coords:
+            found[dim] = _locate(fitted[BAND_NAME], other[BAND_NAME].to_index(), BAND_NAME, subject)
+        elif dim in fitted.indexes and dim in other.indexes:
             found[dim] = _locate(fitted[dim], other.indexes[dim], dim, subject)
-    reordered = fitted.isel(found)
+    reordered, places = (
+        fitted.isel(found),
+        [x.name for x in (*latitudes(fitted), *longitudes(fitted)) if x.ndim],
+    )
     for name, coord in reordered.coords.items():
         # Where dims have no labels of their own, as on a curvilinear grid, these are the labels.
-        is_label = any(dim not in found for dim in coord.dims)
+        is_place = (name not in coord.dims and name in places) or (
+            coord.ndim > 1 and name != CELL_AREA
+        )
+        is_label = is_place or any(dim not in found for dim in coord.dims)
         is_shared = name in other.coords and set(other[name].dims) == set(coord.dims)
+        if (
+            is_shared
+            and not coord.ndim
+            and (what := conflict(name, coord.variable, other[name].variable))
+        ):
+            raise LayoutError(
+                f"{subject}: they differ in {what}. If that is meant, drop the coordinate {name!r}."
+            )
         if is_label and is_shared and not same_labels(coord, other[name].transpose(*coord.dims)):
             raise _mismatch(subject, name, "has other values")
     return found
@@ -181,7 +221,11 @@ def same_labels(a: xr.DataArray, b: xr.DataArray) -> bool:
 
 def same_values(a: np.ndarray, b: np.ndarray) -> bool:
     if a.dtype.kind == "f" and b.dtype.kind in "fiu":
-        return np.allclose(a, b, rtol=0, atol=1e-6 * np.abs(np.nan_to_num(a)).max(), equal_nan=True)
+        # Allow for float32, but never for a share of a cell: northings are millions of metres.
+        steps = np.concatenate([[0], *(abs(np.diff(a, axis=i)).ravel() for i in range(a.ndim))])
+        spacing = np.median(steps[steps > 0]) if (steps > 0).any() else np.inf
+        slack = min(1e-6 * np.abs(np.nan_to_num(a)).max(initial=0), 0.05 * spacing)
+        return np.allclose(a, b, rtol=0, atol=slack, equal_nan=True)
     return pd.Index(a.ravel()).equals(pd.Index(b.ravel()))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels.geography import latitudes, longitudes
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
 from streampca._math.arrays import Ints
 from streampca._matrix.fields import Field
@@ -85,6 +86,10 @@ def coords_on(holder: Labelled, dims: Iterable[Hashable]) -> xr.Dataset:
 
 def as_table(data: Any, options: FitOptions) -> Table:
     holder, is_bare, is_lazy = as_labelled(data)
+    for note in holder.encoding.get("notes", ()):
+        warnings.warn(note, stacklevel=6)
+    if isinstance(data, list | tuple) and is_bare and holder.ndim > 2:  # type: ignore[operator]
+        _check_list(len(data), options)
     if isinstance(holder, xr.Dataset):
         fields = _data_variables(holder, options)
     else:
@@ -97,10 +102,39 @@ def as_table(data: Any, options: FitOptions) -> Table:
         holder = holder.rename(names)
         assert isinstance(holder, xr.DataArray)
         fields, sample_dims = {None: holder}, tuple(names[dim] for dim in sample_dims)
+    if fixed := _fixed_coords(holder, sample_dims):
+        holder = holder.assign_coords(fixed)
+        fields = {
+            name: holder if isinstance(holder, xr.DataArray) else holder[name] for name in fields
+        }
     fields = _with_samples(fields, sample_dims)
     table = Table(fields, sample_dims, holder, isinstance(holder, xr.Dataset), is_bare, is_lazy)
     check_fields(table)
     return table
+
+
+def _check_list(length: int, options: FitOptions) -> None:
+    advice = "If they are batches of samples, pass iter(batches)."
+    if options.sample_dims is None and options.feature_dims is None:
+        raise LayoutError(
+            f"The data is a list of {length:,} arrays. {advice} If each is one sample, "
+            "give sample_dims=0."
+        )
+    if options.sample_dims == (0,):
+        warnings.warn(
+            f"Took the list's {length:,} arrays for as many samples. {advice}", stacklevel=7
+        )
+
+
+def _fixed_coords(holder: Labelled, sample_dims: Dims) -> dict[Hashable, xr.Variable]:
+    """Some models, such as WRF, repeat their latitudes and longitudes for every sample."""
+    fixed: dict[Hashable, xr.Variable] = {}
+    for coord in (*latitudes(holder), *longitudes(holder)):
+        along = [dim for dim in coord.dims if dim in sample_dims]
+        if 0 < len(along) < coord.ndim and coord.size:
+            first = coord.variable.isel(dict.fromkeys(along, 0))
+            fixed |= {coord.name: first} if (coord.variable == first).all() else {}
+    return fixed
 
 
 def check_fields(table: Table) -> None:

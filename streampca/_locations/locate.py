@@ -99,7 +99,12 @@ class OtherStore(Location):
         self.name = without_secrets(url or str(store), options).rstrip("/")
 
     def get(self, key: str) -> bytes | None:
-        found = self._call("read", self._store.get, key, default_buffer_prototype())
+        try:
+            found = self._call("read", self._store.get, key, default_buffer_prototype())
+        except StorageError as error:
+            if "invalid zarr key" not in str(error):  # Icechunk holds none but zarr 3's own.
+                raise
+            return None
         return None if found is None else found.to_bytes()
 
     def put(self, key: str, data: bytes | memoryview) -> None:

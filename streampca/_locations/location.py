@@ -102,7 +102,10 @@ class Folder(Location):
     advice = "Check the path, its permissions and the free space."
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        with failing_to("use", str(path)[:200], "Check the path."):
+            self.path = expanded(path).resolve()
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                self.path.stat()  # A loop of links, or a name that is too long, shows here.
         self.name = str(self.path)
 
     def get(self, key: str) -> bytes | None:
@@ -166,6 +169,11 @@ class Folder(Location):
             existing = next(folder for folder in self.path.parents if folder.exists())
             with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
                 probe.write(b"0")
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    with failing_to("use", str(path)[:200], "Check the user's name after the ~."):
+        return Path(path).expanduser()
 
 
 def file_stamp(status: os.stat_result) -> Stamp:

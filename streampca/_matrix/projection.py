@@ -27,6 +27,7 @@ from streampca._matrix.slabs import slabs_of
 from streampca._matrix.source import Box, Chunks, Source
 from streampca._run import gpu
 from streampca._run.blas import in_task
+from streampca._run.scheduler import warn_driver
 
 _SLAB_VALUES = 1 << 19
 
@@ -147,11 +148,12 @@ def project_chunk(
         for slab in slabs:
             result[slab.rows] = product(slab, like(matrix, slab.stored))
             if not xp.isfinite(result[slab.rows]).all():
-                _refuse_infinity(dense(chunk[slab.rows]))
+                _check_lost(dense(chunk[slab.rows]), result[slab.rows])
     return (to_host(result) if moves else result).reshape(*shape, *[1] * len(axes[1]), k)
 
 
-def _refuse_infinity(values: Array) -> None:
+def _check_lost(values: Array, scores: Array) -> None:
+    """A sample with no values at all is expected to have no scores."""
     try:
         refuse_infinity(values, 0)
     except InfinityFound:
@@ -159,6 +161,12 @@ def _refuse_infinity(values: Array) -> None:
             "The data holds infinity, which has no scores. Replace it with NaN, or open the "
             "data with nodata=inf."
         ) from None
+    xp = namespace(values)
+    if (xp.isnan(scores[:, 0]) & ~xp.isnan(values).all(axis=1)).any():
+        warn_driver(
+            "Some samples lack a feature that the model was fitted on, so their scores are NaN. "
+            'Fill their gaps, or fit with missing="iterate", which projects gappy samples.'
+        )
 
 
 def expand_chunk(

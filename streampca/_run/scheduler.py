@@ -14,7 +14,7 @@ from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
-from distributed import Client, as_completed
+from distributed import Client, as_completed, get_worker, warn
 from distributed.system import MEMORY_LIMIT
 
 from streampca._errors import PlanError, StorageError, listing
@@ -149,3 +149,13 @@ def _run_on_cluster(
 
 def _nothing(_: object) -> None:
     return None
+
+
+def warn_driver(text: str) -> None:
+    """Warn from a task, so that the user sees it even if a worker runs it."""
+    try:
+        get_worker()
+    except ValueError:
+        warnings.warn(text, stacklevel=2)
+    else:
+        warn(text)

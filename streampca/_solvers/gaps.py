@@ -34,7 +34,8 @@ def scale_of(features: Features, request: Request) -> Scale:
         raise GapsFound(counts, True)
     if used == 0:
         raise MissingDataError(
-            "Every value is missing (NaN). Check the variable, the selection and nodata."
+            "Every value is missing (NaN). Check the variable, the selection, nodata and "
+            "valid_range."
         )
     if not counts.seen.any():
         raise MissingDataError(

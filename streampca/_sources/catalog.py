@@ -2,14 +2,15 @@
 
 import math
 import posixpath
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import xarray as xr
 
-from streampca._errors import LayoutError, listing, suggestion
+from streampca._errors import LayoutError, MissingDataError, listing, suggestion
 from streampca._labels.table import describing_names, is_bounds
 from streampca._matrix.source import Source
 
@@ -21,6 +22,7 @@ class Stored(NamedTuple):
     attrs: dict[str, Any]
     source: Source
     fills: tuple[Any, ...] = ()  # Values that the format, not an attribute, marks as missing.
+    coords: Mapping[str, xr.Variable] | None = None  # If it has other labels than the catalog's.
 
 
 @dataclass
@@ -29,11 +31,21 @@ class Catalog:
     arrays: dict[str, Stored]
     coords: dict[str, xr.Variable] = field(default_factory=dict)  # Labels that need no decoding.
     default: str | None = None  # What the format itself calls the data.
+    notes: list[str] = field(default_factory=list)  # What was left out or guessed.
+    is_table: bool = False  # Whether its one array is made of columns, which `variables` names.
 
     def choose(self, wanted: Sequence[str] | None) -> list[str]:
         """Return the arrays that were asked for, or else the only one that looks like data."""
         candidates = self._candidates()
         if wanted is None:
+            if (
+                not self.default
+                and len(candidates) == 1
+                and (rest := set(self._numeric()) - {*candidates})
+            ):
+                self.notes.append(
+                    f"Took {candidates[0]!r} for the data, and left out {listing(sorted(rest))}."
+                )
             if self.default or len(candidates) == 1:
                 return [self.default or candidates[0]]
             found = (
@@ -74,13 +86,13 @@ class Catalog:
                 found[label.rpartition("/")[2]] = other
         return found
 
-    def _candidates(self) -> list[str]:
+    def _numeric(self) -> dict[str, Stored]:
         attributes = [stored.attrs for stored in self.arrays.values()]
         labels = describing_names(attributes)
         labels |= {
             word for attrs in attributes for word in str(attrs.get("coordinates", "")).split()
         }
-        numeric = {
+        return {
             name: stored
             for name, stored in self.arrays.items()
             if stored.source.dtype.kind in "fiubc"
@@ -88,7 +100,10 @@ class Catalog:
             and (short := name.rpartition("/")[2]) not in (*labels, *stored.dims)
             and not is_bounds(short, stored.dims, stored.source.shape)
         }
-        # Beside a field, a mere list of numbers is a label of some kind.
+
+    def _candidates(self) -> list[str]:
+        """Beside a field, a mere list of numbers is a label of some kind."""
+        numeric = self._numeric()
         wide = [
             name for name, s in numeric.items() if math.prod(s.source.shape) > max(s.source.shape)
         ]
@@ -97,3 +112,27 @@ class Catalog:
 
 def nameless_dims(ndim: int) -> tuple[str, ...]:
     return tuple(f"dim_{axis}" for axis in range(ndim))
+
+
+def report_absent(
+    absent: Sequence[Any], unit: Sequence[int], stored: Stored, subject: str, fate: str, policy: str
+) -> None:
+    """`absent` holds the index of each chunk that is not stored."""
+    if not absent:
+        return
+    shape = stored.source.shape
+    total = math.prod(math.ceil(size / step) for size, step in zip(shape, unit))
+    places = (
+        ", ".join(
+            f"{d} {i * n}:{min((i + 1) * n, size)}"
+            for d, i, n, size in zip(stored.dims, index, unit, shape)
+        )
+        for index in absent[:3]
+    )
+    text = (
+        f"{len(absent):,} of {total:,} chunks of {subject} are absent, first at "
+        f'[{"], [".join(places)}]. {fate} If the fill is meant, pass absent_chunks="ignore".'
+    )
+    if policy == "raise":
+        raise MissingDataError(text)
+    warnings.warn(text, stacklevel=5)

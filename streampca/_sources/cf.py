@@ -17,13 +17,15 @@ from streampca._labels.grid import without_stale
 from streampca._math.arrays import Array, dense
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source
 from streampca._run.buffers import empty_bytes
+from streampca._run.scheduler import warn_driver
 from streampca._sources.catalog import Stored
 
 
 class Decoded(Source):
     """A source whose missing values are NaN, and whose packed integers are unpacked."""
 
-    def __init__(self, stored: Stored, nodata: Sequence[float]) -> None:
+    def __init__(self, stored: Stored, nodata: Sequence[float], subject: str | None) -> None:
+        """`subject` names the variable, if its valid range applies."""
         self._raw, attrs = stored.source, stored.attrs
         self._stored_type = _stored_type(self._raw.dtype, attrs)
         self._scale, self._offset = (
@@ -33,7 +35,10 @@ class Decoded(Source):
         self._nodata = tuple(nodata)
         fills = [*_numbers(attrs, "_FillValue"), *_numbers(attrs, "missing_value"), *stored.fills]
         self._fills = sorted({*map(self._as_stored, fills), *map(self._exactly, nodata)} - {None})
-        self._bounds, self._bounds_are_unpacked = self._valid_range(attrs)
+        self._bounds, self._bounds_are_unpacked = (
+            self._valid_range(attrs, subject) if subject else ([], False)
+        )
+        self._subject = subject
         self.changes_values = bool(
             self._is_packed or self._fills or self._bounds or self._stored_type != self._raw.dtype
         )
@@ -80,8 +85,19 @@ class Decoded(Source):
         for subject, is_missing, threshold in tests:
             if (missing := is_missing(subject, threshold)).any():
                 values = values.astype(self.dtype) if values is raw else values
+                if self._subject and is_missing is not np.equal:
+                    self._report(missing & ~np.isnan(values), values)
                 np.copyto(values, np.nan, where=missing)
         return values.astype(self.dtype, copy=False)
+
+    def _report(self, is_outside: NDArray[Any], values: NDArray[Any]) -> None:
+        if is_outside.any():
+            subject, self._subject = self._subject, None  # Once is enough.
+            warn_driver(
+                f"Values of {subject}, such as {values[is_outside][0]:.6g}, lie outside its "
+                "valid_range, valid_min or valid_max, and are masked. If that range is stale, pass "
+                "valid_range=False (--no-valid-range)."
+            )
 
     def _as_stored(self, value: Any) -> Any:
         """Return an attribute's value as the data would hold it, or None if it cannot."""
@@ -106,22 +122,36 @@ class Decoded(Source):
             else None
         )
 
-    def _valid_range(self, attrs: dict[str, Any]) -> tuple[list[tuple[Any, Any]], bool]:
-        both = _numbers(attrs, "valid_range")
-        low, high = (
-            (both[:1], both[1:])
-            if len(both) == 2
-            else (_numbers(attrs, "valid_min"), _numbers(attrs, "valid_max"))
-        )
-        # Reanalyses often give a packed variable's range in floats, meaning unpacked values.
+    def _valid_range(
+        self, attrs: dict[str, Any], subject: str
+    ) -> tuple[list[tuple[Any, Any]], bool]:
+        try:
+            both, low, high = (_numbers(attrs, f"valid_{key}") for key in ("range", "min", "max"))
+        except FormatError as error:
+            warnings.warn(f"Nothing of {subject} is masked by its range. {error}", stacklevel=6)
+            return [], False
+        low, high = (both[:1], both[1:]) if len(both) == 2 else (low[:1], high[:1])
         is_unpacked = self._is_packed and self._stored_type.kind != "f"
-        is_unpacked &= any(len(bound) and bound.dtype.kind == "f" for bound in (low, high))
+        is_unpacked = is_unpacked and self._means_unpacked([x for x in (low, high) if len(x)])
         bounds = []
         for is_outside, bound in ((np.less, low), (np.greater, high)):
             if len(bound):
                 as_stored = None if is_unpacked else self._as_stored(bound[0])
                 bounds.append((is_outside, bound[0] if as_stored is None else as_stored))
         return bounds, is_unpacked
+
+    def _means_unpacked(self, bounds: list[NDArray[Any]]) -> bool:
+        """A range has the type of the values that it bounds, unless it cannot be meant so."""
+        types = {x.dtype for x in (self._scale, self._offset) if len(x)} - {self._raw.dtype}
+        if not any(bound.dtype.kind == "f" or bound.dtype in types for bound in bounds):
+            return False
+        given, limits = np.concatenate(bounds).astype(float), np.iinfo(self._stored_type)
+        if any(self._as_stored(bound) is None for bound in given):
+            return True
+        ends = np.array([limits.min, limits.max], float) * [*self._scale, 1][0] + self._offset.sum()
+        is_far = (abs(given - ends.mean()) > 1.5 * np.ptp(ends)).any()
+        is_apart = len(given) == 2 and (given.min() > ends.max() or given.max() < ends.min())
+        return not (is_far or is_apart)
 
 
 def _numbers(attrs: dict[str, Any], key: str) -> NDArray[Any]:
@@ -139,8 +169,8 @@ def _stored_type(dtype: np.dtype[Any], attrs: dict[str, Any]) -> np.dtype[Any]:
     return np.dtype(f"u{dtype.itemsize}") if is_unsigned else dtype.newbyteorder("=")
 
 
-def decoded(stored: Stored, nodata: Sequence[float]) -> Stored:
-    source = Decoded(stored, nodata)
+def decoded(stored: Stored, nodata: Sequence[float], subject: str | None = None) -> Stored:
+    source = Decoded(stored, nodata, subject)
     return Stored(
         stored.dims, without_stale(stored.attrs), source if source.changes_values else stored.source
     )

@@ -6,7 +6,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,11 +15,18 @@ from zarr.abc.store import Store
 from streampca._errors import FormatError, PathNotFoundError, PlanError, StreamPCAError
 from streampca._locations.bucket import SCHEMES, Bucket
 from streampca._locations.locate import StorageOptions, is_url
-from streampca._locations.location import Folder, Input, Stamp, file_stamp
+from streampca._locations.location import Folder, Input, Stamp, expanded, file_stamp
 from streampca._locations.secrets import cause_of, without_secrets
 from streampca._matrix.source import Box, Source
 
 _PATTERN = re.compile(r"[*?[]")
+_SIGNATURES = {  # A file's first bytes, the suffixes that go with them, and what to say otherwise.
+    b"PK\x03\x04": ((".zip", ".npz"), "It is a zip archive. Unzip it, and open what is inside."),
+    b"\x1f\x8b": ((".gz",), "It is compressed with gzip. Decompress it first."),
+    b"\x0e\x03\x13\x01": ((), "It is HDF4. Convert it, as with h4toh5 or gdal_translate."),
+    b"GRIB": ((".grib", ".grib2", ".grb", ".grb2"), "It is GRIB. Give it the suffix .grib."),
+    b"<": ((), "It is a web page, such as a failed download leaves. Download it again."),
+}
 
 
 def expand(source: Any, options: StorageOptions) -> list[Any]:
@@ -36,17 +43,18 @@ def expand(source: Any, options: StorageOptions) -> list[Any]:
     if is_url(text):
         found = _expand_url(text, options) if _in_bucket(text) and _PATTERN.search(text) else [text]
     else:
-        path = Path(text.removeprefix("file://")).expanduser()
-        if not path.exists() and not _PATTERN.search(text):
+        path = expanded(text.removeprefix("file://"))
+        if not os.path.exists(path) and not _PATTERN.search(text):  # noqa: PTH110
             raise PathNotFoundError(f"{path} does not exist. Check the path.")
-        matches = [path] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-        found = [Folder(match).name for match in sorted(map(str, matches), key=_natural)]
+        is_there = os.path.exists(path)  # noqa: PTH110
+        matches = [path] if is_there else glob.glob(str(path), recursive=True)  # noqa: PTH207
+        found = [Folder(match).name for match in sorted(map(str, matches), key=natural_key)]
     if not found:
         raise PathNotFoundError(f"No file matches {without_secrets(text)}. Check the pattern.")
     return found
 
 
-def _natural(name: str) -> list[Any]:
+def natural_key(name: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
@@ -57,7 +65,7 @@ def _in_bucket(url: str) -> bool:
 def _expand_url(pattern: str, options: StorageOptions) -> list[str]:
     folder = _PATTERN.split(pattern)[0].rpartition("/")[0]
     urls = (f"{folder}/{name}" for name in Bucket(folder, options).entries())
-    return sorted(fnmatch.filter(urls, pattern), key=_natural)
+    return sorted(fnmatch.filter(urls, pattern), key=natural_key)
 
 
 class File:
@@ -140,11 +148,43 @@ def reading(name: str) -> Iterator[None]:
     except (StreamPCAError, MemoryError):
         raise
     except Exception as error:  # Each library has its own kinds.
-        cause = cause_of(error)
         raise FormatError(
-            f"Cannot read {name}: {cause}. It may be truncated, damaged or of another format; "
-            "check it against the original."
+            f"Cannot read {name}: {cause_of(error)}. {_advice(name, error)}"
         ) from None
+
+
+def _advice(name: str, error: Exception) -> str:
+    head = b""
+    with suppress(OSError), Path(name).open("rb") as file:
+        head = file.read(4)
+    for signature, (suffixes, advice) in _SIGNATURES.items():
+        if head.startswith(signature) and not name.lower().endswith(suffixes):
+            return advice
+    if (
+        isinstance(error, BlockingIOError)
+        or "unable to lock" in str(error).lower()
+        or _is_locked(name)
+    ):
+        return "Another program has it open for writing. Close it there, or wait."
+    if isinstance(error, PermissionError):
+        return "Check its permissions."
+    if isinstance(error, TypeError | AttributeError | NameError | AssertionError):
+        return (
+            f"The file may be sound: the reader met something unexpected ({type(error).__name__})."
+        )
+    return "It may be truncated, damaged or of another format; check it against the original."
+
+
+def _is_locked(name: str) -> bool:
+    """netCDF reports HDF5's lock as a nameless error."""
+    with suppress(ImportError, OSError), Path(name).open("rb") as file:
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 class FileSource(Source):
@@ -153,6 +193,10 @@ class FileSource(Source):
     def __init__(self, file: File, shape: Any, dtype: Any, unit: Any = None) -> None:
         super().__init__(shape, dtype, unit)
         self.file, self.inputs = file, (file.input,)
+
+    def checked(self, stored: Any, subject: str, absent_chunks: str) -> Source:
+        """Report what was never written, and return a source in which that is missing."""
+        return self
 
     def read(self, box: Box) -> Any:
         with reading(self.file.name):

@@ -7,6 +7,7 @@ import numpy as np
 
 from streampca._errors import FormatError
 from streampca._matrix.source import Box
+from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._sources.files import File, FileSource
 
@@ -26,7 +27,7 @@ class Mapped(FileSource):
         return np.asarray(whole[box])
 
 
-def read_npy(file: File, wanted: Sequence[str] | None) -> Catalog:
+def read_npy(file: File, options: InputOptions) -> Catalog:
     try:
         array = np.load(file.local_path(".npy"), mmap_mode="r", allow_pickle=False)
     except ValueError as error:

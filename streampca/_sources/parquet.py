@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from streampca._errors import FormatError, LayoutError, listing, require, suggestion
+from streampca._errors import FormatError, LayoutError, listing, require
+from streampca._labels.columns import notes_on, require_columns
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks
+from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored
-from streampca._sources.files import File, FileSource
+from streampca._sources.csv import ID_ADVICE
+from streampca._sources.files import File, FileSource, natural_key
 
 
 def _open(file: File) -> Any:
@@ -58,27 +61,31 @@ def _is_vectors(kind: Any) -> bool:
 
 
 def _is_number(kind: Any) -> bool:
-    return str(kind).startswith(("int", "uint", "float", "double", "halffloat", "decimal"))
+    return str(kind).startswith(("int", "uint", "float", "double", "halffloat", "decimal", "bool"))
 
 
-def read_parquet(file: File, wanted: Sequence[str] | None) -> Catalog:
-    """`wanted` names columns here."""
+def read_parquet(file: File, options: InputOptions) -> Catalog:
     with _open(file) as opened:
-        schema = opened.schema_arrow
+        schema, excluded = opened.schema_arrow, list(map(str, options.exclude or ()))
         index = [
             c for c in (schema.pandas_metadata or {}).get("index_columns", []) if isinstance(c, str)
         ]
-        kinds = {field.name: field.type for field in schema if field.name not in index}
-        names = list(wanted or _features(file, kinds))
+        given = [*(options.wanted or ()), *excluded, *filter(None, [options.id_column])]
+        require_columns(given, schema.names, file.name)
+        skipped = {*index, *excluded, options.id_column}
+        kinds = {field.name: field.type for field in schema if field.name not in skipped}
+        names, notes = options.wanted or _features(file, kinds), []
         for name in names:
-            if name not in kinds or not (_is_number(kinds[name]) or _is_vectors(kinds[name])):
+            if not (_is_number(kinds.get(name)) or _is_vectors(kinds.get(name))):
                 raise LayoutError(
-                    f"{file.name} has no numeric column {name!r}. It has {listing(kinds)}."
-                    f"{suggestion(name, kinds)}"
+                    f"The column {name!r} of {file.name} holds {schema.field(name).type}, and a "
+                    "feature needs numbers or lists of them. To label samples, pass id_column=."
                 )
+        if not options.wanted:
+            notes = notes_on(names, [name for name in kinds if name not in names], ID_ADVICE)
         widths, labels = dict.fromkeys(names, 1), list[str]()
         for name in names:
-            if _is_vectors(kinds[name]):
+            if _is_vectors(kinds[name]) and opened.metadata.num_rows:
                 widths[name] = len(next(opened.iter_batches(1, columns=[name]))[name][0])
             labels += (
                 [f"{name}[{i}]" for i in range(widths[name])]
@@ -88,19 +95,43 @@ def read_parquet(file: File, wanted: Sequence[str] | None) -> Catalog:
         leaves = (str(getattr(kinds[name], "value_type", kinds[name])) for name in names)
         dtype = "float32" if set(leaves) <= {"float", "halffloat"} else "float64"
         coords = {"feature": xr.Variable("feature", np.array(labels, object))}
-        dim = "sample"
-        if len(index) == 1 and not index[0].startswith("__"):  # Unnamed, it is mostly row numbers.
-            dim = index[0] if index[0] != "feature" else dim
-            coords[dim] = xr.Variable(dim, opened.read(index)[index[0]].to_numpy())
+        dim, key = "sample", options.id_column or (index[0] if len(index) == 1 else None)
+        if key and not (
+            key.startswith("__") and _is_number(schema.field(key).type)
+        ):  # Row numbers.
+            dim = dim if key.startswith("__") or key in ("feature", "mode") else key
+            coords[dim] = xr.Variable(dim, opened.read([key])[key].to_pandas().to_numpy())
+        for name in {*excluded, *(index if len(index) > 1 else ())} - {*coords, "mode"}:
+            if name in index or _is_number(
+                schema.field(name).type
+            ):  # They may be groups or weights.
+                coords[name] = xr.Variable(dim, opened.read([name])[name].to_pandas().to_numpy())
         source = _Table(file, opened.metadata, widths, dtype)
-    return Catalog(
-        file.name, {"data": Stored((dim, "feature"), {}, source)}, coords, default="data"
+    stored = Stored((dim, "feature"), {}, source)
+    return Catalog(file.name, {"data": stored}, coords, "data", notes, is_table=True)
+
+
+def parquet_parts(folder: str) -> list[str]:
+    """Return the files of one table as pandas does: at any depth, but no "_" or "." ones."""
+    dataset = require("pyarrow.dataset", "parquet", "Reading Parquet").dataset
+    return sorted(
+        dataset(folder, schema=require("pyarrow", "parquet", "").schema([])).files, key=natural_key
     )
 
 
 def _features(file: File, kinds: dict[str, Any]) -> list[str]:
     numbers = [name for name, kind in kinds.items() if _is_number(kind)]
     vectors = [name for name, kind in kinds.items() if _is_vectors(kind)]
+    nested = [
+        name
+        for name, kind in kinds.items()
+        if "list<" in str(kind) and str(kind).startswith("struct")
+    ]
+    if nested:
+        raise LayoutError(
+            f"{file.name} holds vectors inside the struct {listing(nested)}, as Spark writes them. "
+            "Convert them there with vector_to_array, or choose other columns with variables=."
+        )
     if not numbers + vectors:
         raise LayoutError(f"{file.name} has no numeric column among {listing(kinds)}.")
     if vectors and len(numbers + vectors) > 1:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ import scipy.sparse
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
+from streampca._labels.geography import conflict
 from streampca._labels.matching import same_values
 from streampca._labels.times import calendar_of
 from streampca._math.arrays import Array, dense
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source
+from streampca._math.digest import digest
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source, as_dask
 from streampca._sources.catalog import Catalog, Stored
 
 _ROW_DIMS = ("sample", "obs", "dim_0")  # What readers call rows that have no other name.
@@ -92,11 +95,22 @@ def _end_to_end(axis: int, is_new: bool, dtype: Any, *blocks: Array) -> Array:
     return np.concatenate([dense(block) for block in blocks], axis, dtype=dtype)
 
 
-def join(files: list[Opened]) -> Opened:
+def join(files: list[Opened], concat_dim: str | None) -> Opened:
+    if len(files) == 1 and (concat_dim is None or concat_dim in files[0].sizes):
+        return files[0]
+    files = [file for file in files if file.sizes.get(_row_dim(file), 1)] or files[:1]
+    if concat_dim and all(getattr(file.coords.get(concat_dim), "ndim", 1) == 0 for file in files):
+        members: dict[Any, list[Opened]] = {}  # Each may be a series of its own.
+        for file in files:
+            members.setdefault(file.coords[concat_dim].values.item(), []).append(file)
+        files = [join(each, None) for each in members.values()]
     for name, count in pd.Series([file.name for file in files]).value_counts().items():
         if count > 1:
             raise LayoutError(f"{name} is given {count} times. List each file once.")
-    dim, key = _axis_and_key(files)
+    if concat_dim is None:
+        dim, key = _axis_and_key(files)
+    else:
+        dim, key = concat_dim, concat_dim if _is_ordering(files, concat_dim) else None
     is_new = dim not in files[0].sizes
     for other in files[1:]:
         _check_alike(files[0], other, dim)
@@ -114,14 +128,62 @@ def join(files: list[Opened]) -> Opened:
         each = [file.coords.get(name) for file in files]
         if any(coord is None for coord in each):
             continue
-        if dim in first_coord.dims or name == key:
+        if dim in first_coord.dims or name in (key, concat_dim):
             coords[name] = _concatenated(each, dim)
         elif first_coord.ndim or all(first_coord.equals(coord) for coord in each):
             coords[name] = first_coord
+        else:
+            spread = [x.set_dims({dim: file.sizes.get(dim, 1)}) for x, file in zip(each, files)]  # type: ignore[union-attr]
+            coords[name] = _concatenated(spread, dim)
+            if not (is_new and key is None) and not calendar_of(first_coord.values):
+                files[0].catalog.notes.append(
+                    f"Joined along {dim!r} files that differ in {name!r}."
+                )
+    stems = np.array([PurePosixPath(file.name).stem for file in files], object)
+    is_one_each = all(file.sizes.get(dim, 1) == 1 for file in files)
+    if concat_dim and is_one_each and not (dim in coords and coords[dim].to_index().is_unique):
+        coords[dim] = xr.Variable(dim, stems)
+    elif dim in _ROW_DIMS and not is_new and dim not in coords:
+        coords |= _origins(files, dim, next(iter(fields.values())).source)
     if key is not None and key != dim and dim in coords and not coords[dim].to_index().is_unique:
         coords[dim] = coords[key]  # The files' own index says nothing.
     name = f"{files[0].name} and {len(files) - 1:,} more"
     return Opened(name, fields, coords, "".join(file.token for file in files), files[0].catalog)
+
+
+def _row_dim(file: Opened) -> str:
+    return next(iter(file.sizes), "") if file.catalog.is_table else ""
+
+
+def _is_ordering(files: list[Opened], name: str) -> bool:
+    each = [file.coords.get(name) for file in files]
+    if any(x is None or not (x.dtype.kind in "fiu" or calendar_of(x.values)) for x in each):
+        return False
+    return not all(each[0].equals(other) for other in each[1:])  # type: ignore[union-attr]
+
+
+class _Origins(Source):
+    """For each row of a series, the number of its file, or its number in that file."""
+
+    def __init__(self, edges: Any, joined: Source, is_row: bool) -> None:
+        super().__init__((edges[-1],), np.int64)
+        self._edges, self.inputs, self._is_row = edges, (joined,), is_row
+
+    def read(self, box: Box) -> Array:
+        rows = np.arange(box[0].start, box[0].stop)
+        files = self._edges.searchsorted(rows, "right") - 1
+        return rows - self._edges[files] if self._is_row else files
+
+
+def _origins(files: list[Opened], dim: str, joined: Source) -> dict[str, xr.Variable]:
+    edges, names = np.cumsum([0, *(file.sizes[dim] for file in files)]), [x.name for x in files]
+    lazy = {
+        x: as_dask(_Origins(edges, joined, x == "row"), digest(x, edges)) for x in ("file", "row")
+    }
+    return {
+        "file": xr.Variable(dim, lazy["file"], {"file_names": names}),
+        "row": xr.Variable(dim, lazy["row"]),
+    }
 
 
 def _concatenated(coords: list[Any], dim: str) -> xr.Variable:
@@ -205,7 +267,7 @@ def _in_order(files: list[Opened], key: str) -> list[Opened]:
         holders = [files[i].name for i in order if repeated in pd.Index(values[i])]
         raise LayoutError(
             f"{key} = {repeated} occurs more than once, in {listing(holders, 3)}. Leave out the "
-            "files or the steps that repeat."
+            'files or the steps that repeat, or if they are members, pass concat_dim="member".'
         )
     return [files[i] for i in order]
 
@@ -235,8 +297,14 @@ def _check_alike(first: Opened, other: Opened, dim: str) -> None:
         for name, coord in grid.items()
         if name not in other.coords or not same_values(coord.values, other.coords[name].values)
     ]
+    scalars = (
+        x
+        for x, c in first.coords.items()
+        if x != dim and c.ndim == getattr(other.coords.get(x), "ndim", 1) == 0
+    )
+    problems += filter(None, (conflict(x, first.coords[x], other.coords[x]) for x in scalars))
     if problems:
         raise LayoutError(
             f"{first.name} and {other.name} differ in {problems[0]}, so are not one series. "
-            "Narrow the pattern, or bring the files to one grid."
+            "Narrow the pattern, bring the files to one grid, or name their dim with concat_dim."
         )

@@ -7,14 +7,17 @@ import math
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import zarr
-from zarr.abc.store import Store
+from fsspec.asyn import get_loop, sync
+from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
+from zarr.buffer import default_buffer_prototype
 
 from streampca._errors import (
     FormatError,
-    MissingDataError,
     PathNotFoundError,
     StorageError,
     listing,
@@ -24,7 +27,7 @@ from streampca._locations.location import Folder, Location
 from streampca._math.digest import digest
 from streampca._matrix.source import CHUNK_BYTES, ArraySource, Chunks, grown_chunks
 from streampca._matrix.zarr_reader import ZarrReader
-from streampca._sources.catalog import Catalog, Stored, nameless_dims
+from streampca._sources.catalog import Catalog, Stored, nameless_dims, report_absent
 from streampca._store.draft import MARKER
 
 _ARRAY_KEYS = ("zarr.json", ".zarray")
@@ -78,9 +81,39 @@ class ZarrStore:
                 )
         self.catalog = Catalog(self.name, arrays, default="data" if paths == [""] else None)
 
+    @property
+    def is_anndata(self) -> bool:
+        documents = (self._location.get(key) or b"" for key in ("zarr.json", ".zattrs"))
+        roots = (json.loads(each or "{}") for each in documents)
+        return any(x.get("attributes", x).get("encoding-type") == "anndata" for x in roots)
+
+    def group(self) -> zarr.Group:
+        return zarr.open_group(self._store, mode="r", use_consolidated=False)
+
+    def with_zero_fill(self, name: str, stored: Stored) -> Stored:
+        """In format 2 a fill of 0 is xarray's _FillValue=0, and also zarr's own default."""
+        array = getattr(stored.source, "array", None)
+        if array is None or "_ARRAY_DIMENSIONS" not in array.attrs or array.fill_value != 0:
+            return stored
+        others = (getattr(x.source, "array", array) for x in self.catalog.arrays.values())
+        is_chosen = any(each.metadata.fill_value != 0 for each in others)
+        is_chosen |= self._location.get(".zmetadata") is not None
+        if array.metadata.zarr_format == 2 and array.metadata.fill_value is not None:
+            self.catalog.notes.append(
+                f"The fill value of {name!r} is 0, so its zeros are missing, as xarray has them. "
+                "If they are values, open it with xarray.open_zarr(..., mask_and_scale=False)."
+                if is_chosen
+                else f"The fill value of {name!r} is 0, zarr's default, so its zeros are values. "
+                "If they mean missing, as xarray would take them, pass nodata=0."
+            )
+            return stored._replace(fills=(0,) * is_chosen)
+        return stored
+
     def check_chunks(self, name: str, stored: Stored, absent_chunks: str) -> str:
         """Report absent and empty chunks, from one listing. Return a token of the contents."""
-        assert isinstance(stored.source, ZarrSource)
+        if not isinstance(stored.source, ZarrSource):  # A sparse matrix, whose parts are arrays.
+            parts = (Stored(("entry",), {}, part) for part in stored.source.inputs)
+            return digest([self.check_chunks(name, part, absent_chunks) for part in parts])
         array = stored.source.array
         identity = (self.name, array.shape, array.unit, array.dtype, stored.attrs)
         if absent_chunks == "ignore":
@@ -98,24 +131,40 @@ class ZarrStore:
         for key in (key for key, stamp in keys.items() if stamp.size == 0 and key[-1].isdigit()):
             raise array.corrupt(key, "it is empty")
         absent = [i for i in itertools.product(*map(range, counts)) if array.key(i) not in keys]
-        if absent:
-            places = (
-                ", ".join(
-                    f"{dim} {i * n}:{min((i + 1) * n, size)}"
-                    for dim, i, n, size in zip(stored.dims, index, array.unit, array.shape)
-                )
-                for index in absent[:3]
-            )
-            text = (
-                f"{len(absent):,} of {math.prod(counts):,} chunks of {name!r} in {self.name} are "
-                f"absent, first at [{'], ['.join(places)}]. They read as {array.fill_value or 0}. "
-                "Writers skip chunks that hold only that value, but a killed job or a partial copy "
-                'loses chunks too. If the store is whole, pass absent_chunks="ignore".'
-            )
-            if absent_chunks == "raise":
-                raise MissingDataError(text)
-            warnings.warn(text, stacklevel=4)
+        if array.shards:
+            absent = self._absent_in_shards(array, counts, set(absent))
+        fate = (
+            f"They read as {array.fill_value or 0}. Writers skip chunks that hold only that value, "
+            "but a killed job or a partial copy loses chunks too."
+        )
+        report_absent(absent, array.chunks, stored, f"{name!r} in {self.name}", fate, absent_chunks)
         return digest(identity, sorted(keys.items()))
+
+    def _absent_in_shards(
+        self, array: ZarrReader, counts: list[int], absent: set[Any]
+    ) -> list[Any]:
+        """Each shard has an index of its chunks' offsets, which are all ones for an absent one."""
+        inner = np.array(array.shards) // array.chunks
+        settings = array.metadata.to_dict()["codecs"][0].get("configuration", {})
+        names = [codec["name"] for codec in settings.get("index_codecs", ())]
+        size = 16 * int(inner.prod()) + 4 * ("crc32c" in names)
+        is_last = str(settings.get("index_location")) != "start"
+        request = SuffixByteRequest(size) if is_last else RangeByteRequest(0, size)
+
+        def lacking(shard: tuple[int, ...]) -> Any:
+            is_absent = np.full(inner, shard in absent)
+            if shard not in absent and names:
+                key = f"{array.path}/{array.key(shard)}".lstrip("/")
+                index = sync(get_loop(), self._store.get, key, default_buffer_prototype(), request)
+                if index is None or len(index) < size:
+                    raise array.corrupt(array.key(shard), "it is shorter than its index")
+                offsets = np.frombuffer(index.to_bytes(), "i8", 2 * inner.prod())[::2]
+                is_absent = (offsets == -1).reshape(inner)
+            found = np.argwhere(is_absent) + inner * shard
+            return found[(found * array.chunks < array.shape).all(axis=1)].tolist()
+
+        with ThreadPoolExecutor(16) as pool:
+            return sorted(x for each in pool.map(lacking, np.ndindex(*counts)) for x in each)
 
     def _array_paths(self, path: str, depth: int = 0) -> Iterator[str]:
         """Walk folders, not groups: some writers leave a parent's metadata out."""
@@ -123,7 +172,11 @@ class ZarrStore:
         if self._location.get(f"{prefix}.zarray") is not None:
             yield path
             return
-        document = json.loads(self._location.get(f"{prefix}zarr.json") or "{}")
+        text = self._location.get(f"{prefix}zarr.json")
+        try:
+            document = {} if text is None else json.loads(text)
+        except ValueError:
+            raise FormatError(f"{prefix}zarr.json of {self.name} is damaged. Restore it.") from None
         if document.get("node_type") == "array":
             yield path
         elif depth < 8:

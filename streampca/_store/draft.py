@@ -80,4 +80,7 @@ class Draft:
 
 def _job_at(location: Location) -> str | None:
     marker = location.get(MARKER)
-    return None if marker is None else json.loads(marker)["job"]
+    try:
+        return None if marker is None else str(json.loads(marker)["job"])
+    except (ValueError, KeyError, TypeError):
+        return ""  # It was cut short, so belongs to no job.

@@ -1,0 +1,122 @@
+"""The matrices of AnnData, in an .h5ad file or a zarr store, and SciPy's sparse .npz."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from streampca._errors import FormatError, require
+from streampca._labels.inputs import table_coords
+from streampca._matrix.source import CHUNK_BYTES, ArraySource, Box, Chunks, Source, grown_chunks
+from streampca._options import InputOptions
+from streampca._sources.catalog import Catalog, Stored
+from streampca._sources.files import File, reading
+from streampca._sources.hdf5 import holder_of, open_hdf5, stored_dataset
+
+_PARTS = ("data", "indices", "indptr")
+
+
+class _Compressed(Source):
+    """A CSR matrix, read by whole rows, or a CSC one, read by whole columns."""
+
+    def __init__(
+        self, group: Any, is_by_rows: bool, file: File | None, parts: dict[str, Any]
+    ) -> None:
+        m, n = shape = group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
+        super().__init__(shape, group["data"].dtype, (1, n) if is_by_rows else (m, 1))
+        self.density = group["data"].shape[0] / max(self.shape[0] * self.shape[1], 1)
+        self._is_by_rows, self._file, self._path, self._parts = is_by_rows, file, group.name, parts
+        self.inputs = (file.input,) if file else tuple(parts.values())
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        # Dask's own readers get these chunks dense, so they cannot grow with sparsity for long.
+        return grown_chunks(self.shape, self.unit, 2 * n_bytes / self.dtype.itemsize)
+
+    def read(self, box: Box) -> Any:
+        (lines, across), file = box if self._is_by_rows else box[::-1], self._file
+        with (
+            reading(file.name if file else self._path),
+            open_hdf5(file) if file else nullcontext() as opened,
+        ):
+            parts = opened[self._path] if opened else self._parts
+            starts = parts["indptr"][lines.start : lines.stop + 1].astype(np.int64)
+            data, indices = (parts[name][int(starts[0]) : int(starts[-1])] for name in _PARTS[:2])
+            shape = (lines.stop - lines.start, self.shape[self._is_by_rows])
+            kind = np.int32 if max(len(data), *shape) < 2**31 else np.int64
+            edges = (starts - starts[0]).astype(kind)
+            block = scipy.sparse.csr_array((data, indices.astype(kind, copy=False), edges), shape)
+            block.check_format()  # SciPy trusts the indices, and would write out of bounds.
+        block = block if across == slice(0, shape[1]) else block[:, across]
+        return block if self._is_by_rows else block.T
+
+
+def read_h5ad(file: File, options: InputOptions) -> Catalog:
+    with open_hdf5(file) as opened:
+        return _catalog(
+            file.name, opened, file, lambda path: stored_dataset(file, opened[path]).source
+        )
+
+
+def read_annotated_zarr(catalog: Catalog, root: Any) -> Catalog:
+    return _catalog(catalog.name, root, None, lambda path: catalog.arrays[path].source)
+
+
+def _catalog(
+    name: str, root: Any, file: File | None, source_at: Callable[[str], Source]
+) -> Catalog:
+    groups = [x for x in ("layers", "obsm") if hasattr(root.get(x), "keys")]
+    tables, arrays = {x: _table(root, x) for x in ("obs", "var", "raw/var") if x in root}, {}
+    for path in ("X", "raw/X", *(f"{group}/{key}" for group in groups for key in root[group])):
+        node = root.get(path)
+        source: Source | None = None
+        attrs = {} if node is None else node.attrs
+        layout = str(attrs.get("encoding-type", attrs.get("h5sparse_format", "")))
+        if "csr" in layout or "csc" in layout:
+            parts = {} if file else {part: source_at(f"{path}/{part}") for part in _PARTS}
+            source = _Compressed(node, "csr" in layout, file and holder_of(file, node), parts)
+        elif getattr(node, "ndim", 0) == 2:
+            source = source_at(path)
+        if source is not None:
+            features = {"obsm": "", "raw": "raw/var"}.get(path.partition("/")[0], "var")
+            own = {
+                dim: tables[key]
+                for dim, key in (("obs", "obs"), ("var", features))
+                if key in tables
+            }
+            arrays[path] = Stored(
+                ("obs", "var" if features else "feature"), {}, source, (), table_coords(own)
+            )
+    return Catalog(name, arrays, default="X" if "X" in arrays else None)
+
+
+def _table(root: Any, path: str) -> pd.DataFrame:
+    read = require("anndata.io", "hdf5", "Reading AnnData").read_elem
+    with warnings.catch_warnings(action="ignore"):  # Of files that are merely old.
+        table = read(root[path])
+        if isinstance(table, dict):  # Written by hand, with no mark of its type.
+            return pd.DataFrame(table).set_index(root[path].attrs["_index"])
+        if isinstance(table, np.ndarray):  # Once a compound dataset, with its categories apart.
+            table = pd.DataFrame({name: table[name] for name in table.dtype.names or ()})
+            table = table.set_index(table.columns[0])
+            for name in (name for name in table if f"uns/{name}_categories" in root):
+                categories = read(root[f"uns/{name}_categories"])
+                table[name] = pd.Categorical.from_codes(table[name], categories)
+    return table
+
+
+def read_npz(file: File, options: InputOptions) -> Catalog:
+    """It is compressed as a whole, so is held in memory. SciPy loads no pickles from it."""
+    path = file.local_path(".npz")
+    with np.load(path, allow_pickle=False) as archive:
+        if "format" not in archive:
+            raise FormatError(
+                f"{path} is not from scipy.sparse.save_npz. Save a dense array as .npy."
+            )
+    matrix = scipy.sparse.csr_array(scipy.sparse.load_npz(path))
+    matrix.check_format()
+    stored = Stored(("sample", "feature"), {}, ArraySource(matrix))
+    return Catalog(file.name, {"data": stored}, default="data")

@@ -1,0 +1,136 @@
+"""CSV and TSV, read whole by pandas. Nothing is guessed: an odd file gets a message."""
+
+import re
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from streampca._errors import FormatError, PlanError, listing, size_text
+from streampca._labels.columns import from_frame, require_columns, spoiled
+from streampca._matrix.source import Box
+from streampca._options import InputOptions
+from streampca._sources.catalog import Catalog, Stored
+from streampca._sources.files import File, FileSource
+
+MOST_BYTES = 1 << 30
+_SETTINGS = (
+    "sep",
+    "decimal",
+    "thousands",
+    "skiprows",
+    "header",
+    "encoding",
+    "na_values",
+    "comment",
+)
+_PASS = "Pass csv_options (--csv-options)"
+ID_ADVICE = "pass id_column= (--id-column) or exclude= (--exclude)"
+
+
+class _Values(FileSource):
+    def __init__(self, file: File, values: Any) -> None:
+        super().__init__(file, values.shape, values.dtype)
+        self._values, self.loaded_bytes = values, 0
+
+    def read_file(self, box: Box) -> Any:
+        return self._values[box]
+
+
+def read_csv(file: File, options: InputOptions) -> Catalog:
+    frame, key = _frame(file, options), options.id_column
+    named = [*(options.wanted or ()), *map(str, options.exclude or ())]
+    require_columns([*named, *filter(None, [key])], frame.columns, file.name)
+    key = key or next((name for name in frame.columns[:1] if name == "Unnamed: 0"), None)
+    if key is not None:  # pandas and R write row names under no heading.
+        frame = frame.set_index(key).rename_axis(None if key == "Unnamed: 0" else key)
+    kept = options.wanted or [name for name in frame.columns if name not in named]
+    for name in (name for name in kept if name != key and frame[name].dtype.kind == "O"):
+        if (value := spoiled(frame[name])) or options.wanted:
+            raise FormatError(
+                f"The column {name!r} of {file.name} holds text, such as "
+                f"{value or frame[name].iloc[0]!r}. {_PASS} decimal=, for decimal commas, "
+                "thousands=, for grouped digits, or na_values=TEXT for a mark of absence; or "
+                "exclude the column."
+            )
+    array = from_frame(frame[[name for name in kept if name != key]], ID_ADVICE)
+    coords = {str(name): coord.variable.to_base_variable() for name, coord in array.coords.items()}
+    [dim, _] = dims = tuple(map(str, array.dims))
+    rest = (name for name in frame.columns if name not in (*kept, *coords, "mode"))
+    coords |= {name: xr.Variable(dim, frame[name].to_numpy()) for name in rest}
+    stored = Stored(dims, {}, _Values(file, array.values))
+    return Catalog(file.name, {"data": stored}, coords, "data", array.encoding["notes"], True)
+
+
+def _frame(file: File, options: InputOptions) -> pd.DataFrame:
+    if (file.stamp.size or 0) > MOST_BYTES:
+        raise FormatError(
+            f"{file.name} is text of over {size_text(MOST_BYTES)}, which cannot be read in chunks. "
+            "Convert it once, as with dask.dataframe.read_csv(path).to_parquet(folder)."
+        )
+    given = {key: _setting(key, value) for key, value in (options.csv_options or {}).items()}
+    settings = {"sep": "\t" if ".tsv" in file.name.lower()[-8:] else ",", **given}
+    try:
+        frame = pd.read_csv(
+            file.local_path("CSV"),
+            converters={options.id_column: str} if options.id_column else None,
+            skipinitialspace=True,
+            low_memory=False,
+            float_precision="round_trip",
+            **settings,
+        )
+    except UnicodeError:
+        raise FormatError(
+            f"{file.name} is not in {given.get('encoding', 'UTF-8')}. {_PASS} encoding=cp1252 or "
+            "encoding=utf-16, as the program that saved it had it."
+        ) from None
+    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        raise FormatError(
+            f"{file.name} is not one table: {str(error).strip()}. {_PASS} skiprows=N if a "
+            "title stands above the header, or 'sep=;' decimal=, if semicolons part the columns."
+        ) from None
+    frame = frame.rename(columns=lambda name: str(name).strip())
+    is_spare = frame.columns.str.startswith("Unnamed: ") & frame.isna().all().to_numpy()
+    frame = frame.loc[:, ~is_spare]
+    _check_header(file, frame, "header" in given)
+    return frame
+
+
+def _setting(key: str, value: Any) -> Any:
+    if key not in _SETTINGS:
+        raise PlanError(f"csv_options has no key {key!r}. It takes {listing(_SETTINGS)}.")
+    if key in ("skiprows", "header") and isinstance(value, str):
+        return int(value) if value.isdecimal() else None
+    return "\t" if key == "sep" and value in ("tab", "\\t") else value
+
+
+def _check_header(file: File, frame: pd.DataFrame, is_declared: bool) -> None:
+    names = list(frame.columns)
+    for mark, word, setting in (
+        (";", "semicolons", "'sep=;'"),
+        ("\t", "tabs", "sep=tab"),
+        ("|", "bars", "'sep=|'"),
+    ):
+        if len(names) == 1 and mark in f"{names[0]}{frame.head(3).values}".replace("\\t", "\t"):
+            raise FormatError(
+                f"The columns of {file.name} are parted by {word}. {_PASS} {setting}, with "
+                "decimal=, if it has decimal commas."
+            )
+    is_blank = [name.startswith("Unnamed: ") for name in names]
+    has_extra = frame.index.nlevels > 1 or (
+        len(names) == 1 and not isinstance(frame.index, pd.RangeIndex)
+    )
+    if has_extra or (len(names) > 1 and all(is_blank[1:])):
+        raise FormatError(
+            f"The first line of {file.name} names too few columns, so may be a title. {_PASS} "
+            "skiprows=N, for the lines above the header."
+        )
+    if (
+        not is_declared
+        and sum(bool(re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?(\.\d+)?", x, re.I)) for x in names)
+        > len(names) / 2
+    ):
+        raise FormatError(
+            f"The first line of {file.name} holds numbers. {_PASS} header=none if they are a "
+            "sample, or header=0 if they name the columns."
+        )
