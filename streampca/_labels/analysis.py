@@ -108,7 +108,7 @@ class Analysis:
         notes, holder = [], self._whole.holder
         for name, span in (self._options.base_period or {}).items():
             if isinstance(span, slice) and name in holder.coords and are_dates(holder[name].values):
-                years = holder[name].dt.year.values
+                years = look_up(f"{name}.year", holder, "base_period").values
                 start, stop = (_year(end) for end in (span.start, span.stop))
                 if (start or years.min()) < years.min() or stop > years.max():
                     notes.append(

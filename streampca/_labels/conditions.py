@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, listing
 from streampca._labels.geography import is_cyclic
-from streampca._labels.times import are_dates
+from streampca._labels.times import are_dates, unboxed
 from streampca._math.arrays import Mask
 from streampca._options import condition_text, switch
 
@@ -121,7 +121,7 @@ def _time(label: Any, values: NDArray[Any]) -> Any:
 
 def _at_times(values: NDArray[Any], span: slice) -> Mask:
     """pandas and cftime take "1981" for the whole of that year."""
-    member, times = pd.factorize(values, sort=True)
+    member, times = pd.factorize(values := unboxed(values, local=True), sort=True)
     index = xr.CFTimeIndex(times) if values.dtype == object else pd.Index(times)
     kept = np.zeros(len(times) + 1, bool)  # The last is for NaT.
     kept[:-1][index.slice_indexer(span.start, span.stop)] = True

@@ -186,6 +186,12 @@ def _locate(coord: xr.DataArray, other: pd.Index, dim: Hashable, subject: str) -
     fitted = coord.to_index()
     if fitted.equals(other):
         return slice(None)
+    if (
+        not isinstance(fitted, pd.MultiIndex)
+        and pd.api.types.infer_dtype(fitted) == "string"
+        and other.astype(str).isin(fitted).all()
+    ):
+        other = other.astype(str)  # Format 1 kept labels of other kinds as text.
     if is_cyclic(coord) and other.dtype.kind in "fiu":
         west, east = fitted.min() - 1e-4, fitted.max() + 1e-4
         other = other.where((other >= west) & (other <= east), west + (other - west) % 360)

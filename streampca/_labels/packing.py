@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid, template
 from streampca._labels.table import Picked
-from streampca._labels.times import calendar_of
+from streampca._labels.tagging import tagged, untagged
+from streampca._labels.times import are_boxed_dates, calendar_of, unboxed
 
 PerFeature = Mapping[
     str, tuple[tuple[str, ...], Any]
@@ -45,12 +46,23 @@ def storable(variable: xr.Variable) -> xr.Variable:
     if getattr(variable.dtype, "kind", "O") in "fiubc" and isinstance(variable.dtype, np.dtype):
         return xr.Variable(variable.dims, variable.data, attrs)
     values = np.asarray(variable.values)
+    if are_boxed_dates(values):
+        first, values = values.flat[0], unboxed(values)
+        notes = {
+            "time_zone": getattr(first, "tzinfo", None),
+            "period": getattr(first, "freqstr", None),
+        }
+        attrs |= {key: str(value) for key, value in notes.items() if value}
     if calendar_of(values):
         attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar")}
     elif pd.api.types.infer_dtype(values.ravel()) in ("integer", "floating", "boolean"):
-        values = np.array(values.tolist())
+        values = np.array(
+            np.where(pd.isna(values), np.nan, values).tolist()
+            if pd.isna(values).any()
+            else values.tolist()
+        )
     else:
-        texts = [str(jsonable(value)) for value in values.ravel()]
+        texts = ["" if pd.isna(x) is True else str(jsonable(x)) for x in values.ravel()]
         values = np.array(texts, object).reshape(values.shape)
     return xr.Variable(variable.dims, values, attrs)
 
@@ -94,6 +106,13 @@ def pack(
             "attrs": jsonable(variable.attrs),
             "time": kind,
         }
+        values = np.asarray(variable.values)
+        is_text = pd.api.types.infer_dtype(values.ravel(), skipna=False) in ("string", "empty")
+        is_native = values.dtype.kind not in "OS" or kind == "cftime" or is_text
+        if not is_native and (plain.dtype.kind not in "fiub" or pd.isna(values).any()):
+            described[stored]["labels"] = [tagged(label) for label in values.ravel()]
+        elif plain.dtype == bool:
+            described[stored]["is_bool"] = True  # netCDF has no such type.
 
     if design.groups is not None:
         add_coord("group", "group", xr.Variable("group", design.groups), ["group"])
@@ -152,11 +171,17 @@ def _runs(positions: NDArray[Any]) -> list[tuple[int, int]]:
 def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str, list[Any]]]:
     """Undo `pack`, on a Dataset that was opened with no decoding."""
 
-    def coord_values(stored: str) -> NDArray[Any]:
+    def coord_values(stored: str) -> Any:
         variable, kind = (
             dataset.variables[stored].to_base_variable(),
             layout["coords"][stored]["time"],
         )
+        if (labels := layout["coords"][stored].get("labels")) is not None:
+            found = np.fromiter(map(untagged, labels), object, len(labels)).reshape(variable.shape)
+            is_zoned = stored != "group" and found.ndim == 1 and getattr(found[0], "tzinfo", None)
+            return pd.Index(found.tolist()) if is_zoned else found  # xarray would drop the zone.
+        if layout["coords"][stored].get("is_bool"):
+            return variable.values.astype(bool)
         if kind == "span":
             variable = xr.coders.CFTimedeltaCoder().decode(variable)
         elif kind:
@@ -164,7 +189,7 @@ def unpack(dataset: xr.Dataset, layout: Layout) -> tuple[Grid, Design, dict[str,
                 variable
             )
         values = variable.values
-        return values.astype(object) if values.dtype.kind == "T" else values
+        return values.astype(object) if values.dtype.kind in "TU" else values
 
     templates, orders, pieces = {}, {}, dict[str, list[Any]]()
     for field in layout["fields"]:
