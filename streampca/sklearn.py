@@ -1,7 +1,8 @@
-"""`PCA`, a scikit-learn estimator that is exact and stays lazy on Dask input."""
+"""scikit-learn estimators that are exact, and stay lazy on Dask input."""
 
 import numbers
 import warnings
+from functools import partial
 from typing import Any, Self
 
 import dask
@@ -14,6 +15,7 @@ from streampca._api.functions import fit
 from streampca._api.streams import Stream
 from streampca._errors import MissingDataError, PlanError, require
 from streampca._labels.inputs import as_labelled
+from streampca._math.arrays import divide, like, to_host
 from streampca._models.model import PCAModel
 from streampca._options import FitOptions, checked, choice, fraction, integer
 
@@ -23,8 +25,9 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array, check_random_state  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
-__all__ = ["PCA"]
+__all__ = ["PCA", "TruncatedSVD"]
 
+_BATCH_VALUES = 1 << 18
 _FLOATS = [np.float64, np.float32]
 _RESULTS = (
     *("model_", "mean_", "components_", "explained_variance_", "explained_variance_ratio_"),
@@ -41,7 +44,82 @@ _SOLVERS = {
 }
 
 
-class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class _Projection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    components_: Any
+    random_state: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "components_")
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _fitted(self, X: Any, **options: Any) -> PCAModel:
+        state = self.random_state
+        seed = 0 if state is None else check_random_state(state).randint(2**31 - 1)
+        precision = "auto" if X.dtype == np.float32 else "double"
+        model = fit(X, **options, seed=seed, precision=precision)
+        if isinstance(X, np.ndarray) and model._metadata.findings["empty_samples"]:
+            raise MissingDataError("Some rows of X are all NaN. Drop them.")
+        return model
+
+    def _projected(self, X: Any, mean: Any, scale: Any = 1) -> Any:
+        X = self._validated(X, reset=False, is_checked=False)
+        dtype = np.dtype(np.float32 if X.dtype == np.float32 else float)
+        project = partial(
+            _project, mean=mean, components=self.components_, scale=scale, dtype=dtype
+        )
+        if not _is_lazy(X):
+            return project(X)
+        chunks = (X.chunks[0], (len(self.components_),))
+        return X.rechunk({1: -1}).map_blocks(
+            project, is_lazy=True, chunks=chunks, meta=np.empty((0, 0), dtype)
+        )
+
+    def _validated(self, X: Any, *, reset: bool, least: int = 1, is_checked: bool = True) -> Any:
+        """Values are checked as they are used, unless `is_checked`; those on disk always are."""
+        is_plain = type(X) is np.memmap or (type(X) is np.ndarray and not is_checked)
+        if is_plain and X.ndim == 2 and X.dtype.kind in "fiu" and len(X) >= least:
+            if reset or X.shape[1] != self.n_features_in_ or "feature_names_in_" in vars(self):
+                validate_data(self, X, reset=reset, skip_check_array=True)
+            return X
+        if not _is_lazy(X):
+            return validate_data(
+                self, X, reset=reset, dtype=_FLOATS, accept_sparse="csr", ensure_min_samples=least
+            )
+        if X.ndim != 2:
+            raise PlanError(f"X must be samples × features, not {X.ndim}-dimensional.")
+        header = (
+            np.empty((0, X.shape[1]))
+            if isinstance(X, da.Array)
+            else pd.DataFrame(columns=X.columns)
+        )
+        validate_data(self, header, reset=reset, skip_check_array=True)
+        return as_labelled(X)[0].data
+
+
+def _project(
+    X: Any, mean: Any, components: Any, scale: Any, dtype: Any, is_lazy: bool = False
+) -> Any:
+    if scipy.sparse.issparse(X):
+        return ((X @ components.T - components @ mean) * scale).astype(dtype)
+    scores, step = np.empty((len(X), len(components)), dtype), max(_BATCH_VALUES // X.shape[1], 1)
+    for start in range(0, len(X), step):
+        anomalies = X[start : start + step] - np.asarray(mean, like=X)
+        scores[start : start + step] = to_host(anomalies @ like(components, anomalies).T) * scale
+    if not is_lazy and not np.isfinite(scores).all():
+        raise MissingDataError("X holds NaN or infinity. Impute or drop those samples.")
+    return scores
+
+
+class PCA(_Projection):
     """Principal component analysis, with the interface of scikit-learn and dask-ml.
 
     Parameters
@@ -84,21 +162,15 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         solver = _SOLVERS[checked("svd_solver", choice(*_SOLVERS), self.svd_solver)]
         if solver == "exact":
             solver = "gram" if X.shape[0] < X.shape[1] else "covariance"
-        seed = (
-            0
-            if self.random_state is None
-            else check_random_state(self.random_state).randint(2**31 - 1)
-        )
         self._stream: Any = None
         weight = None if sample_weight is None else np.asarray(sample_weight, float)
         weight = np.full(X.shape[0], weight) if np.isscalar(sample_weight) else weight
         options: dict[str, Any] = {
             "solver": solver,
             "tol": self.tol or None,
-            "seed": seed,
             "sample_weights": weight,
         }
-        return self._adopt(fit(X, **self._wanted(), **options))
+        return self._adopt(self._fitted(X, **self._wanted(), **options))
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add a batch of any size. The result is that of one fit on all the batches."""
@@ -131,8 +203,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def transform(self, X: Any) -> Any:
         """Return the scores of X: a Dask array for Dask input."""
-        check_is_fitted(self, "model_")
-        return self.model_.transform(self._validated(X, reset=False), whiten=self.whiten).data
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        scale = divide(1, np.sqrt(self.explained_variance_)) if self.whiten else 1
+        return self._projected(X, self.mean_, scale)
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the data that scores stand for."""
@@ -142,8 +216,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             raise PlanError(
                 f"X has {X.shape[1]} columns, and the model {self.n_components_} modes."
             )
-        scale = np.sqrt(self.explained_variance_).astype(X.dtype) if self.whiten else 1
-        return self.model_.inverse_transform(X * scale).data
+        scale = np.sqrt(self.explained_variance_)[:, None] if self.whiten else 1
+        return (X @ (scale * self.components_) + self.mean_).astype(np.result_type(X.dtype, "f4"))
 
     def get_covariance(self) -> Any:
         """Return the covariance of the probabilistic PCA model (Tipping and Bishop, 1999)."""
@@ -169,34 +243,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Return the mean log-likelihood of the samples."""
         return float(self.score_samples(X).mean())
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
-
-    @property
-    def _n_features_out(self) -> int:
-        return self.n_components_
-
-    def _validated(self, X: Any, *, reset: bool, least: int = 1) -> Any:
-        if not _is_lazy(X):
-            return validate_data(
-                self, X, reset=reset, dtype=_FLOATS, accept_sparse="csr", ensure_min_samples=least
-            )
-        if X.ndim != 2:
-            raise PlanError(f"X must be samples × features, not {X.ndim}-dimensional.")
-        header = (
-            np.empty((0, X.shape[1]))
-            if isinstance(X, da.Array)
-            else pd.DataFrame(columns=X.columns)
-        )
-        validate_data(self, header, reset=reset, skip_check_array=True)
-        return as_labelled(X)[0].data
-
     def _wanted(self) -> dict[str, Any]:
         k = self.n_components
         if k is None or isinstance(k, numbers.Integral):
@@ -219,6 +265,58 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         rest = min(model.n_samples, len(mean)) - len(variance)
         self.noise_variance_ = max(model.total_variance - variance.sum(), 0) / rest if rest else 0.0
         return self
+
+
+class TruncatedSVD(_Projection):
+    """The SVD of data that is not centred, with scikit-learn's interface.
+
+    Either `algorithm` gives a converged answer, by the solver that suits the data. `n_iter`,
+    `n_oversamples` and `power_iteration_normalizer` are accepted so that existing code runs.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        algorithm: str = "randomized",
+        n_iter: int = 5,
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
+        tol: float = 0.0,
+    ) -> None:
+        self.n_components = n_components
+        self.algorithm = algorithm
+        self.n_iter = n_iter
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state = random_state
+        self.tol = tol
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the leading singular vectors of X."""
+        checked("algorithm", choice("randomized", "arpack", "tsqr"), self.algorithm)
+        X = self._validated(X, reset=True, least=2)
+        options = {"n_components": self.n_components, "tol": self.tol or None}
+        self.model_ = model = self._fitted(X, **options, center=False, ddof=0)
+        self.components_, squares = model.components.values, model.explained_variance.values
+        self.singular_values_ = np.sqrt(squares * model.n_samples)
+        mean = np.asarray(X.sum(axis=0, dtype=float)).ravel() / model.n_samples
+        self.explained_variance_ = np.maximum(squares - (self.components_ @ mean) ** 2, 0)
+        self.explained_variance_ratio_ = divide(
+            self.explained_variance_, model.total_variance - mean @ mean
+        )
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """Return X on the singular vectors: a Dask array for Dask input."""
+        check_is_fitted(self)
+        return self._projected(X, np.zeros(self.n_features_in_))
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Return the data that scores stand for."""
+        check_is_fitted(self)
+        return (X if _is_lazy(X) else check_array(X)) @ self.components_
 
 
 def _is_lazy(X: Any) -> bool:

@@ -65,6 +65,7 @@ def surface():
         for name in (name for name in dir(kind) if not name.startswith("_")):
             yield described(f"{kind.__name__}.{name}", getattr(kind, name))
     yield described("sklearn.PCA", streampca.sklearn.PCA.__init__)
+    yield described("sklearn.TruncatedSVD", streampca.sklearn.TruncatedSVD.__init__)
     for name, command in COMMANDS.items():
         yield f"streampca {name} {' '.join(command.positional)}: {' '.join(command.optional)}"
 

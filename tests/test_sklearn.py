@@ -1,10 +1,13 @@
 """The scikit-learn estimator."""
 
+import tracemalloc
+
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from helpers import assert_up_to_sign, decaying
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +19,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from streampca.sklearn import PCA
+from streampca.sklearn import PCA, TruncatedSVD
 
 X = decaying(120, 9, offset=4)
 pytestmark = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
@@ -25,11 +28,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
 def unmet(estimator):
     """A weight is not a repeat: it adds no mode, and changes the divisor that whitening uses."""
     names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
-    is_affected = estimator.n_components is None or estimator.whiten
+    is_affected = estimator.n_components is None or getattr(estimator, "whiten", False)
     return dict.fromkeys(names * is_affected, "sample_weight is numpy.cov's aweights")
 
 
-@parametrize_with_checks([PCA(), PCA(1), PCA(1, whiten=True)], expected_failed_checks=unmet)
+@parametrize_with_checks(
+    [PCA(), PCA(1), PCA(1, whiten=True), TruncatedSVD(1)], expected_failed_checks=unmet
+)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -92,3 +97,37 @@ def test_fit_takes_sample_weight():
     x, w = decaying(60, 5), np.random.default_rng(0).random(60)
     expected = np.linalg.eigvalsh(np.cov(x.T, aweights=w))[::-1]
     assert_allclose(PCA().fit(x, sample_weight=w).explained_variance_, expected)
+
+
+@pytest.mark.parametrize(
+    "form", [np.asarray, scipy.sparse.csr_array, lambda x: da.from_array(x, 40)]
+)
+def test_truncated_svd_matches_scikit_learn(form):
+    ours, theirs = (
+        TruncatedSVD(3).fit(form(X)),
+        decomposition.TruncatedSVD(3, algorithm="arpack").fit(X),
+    )
+    for name in (
+        "components_",
+        "singular_values_",
+        "explained_variance_",
+        "explained_variance_ratio_",
+    ):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-9)
+    assert_allclose(ours.transform(form(X)), theirs.transform(X), atol=1e-9)
+
+
+def test_transform_uses_the_attributes():
+    model = PCA(2).fit(X)
+    model.components_, model.mean_ = -model.components_[:1], model.mean_ + 1
+    assert_allclose(model.transform(X), (X - model.mean_) @ model.components_.T)
+
+
+def test_a_memory_map_is_never_copied_whole(tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f2", (400_000, 50))
+    x[:] = np.tile(decaying(4000, 50), (100, 1))
+    tracemalloc.start()
+    PCA(2).fit_transform(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes * 0.75
