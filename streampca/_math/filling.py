@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._math.arrays import Array, Floats, like, namespace, spans, to_host
+from streampca._math.arrays import Array, Floats, divide, like, namespace, spans, to_host
 from streampca._math.baseline import Baseline
 from streampca._math.modes import Modes
 from streampca._math.slab import Slab
@@ -55,6 +55,34 @@ def solved(equations: Array, k: int, ridge: float) -> Floats:
         scores[rows] = np.matvec(inverse, wanted + ridge * np.matvec(inverse, wanted))
     scores[flat[:, 0] == 0] = np.nan
     return scores.reshape(*equations.shape[:-1], k)
+
+
+def squares_and_equations(anomalies: Slab, matrix: Array, is_complete: bool) -> Array:
+    """Return ‖z‖², the count of gaps, and the normal equations; no triangle if `is_complete`.
+
+    The matrix is `operand`, and then the factor.
+    """
+    values, k = anomalies.values(), matrix.shape[1] // 2 - 1
+    xp, seen = namespace(values), matrix[:, -2:-1]
+    is_gap = xp.isnan(values)
+    filled, n_gaps = xp.where(is_gap, 0, values), is_gap.astype(values.dtype) @ seen
+    rest = (
+        [seen.sum() - n_gaps, filled @ matrix[:, :k]]
+        if is_complete
+        else [normal_equations(anomalies, matrix[:, :-1])]
+    )
+    return xp.concat([filled**2 @ matrix[:, -1:] ** 2, n_gaps, *rest], axis=1)
+
+
+def diagnostics(sums: Array, variance: Floats, missing: str) -> Floats:
+    """Return (..., 2): the squared residual, and Hotelling's T² over the modes that vary."""
+    sums, k = to_host(sums), len(variance)
+    scores = products = sums[..., 3 : 3 + k]
+    if missing == "iterate":
+        scores = solved(sums[..., 2:], k, RIDGE_OF_SCORES)
+    both = [(sums[..., 0] - np.vecdot(scores, products)).clip(0), scores**2 @ divide(1, variance)]
+    is_lost = (sums[..., 2] == 0) | ((sums[..., 1] > 0) & (missing not in ("iterate", "fill_mean")))
+    return np.where(is_lost[..., None], np.nan, np.stack(both, axis=-1))
 
 
 class FillGaps(NamedTuple):

@@ -66,6 +66,26 @@ class Applier:
         scores.attrs = self._score_attrs(table, whiten)
         return finished(scores, table.is_lazy, table.source)
 
+    def diagnostics(self, data: Any, groupby: Any, device: str) -> xr.Dataset:
+        """The residual is a difference of squares, so float64 is used throughout."""
+        given, missing = self._match(data, groupby, device), self._metadata.options["missing"]
+        x, modes = given.matrix.in_float64(), self._modes.take(_numbers(given))
+        k, anomalies = len(modes.variance), x.map(RemoveBaseline(modes.baseline, False))
+        operand = np.c_[filling.operand(modes), np.nan_to_num(modes.factor)]
+        product = partial(filling.squares_and_equations, is_complete=missing != "iterate")
+        width = 2 + (filling.width(k) if missing == "iterate" else k + 1)
+        sums = anomalies.project(operand, product, width)
+        finish = partial(filling.diagnostics, variance=modes.variance, missing=missing)
+        both = sums.map_blocks(
+            finish, chunks=(*sums.chunks[:-1], (2,)), meta=np.empty((0,) * sums.ndim)
+        )
+        table = given.table
+        variables = {
+            name: (table.sample_dims, both[..., i]) for i, name in enumerate(["spe", "t2"])
+        }
+        coords = coords_on(table.holder, table.sample_dims).drop_encoding().coords
+        return finished(xr.Dataset(variables, coords), table.is_lazy, table.source)
+
     def reconstruct(self, data: Any, groupby: Any, device: str) -> Labelled:
         given = self._match(data, groupby, device)
         table, scores = given.table, self._scores(given)
@@ -128,8 +148,7 @@ class Applier:
 
     def _scores(self, given: _Input) -> da.Array:
         x, fills = given.matrix, self._metadata.options["missing"] == "fill_mean"
-        numbers = np.concatenate([each.ravel() for each in given.features])
-        numbers = numbers[x.grid.column_positions()]
+        numbers = _numbers(given)
         if self._metadata.options["missing"] == "iterate":
             return _by_least_squares(x, self._modes.take(numbers))
         baseline, variance = (
@@ -197,6 +216,12 @@ class Applier:
         return scores.rechunk(
             (*grown_chunks(scores.shape[:-1], (1,) * (scores.ndim - 1), rows), -1)
         )
+
+
+def _numbers(given: _Input) -> Ints:
+    """Return the model's number for each column."""
+    numbers = np.concatenate([each.ravel() for each in given.features])
+    return numbers[given.matrix.grid.column_positions()]
 
 
 def _by_least_squares(x: Matrix, modes: Modes) -> da.Array:

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from streampca._display import plots, summary
-from streampca._errors import ConvergenceWarning, LayoutError, PlanError
+from streampca._errors import ConvergenceWarning, LayoutError, PlanError, listing
 from streampca._labels.metadata import Metadata
 from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
@@ -109,6 +109,15 @@ class _ModeSet:
         """
         return self._signed(self._signs_at(labels))
 
+    def affine(self) -> tuple[Floats, Floats]:
+        """Return (n, k) W and (k,) b, such that x @ W + b are the scores of ravelled samples."""
+        needs = [*self._metadata.design.label_names, *(self._metadata.options["preprocess"] or ())]
+        if needs or not self._modes.components.size:
+            why = f"needs {listing(needs)} for each sample" if needs else "is too large for memory"
+            raise PlanError(f"This model {why}, so is not one matrix and offset. Use transform.")
+        matrix = self._to_scores.copy()
+        return matrix, -np.nan_to_num(self._modes.baseline.mean[0]) @ matrix
+
     def covariance_maps(self) -> Labelled:
         """Return the covariance of each unit-variance score with the unweighted anomalies."""
         return self._maps(self._covariances, "covariance", has_units=True)
@@ -199,6 +208,12 @@ class PCAModel(_ModeSet):
             )
         return PCAModel(self._modes.select(np.arange(k)), self._metadata)
 
+    def diagnostics(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> xr.Dataset:
+        """Return each sample's squared residual in z, `spe`, and Hotelling's `t2`; lazily."""
+        if not self._modes.components.size:
+            raise PlanError("diagnostics needs the components in memory. Use reconstruct.")
+        return self._applier.diagnostics(data, groupby, device)
+
     def north_errors(self, effective_samples: float | None = None) -> xr.DataArray:
         """Return each eigenvalue's sampling error, λ√(2/N), by North et al. (1982).
 
@@ -237,7 +252,7 @@ class PCAModel(_ModeSet):
     def save(
         self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
-        """Write the model as a zarr group. `overwrite` replaces only an earlier model."""
+        """Write the model as a zarr group, or as one .nc file. `overwrite` replaces only a model."""
         save_bundle(self.to_dataset(), locate(store, storage_options), overwrite)
 
     def _summary(self, effective_samples: float | None = None) -> summary.Summary:
