@@ -13,6 +13,7 @@ from streampca._errors import PlanError
 from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._locations.location import Location
+from streampca._math.arrays import divide
 from streampca._models.lazy_model import LazyModel
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
@@ -24,6 +25,7 @@ from streampca._store.formats import (
     model_from_dataset,
     statistics_from_dataset,
 )
+from streampca._store.obsm import write_obsm
 from streampca._store.output import write_result
 
 DimsLike = Hashable | Sequence[Hashable] | None
@@ -129,6 +131,7 @@ def fit_and_score(
     wants_scores: bool,
     orient: Mapping[str, Any] | None = None,
     flip: Sequence[int] = (),
+    whiten: bool = False,
 ) -> tuple[PCAModel, Any]:
     """Return the model and any scores, which are lazy unless the fit had them at no cost."""
     job = (
@@ -144,8 +147,9 @@ def fit_and_score(
     signs = model._signs_at(orient) if orient else np.ones(len(model.explained_variance))
     signs *= np.where(np.isin(model.explained_variance["mode"], flip), -1, 1)
     model = model._signed(signs) if (signs < 0).any() else model
-    scores = model.transform(data, device=options.device) if wants_scores else None
+    scores = model.transform(data, whiten=whiten, device=options.device) if wants_scores else None
     if scores is not None and found is not None:
+        signs = divide(signs, np.sqrt(model.explained_variance.values)) if whiten else signs
         values = (found * signs).reshape(scores.shape).astype(scores.dtype)
         scores = scores.copy(data=values).chunk("auto")
     return model, scores
@@ -211,15 +215,20 @@ def load(store: StoreLike, *, storage_options: StorageOptions = None) -> Any:
 
 def write(
     result: xr.DataArray | xr.Dataset,
-    store: StoreLike,
+    store: Any,
     *,
     overwrite: bool = False,
     progress: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Compute a result chunk by chunk into zarr, or into netCDF if the path ends in ".nc".
+    """Compute a result chunk by chunk into zarr, or into a file of the kind that its name says.
+
+    The suffixes are .nc, .parquet, .csv, .tsv, .npy and .tif. Scores also go to the
+    obsm["X_pca"] of an AnnData or an .h5ad file.
 
     The output appears only when whole. After a crash, the same call writes what is left.
     `overwrite` replaces only an earlier result of `write`, and never an input.
     """
-    write_result(result, locate(store, storage_options), overwrite, progress)
+    if hasattr(store, "obsm"):
+        return write_obsm(result, store, overwrite)
+    return write_result(result, locate(store, storage_options), overwrite, progress)

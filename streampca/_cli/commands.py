@@ -1,10 +1,13 @@
 """What each command does. Every output is checked before any long work starts."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+import xarray as xr
 
 from streampca._api import functions as api
 from streampca._cli import data as inputs
@@ -13,6 +16,8 @@ from streampca._cli.demo import demo
 from streampca._cli.report import check_page, write_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import FormatError, PlanError
+from streampca._labels.grid import template
+from streampca._labels.table import as_table, coords_on
 from streampca._locations.locate import is_url, locate
 from streampca._locations.location import Location
 from streampca._locations.lock import one_writer
@@ -20,14 +25,16 @@ from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
 from streampca._sources.opening import open_data
+from streampca._store.bundle import check_bundle, is_bundle
 from streampca._store.checkpoint import MANIFEST, discard_checkpoint, holding
-from streampca._store.draft import root_metadata
+from streampca._store.files import NETCDF, format_of
 from streampca._store.output import check_output
-from streampca._store.ownership import check_target, exists_error, refuse_inputs
+from streampca._store.ownership import exists_error, refuse_inputs
 
 __all__ = [
     "accumulate",
     "demo",
+    "export",
     "fit",
     "info",
     "merge",
@@ -54,10 +61,11 @@ def _fit(
     arguments, remote = settings.arguments, _remote(settings)
     # A run that died after saving its model left its checkpoint, and owns what it wrote.
     is_resumed = "checkpoint" in places and places["checkpoint"].get(MANIFEST) is not None
-    overwrite = arguments.overwrite or (is_resumed and root_metadata(places["model"]) is not None)
-    check_target(places["model"], "model", overwrite)
+    overwrite = arguments.overwrite or (is_resumed and is_bundle(places["model"]))
+    check_bundle(places["model"], "model", overwrite)
     if arguments.scores:
         check_output(places["scores"], overwrite)
+        _check_scores(places["scores"], data, FitOptions(**options))
     if arguments.report:
         check_page(places["report"], overwrite)
 
@@ -70,6 +78,7 @@ def _fit(
             wants_scores=bool(arguments.scores),
             orient=arguments.orient,
             flip=arguments.flip or (),
+            whiten=arguments.whiten,
         )
         if overwrite and not arguments.overwrite:
             earlier = api.load(arguments.model, **remote)
@@ -82,10 +91,44 @@ def _fit(
                 scores, arguments.scores, overwrite=overwrite, progress=arguments.progress, **remote
             )
     if arguments.report:
-        write_page(places["report"], model, _scores(settings), settings.arguments)
+        is_readable = format_of(places["scores"]) in (None, NETCDF) if arguments.scores else True
+        write_page(places["report"], model, _scores(settings) if is_readable else scores, arguments)
     if arguments.checkpoint and not isinstance(data, Statistics):
         discard_checkpoint(places["checkpoint"])
     print(model._summary()._replace(warnings=[]).as_text(most_rows=20))
+
+
+def _check_scores(target: Location, data: Any, options: FitOptions) -> None:
+    """Whether the format suits the samples shows before any model exists."""
+    if form := format_of(target):
+        with warnings.catch_warnings(action="ignore"):  # The fit will give them.
+            table = as_table(data, options)
+        dims, coords = (
+            (*table.sample_dims, "mode"),
+            coords_on(table.holder, table.sample_dims).coords,
+        )
+        scores = template((*table.sample_shape, 1), dims, coords, {})
+        form.check(scores.to_dataset(name="scores"), Path(target.name))
+
+
+def export(settings: Settings) -> None:
+    arguments, model = settings.arguments, _chosen_modes(settings)
+    parts = []
+    for what in arguments.what:
+        found = _variances(model) if what == "variances" else getattr(model, what)
+        found = found() if callable(found) else found
+        is_named = isinstance(found, xr.Dataset) and len(arguments.what) > 1 and what != "variances"
+        parts.append(found.rename({x: f"{what}_{x}" for x in found}) if is_named else found)
+    _write(
+        settings,
+        xr.merge(parts, compat="override", combine_attrs="drop") if parts[1:] else parts[0],
+    )
+
+
+def _variances(model: Any) -> xr.Dataset:
+    found = [model.explained_variance, model.explained_variance_ratio]
+    found += [model.north_errors()] if isinstance(model, PCAModel) else []
+    return xr.Dataset({each.name: each for each in found})
 
 
 def transform(settings: Settings) -> None:
@@ -157,7 +200,7 @@ def accumulate(settings: Settings) -> None:
     options = {key: getattr(settings.fit, key) for key in keys}
     options |= {"checkpoint": arguments.checkpoint, "progress": arguments.progress, **remote}
     with _held(_outputs(settings, "statistics", "checkpoint")) as places:
-        check_target(places["statistics"], "statistics", arguments.overwrite)
+        check_bundle(places["statistics"], "statistics", arguments.overwrite)
         with running(settings.cluster):
             statistics = api.accumulate(data, **options)
         statistics.save(arguments.statistics, overwrite=arguments.overwrite, **remote)
@@ -168,30 +211,31 @@ def accumulate(settings: Settings) -> None:
 
 def merge(settings: Settings) -> None:
     arguments = settings.arguments
-    check_target(_outputs(settings, "statistics")["statistics"], "statistics", arguments.overwrite)
+    check_bundle(_outputs(settings, "statistics")["statistics"], "statistics", arguments.overwrite)
     total = inputs.load_statistics(settings)
     total.save(arguments.statistics, overwrite=arguments.overwrite, **_remote(settings))
     print(total)
 
 
 def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
-    arguments = settings.arguments
-    model: Any = _load_model(settings)
+    model = _chosen_modes(settings)
     design, fitted = model._metadata.design, list(model._metadata.grid.templates)
-    model = model.truncate(arguments.modes) if arguments.modes else model
-    model = model.varimax(arguments.varimax) if arguments.varimax else model
     data = inputs.open_input(settings, design.label_names, fitted)
-    target = _outputs(settings, "output")["output"]
-    refuse_inputs(target, [locate(arguments.model, settings.input.storage_options).name])
     with running(settings.cluster):
-        result = method(model, data)
-        api.write(
-            result,
-            arguments.output,
-            overwrite=arguments.overwrite,
-            progress=arguments.progress,
-            **_remote(settings),
-        )
+        _write(settings, method(model, data))
+
+
+def _chosen_modes(settings: Settings) -> Any:
+    arguments, model = settings.arguments, _load_model(settings)
+    model = model.truncate(arguments.modes) if arguments.modes else model
+    return model.varimax(arguments.varimax) if arguments.varimax else model
+
+
+def _write(settings: Settings, result: Any) -> None:
+    arguments, target = settings.arguments, _outputs(settings, "output")["output"]
+    refuse_inputs(target, [locate(arguments.model, settings.input.storage_options).name])
+    writing: dict[str, Any] = {"overwrite": arguments.overwrite, "progress": arguments.progress}
+    api.write(result, arguments.output, **writing, **_remote(settings))
     print(
         f"Wrote {target.name} "
         f"({', '.join(f'{dim}: {size:,}' for dim, size in result.sizes.items())})"
@@ -230,7 +274,8 @@ def _outputs(settings: Settings, *keys: str) -> dict[str, Location]:
     places: dict[str, Location] = {}
     for key in (key for key in keys if getattr(settings.arguments, key)):
         place = locate(getattr(settings.arguments, key), options)
-        refuse_inputs(place, taken)
+        if key == "model" or not place.name.lower().endswith(".h5ad"):  # That only gains scores.
+            refuse_inputs(place, taken)
         for other, earlier in places.items():
             if f"{place.name}/".startswith(f"{earlier.name}/") or earlier.name.startswith(
                 f"{place.name}/"

@@ -16,12 +16,13 @@ from streampca._locations.location import Folder
 from streampca._models.statistics import Statistics, merge
 from streampca._sources.files import expand, natural_key
 from streampca._sources.opening import open_data
-from streampca._store.draft import root_metadata
+from streampca._store.bundle import is_bundle
 
 
 def input_paths(settings: Settings) -> list[str]:
     arguments = settings.arguments
-    return expand(list(arguments.input or arguments.parts), settings.input.storage_options)
+    given = arguments.input or arguments.parts
+    return expand(list(given), settings.input.storage_options) if given else []
 
 
 def load_statistics(settings: Settings) -> Statistics:
@@ -39,10 +40,7 @@ def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
     """Return the data or statistics, and the keywords of `fit`."""
     options = {spec.name: getattr(settings.fit, spec.name) for spec in fields(settings.fit)}
     first = locate(input_paths(settings)[0], settings.input.storage_options)
-    is_ours = (root_metadata(first) or {}).get("attributes", {}).get("streampca") in (
-        "statistics",
-        "model",
-    )
+    is_ours = is_bundle(first)
     data = load_statistics(settings) if is_ours else open_input(settings, settings.fit.label_names)
     weights = options["feature_weights"]
     if weights not in (None, "coslat"):

@@ -20,6 +20,7 @@ from streampca._cli.settings import (
     mode_numbers,
     paths,
     place,
+    results,
 )
 from streampca._errors import PlanError, StreamPCAError
 from streampca._options import (
@@ -39,7 +40,7 @@ _ALIASES = {
     "csv_options": ["--csv-option"],
     "report": ["--output", "-o"],
 }
-_LISTS = (names, numbers_list, mapping, lines, conditions, steps, place, mode_numbers)
+_LISTS = (names, numbers_list, mapping, lines, conditions, steps, place, mode_numbers, results)
 _COMMA_LISTS = (
     "variables",
     "sample_dims",

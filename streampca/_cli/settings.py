@@ -20,6 +20,9 @@ from streampca._options import (
     text,
 )
 
+RESULTS = ("patterns", "components", "covariance_maps", "correlation_maps", "mean", "variances")
+RESULTS += ("explained_variance", "explained_variance_ratio")  # type: ignore[assignment]
+
 
 def path(value: Any) -> str:
     if not isinstance(value, str) or not value:
@@ -56,6 +59,10 @@ def place(value: Any) -> dict[str, Any]:
 
 def mode_numbers(value: Any) -> tuple[int, ...]:
     return tuple(integer(1)(word) for each in names(value) for word in str(each).split(","))
+
+
+def results(value: Any) -> tuple[str, ...]:
+    return tuple(choice(*RESULTS)(word) for each in names(value) for word in str(each).split(","))
 
 
 def part(value: Any) -> tuple[int, int]:
@@ -112,14 +119,14 @@ class Arguments(Record):
     """Every setting that belongs to no other record. A command uses some of them."""
 
     input: Any = option(None, paths, "a store, file or URL; or a pattern or several files", "INPUT")
-    model: str = option(None, path, "the model: a zarr store", "MODEL")
+    model: str = option(None, path, "the model: a zarr store, or a .nc file", "MODEL")
     output: str = option(
-        None, path, "where to write: a zarr store, or a file ending in .nc", "OUTPUT"
+        None, path, "a zarr store, or a .nc, .parquet, .csv, .npy, .tif or .h5ad file", "OUTPUT"
     )
     statistics: str = option(None, path, "the statistics to write: a zarr store", "STATISTICS")
     parts: Any = option(None, paths, "statistics from accumulate, or a pattern", "PART")
     scores: str | None = option(
-        None, path, "a store of scores: fit writes it, report plots it", "STORE"
+        None, path, "the scores, in any OUTPUT format: fit writes them, report plots them", "STORE"
     )
     report: str | None = option(None, path, "the HTML page to write", "FILE")
     checkpoint: str | None = option(
@@ -130,6 +137,9 @@ class Arguments(Record):
     )
     modes: int | None = option(None, integer(1), "use only the first K modes (a report: 4)", "K")
     varimax: int | None = option(None, integer(1), "rotate the first K modes", "K")
+    what: Any = option(
+        ("patterns",), results, f"what to write: {', '.join(RESULTS)} (default: patterns)", "NAME"
+    )
     orient: Any = option(
         None, place, "make every mode positive here, as in lat=38,lon=-9", "NAME=LABEL"
     )
@@ -203,7 +213,18 @@ COMMANDS = {
         "find the modes of a dataset, or of merged statistics, and save the model",
         "fit 'sst_*.nc' model.zarr --sample-dims time --n-components 10 --feature-weights coslat",
         ("input", "model"),
-        ("scores", "report", "checkpoint", "orient", "flip", *_WRITING, *_INPUT, *_FIT, *_CLUSTER),
+        (
+            "scores",
+            "report",
+            "checkpoint",
+            "whiten",
+            "orient",
+            "flip",
+            *_WRITING,
+            *_INPUT,
+            *_FIT,
+            *_CLUSTER,
+        ),
     ),
     "transform": Command(
         "project data onto a model, and write the variable `scores`",
@@ -216,6 +237,12 @@ COMMANDS = {
         "reconstruct model.zarr data.zarr smooth.nc --modes 3",
         ("model", "input", "output"),
         _APPLYING,
+    ),
+    "export": Command(
+        "write a model's maps or variances",
+        "export model.zarr maps.nc --what covariance_maps --varimax 4",
+        ("model", "output"),
+        ("what", "modes", "varimax", *_WRITING, "storage_options"),
     ),
     "plan": Command(
         "show the solver, reads and memory that a fit would take; no data is read",

@@ -1,22 +1,28 @@
-"""Models and statistics: small zarr groups that are read and written whole, with checksums."""
+"""Models and statistics: small zarr groups or netCDF files that are checksummed and kept whole."""
 
 import json
 import math
 import warnings
 import zlib
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import netCDF4
 import numpy as np
 import xarray as xr
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore
 
 from streampca._errors import FormatError, PathNotFoundError
-from streampca._locations.location import Folder, Location
+from streampca._labels.packing import jsonable
+from streampca._locations.location import TEMPORARY, Folder, Location
 from streampca._locations.lock import one_writer
+from streampca._math.digest import digest
 from streampca._matrix.source import grown_chunks
 from streampca._store.draft import MARKER, ROOT, SPARE, Draft, root_metadata
-from streampca._store.ownership import check_target
+from streampca._store.files import format_of, write_netcdf
+from streampca._store.ownership import SEAL, check_target, publish_file
 
 KINDS = ("model", "statistics")
 _NEWEST_FORMAT = 2
@@ -36,8 +42,56 @@ def encoded(dataset: xr.Dataset, encoding: dict[Any, Any]) -> dict[str, bytes]:
 
 def save_bundle(dataset: xr.Dataset, target: Location, overwrite: bool) -> None:
     with one_writer(target):
-        check_target(target, dataset.attrs["streampca"], overwrite)
-        _save(dataset, target)
+        is_netcdf = check_bundle(target, dataset.attrs["streampca"], overwrite)
+        (_save_netcdf if is_netcdf else _save)(dataset, target)
+
+
+def check_bundle(target: Location, kind: str, overwrite: bool) -> bool:
+    """Raise unless it can be saved there. Return whether that would be as netCDF."""
+    form = format_of(target, is_result=False)
+    check_target(target, kind, overwrite, form=form and form.name)
+    return form is not None
+
+
+def _save_netcdf(dataset: xr.Dataset, target: Location) -> None:
+    draft = Draft(target)
+    assert isinstance(target, Folder) and isinstance(draft.work, Folder)
+    try:
+        draft.start("")
+        with target.failing_to("write"):
+            write_netcdf(dataset, temporary := draft.work.path / f"file{TEMPORARY}", target.path)
+            checksum = _checksum(_read_netcdf(temporary))
+            with netCDF4.Dataset(temporary, "a") as file:
+                file.setncattr("checksums", checksum)
+            publish_file(temporary, target, "netCDF")
+    finally:
+        draft.discard()
+
+
+def _read_netcdf(path: Path) -> xr.Dataset:
+    dataset = xr.load_dataset(path, engine="netcdf4", decode_cf=False)
+    dataset.attrs = jsonable(dataset.attrs)
+    return dataset
+
+
+def _checksum(dataset: xr.Dataset) -> str:
+    attributes = {key: x for key, x in dataset.attrs.items() if key not in ("checksums", SEAL)}
+    arrays = {
+        str(k): x.values if x.dtype.kind in "fiu" else x.values.tolist()
+        for k, x in dataset.variables.items()
+    }
+    return digest(sorted(attributes.items()), sorted(arrays.items()))
+
+
+def _load_netcdf(location: Folder) -> xr.Dataset:
+    try:
+        dataset = _read_netcdf(location.path)
+    except (OSError, RuntimeError, ValueError):
+        dataset = xr.Dataset()
+    _check_kind(location, dataset.attrs)
+    if dataset.attrs.get("checksums") != _checksum(dataset):
+        raise damaged(location, "its contents were changed")
+    return dataset
 
 
 def _save(dataset: xr.Dataset, target: Location) -> None:
@@ -72,6 +126,8 @@ def _save(dataset: xr.Dataset, target: Location) -> None:
 
 def load_bundle(location: Location) -> xr.Dataset:
     """Return the Dataset in memory, undecoded, once every key has passed its checksum."""
+    if isinstance(location, Folder) and location.path.is_file():
+        return _load_netcdf(location)
     attributes = _root_attributes(location)
     if attributes.get("lazy"):
         return _open_lazily(location)
@@ -129,10 +185,20 @@ def _root_attributes(location: Location) -> dict[str, Any]:
         raise PathNotFoundError(f"Nothing is at {location.name}. Check the address.")
     if root == {}:
         raise damaged(location, f"{ROOT} cannot be read")
-    attributes = (root or {}).get("attributes")
+    return _check_kind(location, (root or {}).get("attributes"))
+
+
+def is_bundle(location: Location) -> bool:
+    if isinstance(location, Folder) and location.path.is_file() and location.name.endswith(".nc"):
+        with suppress(OSError), netCDF4.Dataset(location.name) as file:
+            return "checksums" in vars(file) and vars(file).get("streampca") in KINDS
+    return (root_metadata(location) or {}).get("attributes", {}).get("streampca") in KINDS
+
+
+def _check_kind(location: Location, attributes: Any) -> dict[str, Any]:
     if not isinstance(attributes, dict) or attributes.get("streampca") not in KINDS:
         raise FormatError(
-            f"{location.name} is not a streampca model or statistics, or has lost its {ROOT}. "
+            f"{location.name} is not a streampca model or statistics, or is damaged. "
             "Give the path that save or `streampca fit` wrote; data is opened with open_data."
         )
     version = attributes.get("format_version")

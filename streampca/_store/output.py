@@ -1,4 +1,4 @@
-"""Stream a lazy result to zarr or netCDF, and go on from where a killed run stopped.
+"""Stream a lazy result to zarr or to a file, and go on from where a killed run stopped.
 
 Each task writes one whole chunk, atomically, even if it holds only fill values. So the chunks
 that exist are the record of what is done. Metadata is held back until they all do.
@@ -9,12 +9,13 @@ import math
 import uuid
 import warnings
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import dask
 import dask.array as da
-import netCDF4
 import numpy as np
 import xarray as xr
 import zarr
@@ -26,6 +27,7 @@ from streampca._errors import LayoutError, PathExistsError, PlanError, StorageEr
 from streampca._labels.packing import jsonable, storable
 from streampca._locations.location import TEMPORARY, Folder, Location, failing_to
 from streampca._locations.lock import one_writer
+from streampca._locations.secrets import without_secrets
 from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
 from streampca._matrix.graph import optimized_graph, with_zarr_readers
@@ -36,10 +38,11 @@ from streampca._run.progress import progress_bar
 from streampca._store import ownership
 from streampca._store.bundle import encoded
 from streampca._store.draft import MARKER, ROOT, Draft
+from streampca._store.files import NETCDF, Format, format_of
+from streampca._store.obsm import has_scores, refuse_taken
 from streampca._store.ownership import SEAL
 
 KIND = "result"
-_NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
 _SMALL_CHUNK_VALUES = 1 << 18  # Smaller chunks are joined, while enough of them remain.
 _ENOUGH_CHUNKS = 256
 
@@ -48,20 +51,24 @@ def check_output(
     target: Location, overwrite: bool, names: ownership.Names = None, kind: str = KIND
 ) -> bool:
     """Raise unless a result may, and can, be written there. Return whether it replaces one."""
-    if _is_netcdf(target) and not isinstance(target, Folder):
-        raise PlanError(f"netCDF cannot be written to {target.name}. Write zarr, or a local file.")
-    return ownership.check_target(target, kind, overwrite, names, is_netcdf=_is_netcdf(target))
+    if (form := format_of(target, kind == KIND)) and form.name == "AnnData":
+        refuse_taken(has_scores(Path(target.name)), overwrite, target.name)
+        target.check_writable()
+        return False  # All that it held stays.
+    return ownership.check_target(target, kind, overwrite, names, form and form.name)
 
 
 def write_result(
     result: Any, target: Location, overwrite: bool, progress: bool | None, kind: str = KIND
 ) -> None:
-    if kind != KIND and _is_netcdf(target):
-        raise PlanError(f"A {kind} is stored as zarr. Choose a name other than {target.name}.")
+    if (form := format_of(target, kind == KIND)) and kind != KIND:
+        raise PlanError(f"A lazy {kind} is stored as zarr. Choose a name other than {target.name}.")
     dataset = _as_dataset(result).assign_attrs(streampca=kind)
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
     identity, draft = Identity(list(lazy.values())), Draft(target)
-    ownership.refuse_inputs(target, identity.inputs, lazy and result.encoding.get("source"))
+    source = result.encoding.get("source")
+    if not (form and form.name == "AnnData"):
+        ownership.refuse_inputs(target, identity.inputs, lazy and source)
     # A job with no key never takes up a draft, whose chunks might be stale.
     version = identity.version() if lazy else None
     job = digest([(str(name), x.name) for name, x in lazy.items()], version) if version else ""
@@ -74,6 +81,8 @@ def write_result(
                 "that is not replaced. Open the input with open_data, or write to a new path, or "
                 "remove the old output yourself."
             )
+        if form:
+            form.check(dataset, Path(target.name))
         scheduler.check_workers(identity.local_paths)
         _start(draft, job, overwrite, bool(lazy))
         if lazy and isinstance(draft.work, Folder):
@@ -88,7 +97,11 @@ def write_result(
         draft.put_all(files)
         root["attributes"][SEAL] = ownership.store_seal(target, draft.work, root["attributes"])
         draft.put_all({ROOT: json.dumps(root, indent=1).encode()})
-        return _publish_netcdf(draft) if _is_netcdf(target) else draft.publish()
+        return (
+            _publish_file(draft, form, source and without_secrets(str(source)))
+            if form
+            else draft.publish()
+        )
 
 
 def _start(draft: Draft, job: str, overwrite: bool, is_lazy: bool) -> None:
@@ -198,29 +211,23 @@ def _write_chunks(
         )
 
 
-def _is_netcdf(target: Location) -> bool:
-    return target.name.lower().endswith(_NETCDF_SUFFIXES)
-
-
-def _publish_netcdf(draft: Draft) -> None:
-    """One process must write a netCDF file, so it is copied from the finished zarr draft."""
+def _publish_file(draft: Draft, form: Format, source: str | None) -> None:
     assert isinstance(draft.work, Folder) and isinstance(draft.target, Folder)
-    dataset = xr.open_zarr(draft.work.path).drop_encoding()
-    for holder in (dataset, *dataset.variables.values()):
-        holder.attrs = {key: _netcdf_attribute(value) for key, value in holder.attrs.items()}
-    for variable in dataset.variables.values():
-        if variable.dtype.kind not in "fiub":  # netCDF's type for text depends on the values.
-            variable.load()
-    temporary = draft.work.path / f"netcdf{TEMPORARY}"
+    dataset = xr.open_zarr(
+        draft.work.path, decode_times=False, decode_timedelta=False
+    ).drop_encoding()
+    for name, coord in dataset.coords.items() if form is not NETCDF else ():
+        with suppress(ValueError, OverflowError):
+            dataset = dataset.assign_coords(
+                {
+                    name: xr.decode_cf(xr.Dataset({"x": coord.variable.to_base_variable()}))[
+                        "x"
+                    ].variable
+                }
+            )
+    dataset = dataset.assign_attrs(input=source) if source and form is not NETCDF else dataset
+    temporary = draft.work.path / f"file{TEMPORARY}"
     with draft.target.failing_to("write"), dask.config.set(scheduler="sync"):
-        dataset.to_netcdf(temporary, engine="netcdf4")
-        with netCDF4.Dataset(temporary, "a") as file:
-            file.setncattr(SEAL, ownership.netcdf_seal(draft.target, file))
-        temporary.replace(draft.target.path)
+        form.write(dataset, temporary, draft.target.path)
+        ownership.publish_file(temporary, draft.target, form.name)
     draft.discard()
-
-
-def _netcdf_attribute(value: Any) -> Any:
-    items = value if isinstance(value, list) else [value]
-    is_plain = isinstance(value, str) or all(type(item) in (int, float) for item in items)
-    return value if is_plain else json.dumps(value)

@@ -1,14 +1,17 @@
 """Replace only what streampca wrote and nobody has added to, and never an input."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import netCDF4
 
 from streampca._errors import PathExistsError, listing
-from streampca._locations.location import TEMPORARY, Folder, Location
+from streampca._locations.location import TEMPORARY, Folder, Location, file_stamp
 from streampca._locations.lock import LOCK
 from streampca._math.digest import digest
 from streampca._store.draft import MARKER, ROOT, SPARE, root_metadata, workplace
@@ -46,7 +49,7 @@ def foreign_error(target: Location, kind: str, detail: str = "") -> PathExistsEr
 
 
 def check_target(
-    target: Location, kind: str, overwrite: bool, names: Names = None, *, is_netcdf: bool = False
+    target: Location, kind: str, overwrite: bool, names: Names = None, form: str | None = None
 ) -> bool:
     """Raise unless this kind of thing may, and can, be written. Return whether it replaces one."""
     is_file = isinstance(target, Folder) and target.path.is_file()
@@ -54,9 +57,11 @@ def check_target(
     is_unfinished = target.get(MARKER) is not None and target.get(ROOT) is None
     exists = is_file or (bool(entries) and not is_unfinished)
     if exists:
-        if is_file != is_netcdf:
+        if is_file and not form:
             raise foreign_error(target, kind)
-        (_check_netcdf if is_netcdf else _check_store)(target, kind, names)
+        # The first release wrote zarr whatever the name.
+        check = _check_netcdf if form == "netCDF" else _check_marked
+        (check if is_file else _check_store)(target, kind, names)
         if not overwrite:
             raise exists_error(target)
     if isinstance(target, Folder):
@@ -126,6 +131,43 @@ def _check_netcdf(target: Location, kind: str, names: Names) -> None:
     if attributes.get(SEAL, seal) != seal:
         raise foreign_error(target, kind, " (it was copied, renamed or changed)")
     _refuse_additions(target, kind, [] if SEAL in attributes else _not_rewritten(held, names))
+
+
+def publish_file(temporary: Path, target: Folder, form: str) -> None:
+    """Seal a whole file as ours, and put it in its place."""
+    if form == "netCDF":
+        with netCDF4.Dataset(temporary, "a") as file:
+            file.setncattr(SEAL, netcdf_seal(target, file))
+    elif form != "AnnData":
+        mark = _mark(target, temporary)
+        try:
+            os.setxattr(temporary, f"user.{SEAL}", mark)
+        except (OSError, AttributeError):  # Not every file system has such attributes.
+            _beside(target).write_bytes(mark)
+    old = Folder(f"{target.name}.replaced{TEMPORARY}")
+    if target.path.is_dir():
+        old.remove_whole()
+        target.path.rename(old.path)
+    temporary.replace(target.path)
+    old.remove_whole()
+
+
+def _check_marked(target: Location, kind: str, names: Names) -> None:
+    path, marks = Path(target.name), []
+    with suppress(OSError, AttributeError):
+        marks.append(os.getxattr(path, f"user.{SEAL}"))
+    with suppress(OSError):
+        marks.append(_beside(target).read_bytes())
+    if _mark(target, path) not in marks:
+        raise foreign_error(target, kind, " (or was copied, renamed or changed)")
+
+
+def _mark(target: Location, path: Path) -> bytes:
+    return digest(Path(target.name).name, file_stamp(path.stat())).encode()
+
+
+def _beside(target: Location) -> Path:
+    return Path(target.name).with_name(f".{Path(target.name).name}.{SEAL}")
 
 
 def _not_rewritten(held: Iterable[str], names: Names) -> list[str]:
