@@ -58,6 +58,10 @@ def test_a_kind_of_date(dates, tmp_path):
     days = (MONTHS - MONTHS[0]).days
     assert_variances(model, svd_pca(anomalies(X[1:], MONTHS.month[1:], days[1:]))[0])
     assert list(model.mean["month"]) == list(range(1, 13))
+    labelled = xr.DataArray(X, {"time": dates}, ("time", "x"))
+    assert_variances(
+        fit(labelled[1:], groupby="time.month", detrend="time"), model.explained_variance.values
+    )
     write(model.transform(frame), tmp_path / "s.nc")
     assert xr.load_dataarray(tmp_path / "s.nc")["time"].dtype.kind == "M"
 

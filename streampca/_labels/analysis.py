@@ -17,7 +17,7 @@ from streampca._labels.lookup import look_up, on_samples, per_sample
 from streampca._labels.preprocessing import preprocess
 from streampca._labels.selection import Selection
 from streampca._labels.table import Table, as_table
-from streampca._labels.times import are_dates
+from streampca._labels.times import are_dates, label_values
 from streampca._math.arrays import Floats
 from streampca._math.centring import design_regression
 from streampca._math.slab import FITTED, IN_BASE, Samples
@@ -107,7 +107,11 @@ class Analysis:
         """A range of years may reach beyond the data."""
         notes, holder = [], self._whole.holder
         for name, span in (self._options.base_period or {}).items():
-            if isinstance(span, slice) and name in holder.coords and are_dates(holder[name].values):
+            if (
+                isinstance(span, slice)
+                and name in holder.coords
+                and are_dates(label_values(holder[name]))
+            ):
                 years = look_up(f"{name}.year", holder, "base_period").values
                 start, stop = (_year(end) for end in (span.start, span.stop))
                 if (start or years.min()) < years.min() or stop > years.max():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, listing
 from streampca._labels.geography import is_cyclic
-from streampca._labels.times import are_dates, unboxed
+from streampca._labels.times import are_dates, label_values, unboxed
 from streampca._math.arrays import Mask
 from streampca._options import condition_text, switch
 
@@ -24,7 +24,7 @@ def meets(
     coord: xr.DataArray, condition: Any, subject: str, *, wraps: bool, may_lack: bool
 ) -> xr.Variable:
     """Labels may be text from a shell. A range of months `wraps` from December to January."""
-    values = np.asarray(coord.values).ravel()
+    values = label_values(coord).ravel()
     subject = f"{subject}={condition_text(condition):.80}"
     labels = condition if isinstance(condition, list) else [condition]
     absent: list[Any] = []

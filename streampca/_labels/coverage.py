@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from streampca._labels.table import Table, coords_on
-from streampca._labels.times import calendar_of, microseconds
+from streampca._labels.times import calendar_of, label_values, microseconds
 from streampca._math.arrays import Ints
 from streampca._math.digest import digest
 
@@ -25,7 +25,7 @@ class Coverage(NamedTuple):
     def of(cls, table: Table, fingerprint: str) -> "Coverage":
         runs, distinct, extents = {}, [], []
         for name, coord in coords_on(table.holder, table.sample_dims).coords.items():
-            values = coord.values.ravel()
+            values = label_values(coord).ravel()
             codes = np.unique(_codes(values))
             runs[str(name)] = _runs(codes)
             if coord.ndim and len(codes) == len(values) > 0:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims
-from streampca._labels.times import are_boxed_dates, are_dates, calendar_of, unboxed
+from streampca._labels.times import are_boxed_dates, are_dates, calendar_of, label_values, unboxed
 from streampca._math.arrays import spans
 
 _PIECE = 1 << 18  # Samples labelled at a time. Dates take many temporaries of 8 bytes a sample.
@@ -24,7 +24,7 @@ def date_names(holder: Labelled, dims: Dims) -> list[str]:
         for name, coord in holder.coords.items()
         if set(coord.dims) <= set(dims)
         and coord.dtype.kind in "MO"
-        and are_dates(np.asarray(coord.values))
+        and are_dates(label_values(coord))
     ]
     varying = [name for name in found if holder[name].ndim]
     return [name for name in found if name in dims] or varying or found
@@ -33,7 +33,7 @@ def date_names(holder: Labelled, dims: Dims) -> list[str]:
 def period(holder: Labelled, dims: Dims) -> list[str] | None:
     """Return the first and last date, as text that sorts as they do."""
     for name in date_names(holder, dims)[:1]:
-        dates = unboxed(np.asarray(holder[name].values), local=True).ravel()
+        dates = unboxed(label_values(holder[name]), local=True).ravel()
         if len(dates := dates[~pd.isna(dates)]):
             texts = (str(each).replace("T", " ") for each in (dates.min(), dates.max()))
             return [text[:16].removesuffix(" 00:00") for text in texts]
@@ -88,7 +88,7 @@ def per_sample(given: Any, holder: Labelled, dims: Dims, option: str) -> NDArray
             f"{option} is not labelled like the data's samples, or their number is unknown. Give "
             f"one label for each, with the same coordinates along {listing(labels.dims)}."
         ) from None
-    values = xr.Variable(labels.dims, np.asarray(labels.values)).set_dims(dims).values
+    values = xr.Variable(labels.dims, label_values(labels)).set_dims(dims).values
     if (absent := pd.isna(values)).any() or (values.dtype.kind == "f" and np.isinf(values).any()):
         raise LayoutError(
             f"{option} is missing or infinite for {max(absent.sum(), 1):,} samples. Label them, "
@@ -106,7 +106,7 @@ def look_up(name: str, holder: Labelled, option: str) -> xr.DataArray:
             f"{suggestion(base, known) or ' Add it with assign_coords.'}"
         )
     try:
-        if name not in known and are_boxed_dates(dates := np.asarray(holder[base].values)):
+        if name not in known and are_boxed_dates(dates := label_values(holder[base])):
             local = xr.DataArray(unboxed(dates, local=True), dims=holder[base].dims)
             return getattr(local.dt, part)
         return holder[name]

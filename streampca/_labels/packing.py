@@ -17,7 +17,7 @@ from streampca._labels.design import Design
 from streampca._labels.grid import Grid, template
 from streampca._labels.table import Picked
 from streampca._labels.tagging import tagged, untagged
-from streampca._labels.times import are_boxed_dates, calendar_of, unboxed
+from streampca._labels.times import are_boxed_dates, calendar_of, label_values, unboxed
 
 PerFeature = Mapping[
     str, tuple[tuple[str, ...], Any]
@@ -45,7 +45,7 @@ def storable(variable: xr.Variable) -> xr.Variable:
     attrs = jsonable({key: value for key, value in variable.attrs.items() if key != "_FillValue"})
     if getattr(variable.dtype, "kind", "O") in "fiubc" and isinstance(variable.dtype, np.dtype):
         return xr.Variable(variable.dims, variable.data, attrs)
-    values = np.asarray(variable.values)
+    values = label_values(variable)
     if are_boxed_dates(values):
         first, values = values.flat[0], unboxed(values)
         notes = {
@@ -106,7 +106,7 @@ def pack(
             "attrs": jsonable(variable.attrs),
             "time": kind,
         }
-        values = np.asarray(variable.values)
+        values = label_values(variable)
         is_text = pd.api.types.infer_dtype(values.ravel(), skipna=False) in ("string", "empty")
         is_native = values.dtype.kind not in "OS" or kind == "cftime" or is_text
         if not is_native and (plain.dtype.kind not in "fiub" or pd.isna(values).any()):

@@ -24,6 +24,16 @@ def calendar_of(values: NDArray[Any]) -> str | None:
     return None
 
 
+def label_values(labels: Any) -> NDArray[Any]:
+    """Return a coordinate's values. For an index with a time zone, xarray's own are integers."""
+    if isinstance(labels.dtype, pd.DatetimeTZDtype):
+        variable = getattr(labels, "variable", labels).to_base_variable()
+        return (
+            np.asarray(variable.to_index(), object) if variable.ndim else np.array(variable.item())
+        )
+    return np.asarray(labels.values)
+
+
 def are_boxed_dates(values: NDArray[Any]) -> bool:
     """NumPy has no type for dates with a zone, for periods, or for Python's own."""
     kinds = datetime.date | pd.Period
