@@ -1,6 +1,7 @@
 """Whole jobs on the archives, beside peers that load everything or stream through Dask."""
 
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +138,14 @@ def batches(estimator: str) -> Run:
     return run
 
 
+def one_sample(library: str) -> Run:
+    x = np.random.default_rng(0).random((2000, 768))
+    model = import_module(library).PCA(50).fit(x)
+    return lambda: [model.transform(row[None]) for row in x] and None
+
+
 def batches_suite(bench: Bench) -> None:
+    cases = {x: partial(one_sample, x) for x in ("streampca.sklearn", "sklearn.decomposition")}
+    bench.compare("transform of one sample of 768, 2,000 times", cases)
     cases = {name: partial(batches, name) for name in ("streampca", "IncrementalPCA")}
     bench.compare("partial_fit on 200 batches of 256 × 768", cases)
