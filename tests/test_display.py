@@ -12,6 +12,7 @@ from helpers import decaying, field
 from numpy.testing import assert_allclose
 
 from streampca import fit, write
+from streampca._cli.report import _like_maps
 
 HOSTILE = r"<img src=x onerror=alert(1)>$\frac$ {{ 7*7 }}"
 
@@ -139,3 +140,62 @@ def test_a_report_replaces_only_a_report(cli):
     cli("report", "model.zarr")
     assert "--overwrite" in cli("report", "model.zarr", status=2).err
     cli("report", "model.zarr", "--overwrite")
+
+
+def mesh_of(figure):
+    return figure.axes[0].collections[0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "west"),
+    [([0, 20, 40, 300, 320, 340], 290), ([150, 170, -170, -150, -130, -110], 140)],
+)
+def test_a_box_across_a_seam_is_drawn_whole_and_in_proportion(stored, west):
+    data = field().assign_coords(lon=stored, lat=np.linspace(40, 80, 5))
+    model = fit(data, sample_dims="time", n_components=1)
+    figure = model.plot_modes()
+    assert_allclose(mesh_of(figure).get_coordinates()[0, :, 0], west + 20 * np.arange(7))
+    eastward = model.covariance_maps()[0].values[:, np.argsort((np.array(stored) - west) % 360)]
+    assert_allclose(mesh_of(figure).get_array().filled(np.nan), eastward)
+    assert figure.axes[0].get_aspect() == pytest.approx(2)
+
+
+def test_a_curvilinear_grid_lies_on_its_coordinates_under_a_projection():
+    crs = pytest.importorskip("cartopy.crs")
+    lat, lon = (
+        np.add.outer(np.arange(5) + 50.0, np.arange(6)),
+        np.add.outer(np.arange(5.0), np.arange(6) * 3),
+    )
+    coords = {"lat": (("j", "i"), lat), "lon": (("j", "i"), lon)}
+    model = fit(
+        xr.DataArray(field().values, coords, ("time", "j", "i")),
+        sample_dims="time",
+        standardize=True,
+    )
+    figure = model.plot_modes(1, projection=crs.NorthPolarStereo())
+    assert_allclose(
+        mesh_of(figure).get_coordinates()[1, 1], [lon[:2, :2].mean(), lat[:2, :2].mean()]
+    )
+    assert figure.axes[0].child_axes[0].get_ylabel() == "correlation"
+    figure.canvas.draw()
+
+
+def test_one_level_for_every_mode_on_the_users_axes():
+    from matplotlib.figure import Figure
+
+    data = xr.concat([field(), 3 * field(seed=1)], "level").assign_coords(level=[850, 500])
+    model, axes = fit(data, sample_dims="time", n_components=2), Figure().subplots(1, 2)
+    assert all(x.get_title().endswith("level=500") for x in model.plot_modes().axes)
+    model.plot_modes(ax=axes, select={"level": 850})
+    assert all(x.get_title().endswith("level=850") for x in axes)
+
+
+def test_score_lines_break_across_gaps_and_the_report_scales_them():
+    winters = field().sel(time=field()["time.season"] == "DJF")
+    model = fit(winters, sample_dims="time", n_components=3)
+    line = model.plot_scores(scores := model.transform(winters), 1).axes[0].lines[-1]
+    assert np.isnan(line.get_ydata()).sum() == 4
+    rotated = model.varimax(2)
+    assert_allclose(
+        _like_maps(scores, model, rotated), rotated.transform(winters, whiten=True), atol=1e-9
+    )

@@ -6,6 +6,7 @@ import warnings
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from streampca._cli.settings import Arguments
@@ -56,16 +57,33 @@ def write_page(
         rotated=rotated and rotated._summary(),
         options={key: value for key, value in model._metadata.options.items() if value is not None},
         scree=_png(model.plot_scree(arguments.effective_samples)),
-        modes=_png((rotated or model).plot_modes(k)),
-        scores=None if scores is None else _png(model.plot_scores(scores, k)),
+        modes=_png((rotated or model).plot_modes(k, select=arguments.level)),
+        scores=None
+        if scores is None
+        else _png(model.plot_scores(_like_maps(scores, model, rotated), k)),
     )
     Folder(page.path.parent).put(page.path.name, text.encode(errors="replace"))
+
+
+def _like_maps(scores: xr.DataArray, model: PCAModel, rotated: Any) -> xr.DataArray:
+    """The maps go with scores of unit variance, and may be rotated."""
+    deviation = model.explained_variance.sel(mode=scores["mode"]) ** 0.5
+    is_white = "whitened" in scores.coords and bool(scores["whitened"].all())
+    scores = scores * deviation if is_white else scores
+    if rotated is not None:
+        deviation = rotated.explained_variance**0.5
+        if (k := len(deviation)) > scores.sizes["mode"]:
+            raise LayoutError(f"Rotating {k} modes needs the scores of all of them.")
+        mixing = np.nan_to_num(model._modes.patterns[:k]) @ rotated._to_scores
+        scores = scores.isel(mode=slice(0, k)).transpose(..., "mode")
+        scores = scores.copy(data=scores.data @ mixing)
+    return (scores / deviation.where(deviation > 0, np.inf)).drop_attrs(deep=False)
 
 
 def _png(figure: Any) -> str:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The table has the name in full.
-        figure.savefig(buffer, format="png", dpi=110)
+        figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight")
     require("matplotlib.pyplot", "plot", "A report").close(figure)
     return base64.b64encode(buffer.getvalue()).decode()

@@ -140,6 +140,9 @@ class Arguments(Record):
     what: Any = option(
         ("patterns",), results, f"what to write: {', '.join(RESULTS)} (default: patterns)", "NAME"
     )
+    level: Any = option(
+        None, place, "the level that a report draws, such as plev=500", "NAME=LABEL"
+    )
     orient: Any = option(
         None, place, "make every mode positive here, as in lat=38,lon=-9", "NAME=LABEL"
     )
@@ -217,6 +220,7 @@ COMMANDS = {
             "scores",
             "report",
             "checkpoint",
+            "level",
             "whiten",
             "orient",
             "flip",
@@ -265,6 +269,7 @@ COMMANDS = {
             "report",
             "modes",
             "varimax",
+            "level",
             "effective_samples",
             "overwrite",
             "storage_options",

@@ -19,7 +19,7 @@ from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
 from streampca._math.varimax import varimax
 from streampca._models.applying import Applier
-from streampca._options import checked, integer, positive
+from streampca._options import FitOptions, checked, integer, positive
 from streampca._store.bundle import save_bundle
 from streampca._store.formats import model_to_dataset
 
@@ -128,23 +128,36 @@ class _ModeSet:
         correlation = self._covariances / np.where(deviation == 0, np.inf, deviation)
         return self._maps(np.clip(correlation, -1, 1), "correlation")
 
-    def plot_modes(self, k: int = 4) -> "Figure":
+    def plot_modes(
+        self,
+        k: int = 4,
+        *,
+        ax: Any = None,
+        projection: Any = None,
+        select: Mapping[str, Any] | None = None,
+    ) -> "Figure":
         """Draw the first k covariance maps, or correlation maps of a standardised fit.
 
-        They appear as maps, curves or bars, by what the features are.
+        They appear as maps, curves or bars, by what the features are. `ax` holds axes for each,
+        `projection` is cartopy's, and `select` chooses a level.
         """
         first = slice(0, checked("k", integer(1), k))
-        ratio = self.explained_variance_ratio[first]
-        maps = (
-            self.correlation_maps()
-            if self._metadata.options["standardize"] is True
-            else self.covariance_maps()
+        is_scaled = self._metadata.options["standardize"] is True
+        maps = self.correlation_maps() if is_scaled else self.covariance_maps()
+        return plots.modes(
+            maps.isel(mode=first),
+            self.explained_variance_ratio[first],
+            plots.Canvas(ax, projection),
+            FitOptions(select=select).select,
+            "correlation" if is_scaled else None,
         )
-        return plots.modes(maps.isel(mode=first), ratio)
 
-    def plot_scores(self, scores: xr.DataArray, k: int = 4) -> "Figure":
+    def plot_scores(
+        self, scores: xr.DataArray, k: int = 4, *, ax: Any = None, projection: Any = None
+    ) -> "Figure":
         """Draw the first k modes' scores: as series, as images on a raster, or as a scatter."""
-        return plots.scores(scores.isel(mode=slice(0, checked("k", integer(1), k))))
+        first = slice(0, checked("k", integer(1), k))
+        return plots.scores(scores.isel(mode=first), plots.Canvas(ax, projection))
 
     def __repr__(self) -> str:
         return self._summary().as_text()
@@ -240,10 +253,10 @@ class PCAModel(_ModeSet):
             raise PlanError(f"Only {useful} modes have any variance. Rotate at most that many.")
         return RotatedModel(kept, normalize)
 
-    def plot_scree(self, effective_samples: float | None = None) -> "Figure":
+    def plot_scree(self, effective_samples: float | None = None, *, ax: Any = None) -> "Figure":
         """Draw each mode's share of the variance, with North's error bars."""
         errors = self.north_errors(effective_samples) / (self.total_variance or 1)
-        return plots.scree(self.explained_variance_ratio, errors)
+        return plots.scree(self.explained_variance_ratio, errors, plots.Canvas(ax))
 
     def to_dataset(self) -> xr.Dataset:
         """Return the whole model as the Dataset that `save` writes."""
@@ -252,7 +265,7 @@ class PCAModel(_ModeSet):
     def save(
         self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
-        """Write the model as a zarr group, or as one .nc file. `overwrite` replaces only a model."""
+        """Write the model as a zarr group or one .nc file. `overwrite` replaces only a model."""
         save_bundle(self.to_dataset(), locate(store, storage_options), overwrite)
 
     def _summary(self, effective_samples: float | None = None) -> summary.Summary:
