@@ -126,6 +126,16 @@ def conditions(value: Any) -> dict[str, Any]:
     return {str(name): read(condition) for name, condition in mapping(value).items()}
 
 
+def condition_of(labels: Any) -> Any:
+    """Read A..B as a range, and A,B as a list."""
+    if not isinstance(labels, str):
+        return labels
+    if ".." in labels:
+        return slice(*(end.strip() or None for end in labels.split("..", 1)))
+    each = [label.strip() for label in labels.split(",") if label.strip()]
+    return each if "," in labels else labels.strip()
+
+
 def condition_text(condition: Any) -> str:
     if isinstance(condition, slice):
         return "..".join(

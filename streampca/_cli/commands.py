@@ -13,7 +13,7 @@ from streampca._api import functions as api
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
 from streampca._cli.demo import demo
-from streampca._cli.report import check_page, write_page
+from streampca._cli.report import check_page, effective_samples, rotated_as_asked, write_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import FormatError, PlanError
 from streampca._labels.grid import template
@@ -90,12 +90,13 @@ def _fit(
             api.write(
                 scores, arguments.scores, overwrite=overwrite, progress=arguments.progress, **remote
             )
+    is_readable = format_of(places["scores"]) in (None, NETCDF) if arguments.scores else True
     if arguments.report:
-        is_readable = format_of(places["scores"]) in (None, NETCDF) if arguments.scores else True
         write_page(places["report"], model, _scores(settings) if is_readable else scores, arguments)
     if arguments.checkpoint and not isinstance(data, Statistics):
         discard_checkpoint(places["checkpoint"])
-    print(model._summary()._replace(warnings=[]).as_text(most_rows=20))
+    effective = effective_samples(None, model, _scores(settings) if is_readable else None)
+    print(model._summary(effective)._replace(warnings=[]).as_text(most_rows=20))
 
 
 def _check_scores(target: Location, data: Any, options: FitOptions) -> None:
@@ -150,7 +151,7 @@ def plan(settings: Settings) -> None:
 def info(settings: Settings) -> None:
     loaded = api.load(settings.arguments.model, **_remote(settings))
     metadata, is_model = loaded._metadata, isinstance(loaded, PCAModel)
-    effective = settings.arguments.effective_samples
+    effective = effective_samples(settings.arguments.effective_samples, loaded, _scores(settings))
     if not settings.arguments.json:
         print((loaded._summary(effective) if is_model else loaded._summary()).as_text(most_rows=50))
         return
@@ -228,7 +229,7 @@ def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
 def _chosen_modes(settings: Settings) -> Any:
     arguments, model = settings.arguments, _load_model(settings)
     model = model.truncate(arguments.modes) if arguments.modes else model
-    return model.varimax(arguments.varimax) if arguments.varimax else model
+    return rotated_as_asked(model, arguments) or model
 
 
 def _write(settings: Settings, result: Any) -> None:

@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
@@ -39,15 +40,16 @@ def write_page(
 ) -> None:
     assert isinstance(page, Folder)
     require("matplotlib", "plot", "A report").use("agg")
-    k = arguments.modes or arguments.varimax or 4
-    rotated = model.varimax(arguments.varimax) if arguments.varimax else None
+    k = arguments.modes or arguments.varimax or arguments.promax or 4
+    rotated = rotated_as_asked(model, arguments)
     if scores is not None and (
         "mode" not in scores.dims or scores.sizes["mode"] > len(model.explained_variance)
     ):
         raise LayoutError(
             "These scores are not of this model. Write them with `streampca transform`."
         )
-    summary = model._summary(arguments.effective_samples)
+    effective = effective_samples(arguments.effective_samples, model, scores)
+    summary = model._summary(effective)
     template = require("jinja2", "plot", "A report").Template(
         files("streampca._cli").joinpath("report.html").read_text("utf-8"), autoescape=True
     )
@@ -56,13 +58,31 @@ def write_page(
         summary=summary,
         rotated=rotated and rotated._summary(),
         options={key: value for key, value in model._metadata.options.items() if value is not None},
-        scree=_png(model.plot_scree(arguments.effective_samples)),
+        scree=_png(model.plot_scree(effective)),
         modes=_png((rotated or model).plot_modes(k, select=arguments.level)),
         scores=None
         if scores is None
         else _png(model.plot_scores(_like_maps(scores, model, rotated), k)),
     )
     Folder(page.path.parent).put(page.path.name, text.encode(errors="replace"))
+
+
+def rotated_as_asked(model: Any, arguments: Arguments) -> Any:
+    if arguments.varimax and arguments.promax:
+        raise PlanError("Give varimax or promax, not both.")
+    if arguments.promax:
+        return model.promax(arguments.promax)
+    return model.varimax(arguments.varimax) if arguments.varimax else None
+
+
+def effective_samples(given: int | None, model: Any, scores: xr.DataArray | None) -> Any:
+    """Dated scores show how many samples are independent, if they are whole and fit in memory."""
+    if given or scores is None or not model._metadata.findings.get("period") or scores.size > 1e8:
+        return given
+    with suppress(LayoutError):  # The summary then says that independence is assumed.
+        model.north_errors(scores := scores.compute())
+        return scores
+    return None
 
 
 def _like_maps(scores: xr.DataArray, model: PCAModel, rotated: Any) -> xr.DataArray:

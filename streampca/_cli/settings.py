@@ -12,6 +12,7 @@ from streampca._options import (
     Record,
     byte_size,
     choice,
+    condition_of,
     conditions,
     integer,
     names,
@@ -137,6 +138,7 @@ class Arguments(Record):
     )
     modes: int | None = option(None, integer(1), "use only the first K modes (a report: 4)", "K")
     varimax: int | None = option(None, integer(1), "rotate the first K modes", "K")
+    promax: int | None = option(None, integer(1), "rotate the first K modes obliquely", "K")
     what: Any = option(
         ("patterns",), results, f"what to write: {', '.join(RESULTS)} (default: patterns)", "NAME"
     )
@@ -168,15 +170,7 @@ def _conditions(key: str, given: Any) -> dict[str, Any]:
         if len(given) < len(pairs) or not all(given.values()):
             raise PlanError(f"Write each {key} as NAME=LABEL, NAME=A,B or NAME=A..B, once a name.")
 
-    def read(labels: Any) -> Any:
-        if not isinstance(labels, str):
-            return labels
-        if ".." in labels:
-            return slice(*(end.strip() or None for end in labels.split("..", 1)))
-        each = [label.strip() for label in labels.split(",") if label.strip()]
-        return each if "," in labels else labels.strip()
-
-    return {name: read(labels) for name, labels in given.items()}
+    return {name: condition_of(labels) for name, labels in given.items()}
 
 
 class Settings(NamedTuple):
@@ -209,7 +203,7 @@ SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RE
 _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
 _OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "base_period", "solver")
 _WRITING = ("overwrite", "progress")
-_APPLYING = ("modes", "varimax", *_WRITING, *_INPUT, "device", *_CLUSTER)
+_APPLYING = ("modes", "varimax", "promax", *_WRITING, *_INPUT, "device", *_CLUSTER)
 
 COMMANDS = {
     "fit": Command(
@@ -246,7 +240,7 @@ COMMANDS = {
         "write a model's maps or variances",
         "export model.zarr maps.nc --what covariance_maps --varimax 4",
         ("model", "output"),
-        ("what", "modes", "varimax", *_WRITING, "storage_options"),
+        ("what", "modes", "varimax", "promax", *_WRITING, "storage_options"),
     ),
     "plan": Command(
         "show the solver, reads and memory that a fit would take; no data is read",
@@ -258,7 +252,7 @@ COMMANDS = {
         "describe a model or statistics",
         "info model.zarr",
         ("model",),
-        ("json", "effective_samples", "storage_options"),
+        ("json", "scores", "effective_samples", "storage_options"),
     ),
     "report": Command(
         "write a model's plots and tables as one HTML page (default: beside the model)",
@@ -269,6 +263,7 @@ COMMANDS = {
             "report",
             "modes",
             "varimax",
+            "promax",
             "level",
             "effective_samples",
             "overwrite",

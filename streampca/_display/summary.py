@@ -48,7 +48,14 @@ class Summary(NamedTuple):
         )
 
 
-def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray | None) -> Summary:
+def of_modes(
+    kind: str,
+    modes: Modes,
+    metadata: Metadata,
+    errors: xr.DataArray | None,
+    is_assumed: bool = False,
+) -> Summary:
+    """`is_assumed` says that the errors take dated samples to be independent."""
     found, options, seen = metadata.findings, metadata.options, modes.baseline.seen
     title = (
         f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
@@ -69,7 +76,7 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
         "sample{} with gaps": found["dropped_samples"],
     }
     constant = int((modes.feature_variance == 0).sum())
-    details = _layout_details(metadata) | {
+    details = layout_details(metadata) | {
         "scaling": ", ".join(scaling),
         "solver": f"{found['solver']}, {_count(found['reads'], 'read')}"
         if found["reads"]
@@ -91,7 +98,14 @@ def of_modes(kind: str, modes: Modes, metadata: Metadata, errors: xr.DataArray |
     }
     if errors is not None:
         columns["North error"] = [f"{value:.3g}" for value in errors.values]
-        columns["separated"] = ["yes" if value else "no" for value in errors["separated"].values]
+        word = "if independent" if is_assumed else "yes"
+        columns["separated"] = [word if value else "no" for value in errors["separated"].values]
+        if "effective_samples" in errors.coords:
+            columns["independent samples"] = [
+                f"{x:.0f}" for x in errors["effective_samples"].values
+            ]
+        if is_assumed:
+            details["errors"] = "take every sample as independent; the scores can show how many are"
     if 1 < len(metadata.grid.templates) <= _MOST_FIELDS and modes.components.size:
         for name, shares in zip(metadata.grid.templates, metadata.grid.shares(modes.components).T):
             columns[f"in {name}"] = [f"{value:.1%}" for value in shares]
@@ -108,7 +122,7 @@ def of_statistics(moments: Moments, metadata: Metadata, extents: list[str]) -> S
     title = (
         f"Statistics: {_count(count, 'sample')} × {_count(len(moments.counts.present), 'feature')}"
     )
-    details = _layout_details(metadata) | {
+    details = layout_details(metadata) | {
         "parts": listing(extents, 4),
         "left out": f"{moments.counts.n_rows - count:,} samples with gaps"
         * (moments.counts.n_rows > count),
@@ -116,7 +130,7 @@ def of_statistics(moments: Moments, metadata: Metadata, extents: list[str]) -> S
     return Summary(title, {k: v for k, v in details.items() if v}, [], [])
 
 
-def _layout_details(metadata: Metadata) -> dict[str, str]:
+def layout_details(metadata: Metadata) -> dict[str, str]:
     design = metadata.design
     variables = [
         ("" if name is None else f"{name} ")

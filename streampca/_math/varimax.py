@@ -1,8 +1,8 @@
-"""Kaiser's varimax rotation."""
+"""Kaiser's varimax rotation, and the oblique promax that starts from it."""
 
 import numpy as np
 
-from streampca._math.arrays import Floats
+from streampca._math.arrays import Floats, divide
 
 
 def varimax(loadings: Floats, normalize: bool, max_steps: int = 5000) -> tuple[Floats, bool]:
@@ -29,3 +29,15 @@ def varimax(loadings: Floats, normalize: bool, max_steps: int = 5000) -> tuple[F
         if np.abs(rotation - previous).max() < 1e-11:
             return rotation, True
     return rotation, False
+
+
+def promax(rotated: Floats, power: float, normalize: bool) -> Floats:
+    """Return the oblique (k, k) rotation that follows varimax (Hendrickson and White, 1964).
+
+    It is the least-squares way to the loadings raised to a power, for scores of unit variance.
+    """
+    lengths = np.linalg.norm(rotated, axis=1, keepdims=True)
+    loadings = divide(rotated, lengths) if normalize else rotated
+    target = loadings * abs(divide(loadings, abs(loadings).max(axis=0))) ** (power - 1)
+    rotation = np.linalg.lstsq(loadings, target)[0]
+    return rotation * np.sqrt(np.linalg.inv(rotation.T @ rotation).diagonal())

@@ -1,7 +1,7 @@
 """A model whose maps are too large for memory. They are Dask arrays, on the data or on a store."""
 
 from collections.abc import Hashable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import dask.array as da
 import numpy as np
@@ -95,12 +95,6 @@ class LazyModel(PCAModel):
         modes = super().truncate(k)._modes
         kept = np.r_[:k, self._stack.k : self._stack.height]
         return LazyModel(modes, self._metadata, [each[kept] for each in self._stacks.values()])
-
-    def varimax(self, k: int, *, normalize: bool = True) -> NoReturn:
-        raise PlanError(
-            "Varimax needs the components in memory, and these are too large for it. Fit a "
-            "region or a coarser grid, or raise memory_limit."
-        )
 
     def to_dataset(self) -> xr.Dataset:
         maps = {key: self._rows(key) for key in self._stack.rows} | {

@@ -17,9 +17,10 @@ from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math import eigen
 from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
-from streampca._math.varimax import varimax
+from streampca._math.varimax import promax, varimax
+from streampca._models import significance
 from streampca._models.applying import Applier
-from streampca._options import FitOptions, checked, integer, positive
+from streampca._options import FitOptions, checked, fraction, integer, positive
 from streampca._store.bundle import save_bundle
 from streampca._store.formats import model_to_dataset
 
@@ -227,33 +228,66 @@ class PCAModel(_ModeSet):
             raise PlanError("diagnostics needs the components in memory. Use reconstruct.")
         return self._applier.diagnostics(data, groupby, device)
 
-    def north_errors(self, effective_samples: float | None = None) -> xr.DataArray:
+    def north_errors(self, effective_samples: Any = None) -> xr.DataArray:
         """Return each eigenvalue's sampling error, λ√(2/N), by North et al. (1982).
 
-        The coordinate `separated` is False where a mode's error bar meets a neighbour's. Give
-        `effective_samples` if samples are not independent.
+        The coordinate `separated` is False where a mode's error bar meets a neighbour's. If samples
+        are not independent, give `effective_samples`: a number, or the scores to estimate it from.
         """
-        count = self.n_samples if effective_samples is None else effective_samples
+        count = significance.effective_count(effective_samples, self._modes, self._metadata)
         variance = self._modes.variance
-        errors = variance * np.sqrt(2 / checked("effective_samples", positive, count))
         # The mode after the last is unknown unless the fit computed it.
         next_variance = self._metadata.findings["variances"][len(variance) :][:1]
         values = np.append(variance, next_variance)
-        share = np.sqrt(2 / count)
-        is_apart = values[:-1] * (1 - share) > values[1:] * (1 + share)
+        errors = values * np.sqrt(2 / np.append(count, count[-1])[: len(values)])
+        is_apart = (values - errors)[:-1] > (values + errors)[1:]
         is_apart = np.concatenate([[True], is_apart, [True]])[: len(variance) + 1]
         separated = is_apart[:-1] & is_apart[1:] & (variance > 0)
-        return self._per_mode(errors, "north_errors").assign_coords(separated=("mode", separated))
+        found = self._per_mode(errors[: len(variance)], "north_errors")
+        found = found.assign_coords(separated=("mode", separated))
+        is_estimated = np.ndim(effective_samples) > 0
+        return found.assign_coords(effective_samples=("mode", count)) if is_estimated else found
+
+    def rule_n(self, effective_samples: Any = None, level: float = 0.95) -> xr.DataArray:
+        """Return the share of variance that each mode of pure noise stays below, at this level.
+
+        The coordinate `significant` is True up to the first mode that does not exceed its own.
+        """
+        level = checked("level", fraction, level)
+        limits = significance.noise_thresholds(
+            self._modes, self._metadata, effective_samples, level
+        )
+        significant = np.logical_and.accumulate(self.explained_variance_ratio.values > limits)
+        return self._per_mode(limits, "rule_n").assign_coords(significant=("mode", significant))
+
+    def bootstrap(self, scores: Any, n: int = 200, block: int = 1, seed: int = 0) -> xr.Dataset:
+        """Resample the scores in blocks, and return `explained_variance` and `congruence`.
+
+        It is exact if the model has all its modes, and otherwise approximate.
+        """
+        counts = checked("n", integer(1), n), checked("block", integer(1), block)
+        return significance.bootstrap(self._modes, self._metadata, scores, *counts, seed)
 
     def varimax(self, k: int, *, normalize: bool = True) -> "RotatedModel":
         """Rotate the first k modes. `normalize` is Kaiser's normalisation of each feature."""
+        return self.promax(k, 1, normalize=normalize)
+
+    def promax(self, k: int, power: float = 4, *, normalize: bool = True) -> "RotatedModel":
+        """Rotate the first k modes obliquely, so that their scores may correlate."""
+        if not self._modes.components.size:
+            raise PlanError(
+                "Rotation, as by varimax, needs the components in memory, and these are too large "
+                "for it. Fit a region or a coarser grid, or raise memory_limit."
+            )
+        if checked("power", positive, power) < 1:
+            raise PlanError(f"power must be at least 1, which is varimax, not {power}.")
         kept = self.truncate(k)
         if not (kept._modes.variance > 0).all():
             useful = np.count_nonzero(kept._modes.variance)
             raise PlanError(f"Only {useful} modes have any variance. Rotate at most that many.")
-        return RotatedModel(kept, normalize)
+        return RotatedModel(kept, normalize, power)
 
-    def plot_scree(self, effective_samples: float | None = None, *, ax: Any = None) -> "Figure":
+    def plot_scree(self, effective_samples: Any = None, *, ax: Any = None) -> "Figure":
         """Draw each mode's share of the variance, with North's error bars."""
         errors = self.north_errors(effective_samples) / (self.total_variance or 1)
         return plots.scree(self.explained_variance_ratio, errors, plots.Canvas(ax))
@@ -268,21 +302,24 @@ class PCAModel(_ModeSet):
         """Write the model as a zarr group or one .nc file. `overwrite` replaces only a model."""
         save_bundle(self.to_dataset(), locate(store, storage_options), overwrite)
 
-    def _summary(self, effective_samples: float | None = None) -> summary.Summary:
+    def _summary(self, effective_samples: Any = None) -> summary.Summary:
         errors = self.north_errors(effective_samples)
-        return summary.of_modes("PCAModel", self._modes, self._metadata, errors)
+        is_assumed = effective_samples is None and bool(self._metadata.findings.get("period"))
+        return summary.of_modes("PCAModel", self._modes, self._metadata, errors, is_assumed)
 
 
 class RotatedModel(_ModeSet):
-    """Varimax-rotated modes. Scores stay uncorrelated; components are no longer orthogonal."""
+    """Rotated modes. Components are no longer orthogonal; under promax, nor are the scores."""
 
-    def __init__(self, model: PCAModel, normalize: bool) -> None:
+    def __init__(self, model: PCAModel, normalize: bool, power: float) -> None:
         modes = model._modes
         deviation = np.sqrt(modes.variance)
         loadings = modes.components * deviation[:, None]
         rotation, has_converged = varimax(np.nan_to_num(loadings.T), normalize)
         if not has_converged:
             warnings.warn("Varimax has not converged; rotate fewer modes.", ConvergenceWarning, 3)
+        if power > 1:
+            rotation = rotation @ promax(np.nan_to_num(loadings.T) @ rotation, power, normalize)
         variance = (rotation**2).T @ modes.variance
         order = np.argsort(-variance, kind="stable")
         rotation, variance = rotation[:, order], variance[order]
@@ -296,7 +333,12 @@ class RotatedModel(_ModeSet):
             error_bound=None,
         )
         super().__init__(rotated, model._metadata)
-        self._matrix = model._to_scores / deviation @ rotation * np.sqrt(variance)
+        self._matrix = model._to_scores / deviation @ np.linalg.inv(rotation.T) * np.sqrt(variance)
+        self._correlations = np.linalg.inv(rotation.T @ rotation)  # Of the scores.
+
+    @property
+    def _covariances(self) -> Floats:
+        return self._correlations @ super()._covariances
 
     @property
     def _to_scores(self) -> Floats:
@@ -305,4 +347,5 @@ class RotatedModel(_ModeSet):
     def _signed(self, signs: Floats) -> Self:
         flipped = super()._signed(signs)
         flipped._matrix = self._matrix * signs
+        flipped._correlations = self._correlations * np.outer(signs, signs)
         return flipped
