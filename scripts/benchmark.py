@@ -5,6 +5,7 @@
     python scripts/benchmark.py jobs --chart docs/images/jobs.png
     python scripts/benchmark.py transform anomalies options formats sparse series batches
     python scripts/benchmark.py memory limits choices planning cluster
+    python scripts/benchmark.py methods calibration
     python scripts/benchmark.py against --checkout ../another-commit
     scripts/with-s3.sh python scripts/benchmark.py s3
 
@@ -15,7 +16,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import choices, features, fits, jobs, limits, scale
+from bench import choices, features, fits, jobs, limits, methods, scale
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
 
@@ -29,6 +30,8 @@ SUITES = {
     "formats": features.formats_suite,
     "sparse": features.sparse_suite,
     "series": features.series_suite,
+    "methods": methods.methods_suite,
+    "calibration": methods.calibration_suite,
     "memory": scale.memory_suite,
     "limits": limits.limits_suite,
     "against": fits.against_suite,

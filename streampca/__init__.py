@@ -16,6 +16,11 @@ from streampca._version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
     from streampca._api.functions import accumulate, fit, load, plan, write
+    from streampca._methods.coupled import cca, mca
+    from streampca._methods.extended import extended
+    from streampca._methods.hilbert import hilbert
+    from streampca._methods.pop import pop
+    from streampca._methods.regress import regress
     from streampca._models.model import PCAModel
     from streampca._models.statistics import Statistics, merge
     from streampca._run.plan import Plan
@@ -33,11 +38,17 @@ __all__ = [
     "Statistics",
     "StreamPCAError",
     "accumulate",
+    "cca",
+    "extended",
     "fit",
+    "hilbert",
     "load",
+    "mca",
     "merge",
     "open_data",
     "plan",
+    "pop",
+    "regress",
     "write",
 ]
 
@@ -45,6 +56,8 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["accumulate", "fit", "load", "plan", "write"], "_api.functions"),
     **dict.fromkeys(["Statistics", "merge"], "_models.statistics"),
+    **dict.fromkeys(["cca", "mca"], "_methods.coupled"),
+    **{name: f"_methods.{name}" for name in ("extended", "hilbert", "pop", "regress")},
     "PCAModel": "_models.model",
     "Plan": "_run.plan",
     "open_data": "_sources.opening",

@@ -14,7 +14,17 @@ from streampca._models.model import RotatedModel
 
 LAYERS = [
     *("_version", "_errors", "_options", "_math", "_locations", "_run", "_matrix", "_solvers"),
-    *("_labels", "_store", "_display", "_models", "_api", "_sources", "sklearn", "_cli"),
+    *(
+        "_labels",
+        "_store",
+        "_display",
+        "_models",
+        "_api",
+        "_methods",
+        "_sources",
+        "sklearn",
+        "_cli",
+    ),
     *("__main__", "__init__"),
 ]
 FIRST_TO_USE = {"zarr": "_locations", "dask": "_run", "distributed": "_run", "xarray": "_labels"}

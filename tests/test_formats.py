@@ -7,7 +7,9 @@ import warnings
 import numpy as np
 import pytest
 import xarray as xr
+from climate import assert_agrees, globe, reference
 from golden.write_v1 import ANALYSIS, CHECKPOINTS, FIT, WEIGHTS, data_for
+from golden.write_v2 import OPTIONS
 from helpers import ROOT, anomalies, assert_up_to_sign, assert_variances, live, svd_pca
 from numpy.testing import assert_allclose
 
@@ -105,3 +107,15 @@ def test_a_finished_checkpoint_still_resumes(tmp_path):
     data = xr.load_dataarray(PLAIN / "data.nc")
     model = fit(data, sample_dims="time", n_components=3, checkpoint=checkpoint)
     assert_variances(model, 2 * svd_pca(live(data))[0])
+
+
+def test_format_2_still_opens():
+    data, folder = globe(), ROOT / "tests/golden/v2"
+    terms = {"detrend": "time", "harmonics": 1, "sample_weights": "trust"}
+    expected = reference(np.sqrt(data.sel(lon=[270, 315, 0, 45])), **terms)
+    assert_agrees(load(folder / "model.nc"), data, expected)
+    for solver in ("covariance", "sketch"):
+        total = merge(
+            [load(folder / f"{solver}.nc"), accumulate(data[50:], **OPTIONS, solver=solver)]
+        )
+        assert_agrees(fit(total, n_components=2), data, expected)

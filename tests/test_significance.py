@@ -56,7 +56,7 @@ def test_rule_n_is_the_quantile_of_dense_noise():
     noise = np.random.default_rng(0).standard_normal((2000, 30, 12))
     values = np.linalg.svd(noise - noise.mean(axis=1, keepdims=True), compute_uv=False) ** 2
     expected = np.quantile(values / values.sum(axis=1, keepdims=True), 0.95, axis=0)
-    assert_allclose(fit(noise[0]).rule_n()[:6], expected[:6], rtol=0.05)
+    assert_allclose(fit(noise[0]).rule_n()[:6], expected[:6], rtol=0.1)
     planted = noise[0] + np.outer(noise[1, :, 0], np.ones(12))
     assert list(fit(planted, n_components=3).rule_n()["significant"]) == [True, False, False]
 

@@ -39,33 +39,51 @@ from streampca._solvers.gaps import require_samples
 
 def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
     """Return the model; and its (m, k) scores, if they are wanted and cost no read."""
-    options, weights, grid = job.options, job.weights, job.metadata.grid
-    notes = cautions.of_units(
-        job.metadata, bool(options.standardize) or options.feature_weights is not None
-    )
-    notes += job.analysis.notes
-    _warn(notes, UserWarning)
+    options = job.options
     if job.is_lazy:
-        request = _request(options, job.plan, job.metadata, _scaling(options, grid, None))
-        return fit_lazily(job, request, notes, progress)
-    reads = 0
+        request = _request(
+            options, job.plan, job.metadata, _scaling(options, job.metadata.grid, None)
+        )
+        return fit_lazily(job, request, _notes(job), progress)
+    reads, notes = 0, _notes(job)
     while True:
         with job.running(progress) as x:
-            plan, features = job.plan, x.grid.column_positions()
-            request = _request(options, plan, job.metadata, _scaling(options, grid, weights))
-            request = job.with_base(x, request._replace(scaling=request.scaling.take(features)))
-            solve = SOLVERS[plan.solver].solve
+            solve = SOLVERS[job.plan.solver].solve
             if options.missing == "iterate":
                 most = options.max_passes or iterate.MOST_ROUNDS
                 solve = partial(iterate.solve, solver=solve, most_rounds=most)
-            solution = solve(x, request)
-            reads += x.passes.reads
-            if solution.unconverged and plan._exact:
-                job.plan = plan._exact
+            solution = solve(x, request_for(job, x))
+            if solution.unconverged and job.plan._exact:
+                job.plan, reads = job.plan._exact, reads + x.passes.reads
                 continue
-            notes += plan._warnings
-            model = _model(solution, features, job.metadata, options, plan, reads, notes)
+            model = as_model(job, x, solution, options, notes, reads)
             return model, _free_scores(x, solution, model) if job.wants_scores else None
+
+
+def request_for(job: Job, x: Matrix) -> Request:
+    scaling = _scaling(job.options, job.metadata.grid, job.weights).take(x.grid.column_positions())
+    return job.with_base(x, _request(job.options, job.plan, job.metadata, scaling))
+
+
+def as_model(
+    job: Job,
+    x: Matrix,
+    solution: Solution,
+    options: FitOptions,
+    said: list[str] | None = None,
+    earlier_reads: int = 0,
+) -> PCAModel:
+    notes = [*(_notes(job) if said is None else said), *job.plan._warnings]
+    features, reads = x.grid.column_positions(), earlier_reads + x.passes.reads
+    return _model(solution, features, job.metadata, options, job.plan, reads, notes)
+
+
+def _notes(job: Job) -> list[str]:
+    """Say what is doubtful before the read."""
+    is_scaled = bool(job.options.standardize) or job.options.feature_weights is not None
+    notes = cautions.of_units(job.metadata, is_scaled) + job.analysis.notes
+    _warn(notes, UserWarning, depth=5)
+    return notes
 
 
 def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | None:

@@ -14,11 +14,13 @@ from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._locations.location import Location
 from streampca._math.arrays import divide
+from streampca._models import analyses
 from streampca._models.lazy_model import LazyModel
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
 from streampca._run.plan import Plan
+from streampca._store.analysis_format import analysis_from_dataset
 from streampca._store.bundle import load_bundle
 from streampca._store.formats import (
     lazy_model_from_dataset,
@@ -204,8 +206,10 @@ def accumulate(
 
 
 def load(store: StoreLike, *, storage_options: StorageOptions = None) -> Any:
-    """Return the `PCAModel` or `Statistics` that `save` wrote."""
+    """Return the model or `Statistics` that `save` wrote."""
     dataset = load_bundle(locate(store, storage_options))
+    if "analysis" in dataset.attrs:
+        return analyses.KINDS[dataset.attrs["analysis"]](*analysis_from_dataset(dataset))
     if dataset.attrs.get("lazy"):
         return LazyModel(*lazy_model_from_dataset(dataset))
     if dataset.attrs["streampca"] == "model":

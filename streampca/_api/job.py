@@ -59,10 +59,18 @@ class Job:
         *,
         is_part: bool = False,
         wants_scores: bool = False,
+        may_be_lazy: bool = True,
+        solver: Solver | None = None,
     ) -> None:
-        """A part's statistics will be merged with others, so one sample is enough."""
+        """A part's statistics will be merged with others, so one sample is enough.
+
+        `solver` is a way to read that is none of the PCA's own.
+        """
+        self._solver = solver
         self.options, self._checkpoint, self._is_part = options, checkpoint, is_part
-        self.analysis = analysis = Analysis(data, options, is_part=is_part)
+        self.analysis = analysis = (
+            data if isinstance(data, Analysis) else Analysis(data, options, is_part=is_part)
+        )
         table, grid, design = analysis.fitted.table, analysis.grid, analysis.design
         self.wants_scores = (
             wants_scores and analysis.has_every_sample and options.missing != "iterate"
@@ -71,7 +79,7 @@ class Job:
         is_on_gpu = any(is_cupy_array(field.meta) for field in self._fields)
         self._on_gpu = options.device == "gpu" or is_on_gpu
         self._resources = scheduler.resources(options.memory_limit, self._on_gpu)
-        self.is_lazy = not is_part and self._has_large_components(grid.size)
+        self.is_lazy = may_be_lazy and not is_part and self._has_large_components(grid.size)
         self.weights = (
             spread(analysis.weights, grid) if analysis.weights and not self.is_lazy else None
         )
@@ -140,7 +148,11 @@ class Job:
 
     def _reads_base_too(self, solver: str) -> bool:
         """A solver of one read finds the base period's moments in that read."""
-        is_one_read = SOLVERS[solver].form is not None and self.options.first_missing != "fill_mean"
+        is_one_read = (
+            solver in SOLVERS
+            and SOLVERS[solver].form is not None
+            and self.options.first_missing != "fill_mean"
+        )
         return self.analysis.base is not None and is_one_read
 
     def _has_large_components(self, n: int) -> bool:
@@ -205,7 +217,8 @@ class Job:
         ) if options.missing == "drop_features" else matrix, derived
 
     def _make_plan(self) -> None:
-        self.plan = plan = self._planned([LAZY_GRAM] if self.is_lazy else list(SOLVERS.values()))
+        only = LAZY_GRAM if self.is_lazy else self._solver
+        self.plan = plan = self._planned([only] if only else list(SOLVERS.values()))
         if self.options.missing == "iterate" and plan._schedule is not None:
             self.plan = plan = self._in_rounds(plan)
         if (base := self.analysis.base) is None:

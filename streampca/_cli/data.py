@@ -21,8 +21,11 @@ from streampca._store.bundle import is_bundle
 
 def input_paths(settings: Settings) -> list[str]:
     arguments = settings.arguments
-    given = arguments.input or arguments.parts
-    return expand(list(given), settings.input.storage_options) if given else []
+    given = [
+        *(arguments.input or arguments.parts or ()),
+        *filter(None, [arguments.left, arguments.right, arguments.index]),
+    ]
+    return expand(given, settings.input.storage_options) if given else []
 
 
 def load_statistics(settings: Settings) -> Statistics:

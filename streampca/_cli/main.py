@@ -21,6 +21,7 @@ from streampca._cli.settings import (
     paths,
     place,
     results,
+    step_counts,
 )
 from streampca._errors import PlanError, StreamPCAError
 from streampca._options import (
@@ -40,7 +41,18 @@ _ALIASES = {
     "csv_options": ["--csv-option"],
     "report": ["--output", "-o"],
 }
-_LISTS = (names, numbers_list, mapping, lines, conditions, steps, place, mode_numbers, results)
+_LISTS = (
+    names,
+    numbers_list,
+    mapping,
+    lines,
+    conditions,
+    steps,
+    place,
+    mode_numbers,
+    results,
+    step_counts,
+)
 _COMMA_LISTS = (
     "variables",
     "sample_dims",
@@ -49,6 +61,8 @@ _COMMA_LISTS = (
     "covariates",
     "preprocess",
     "exclude",
+    "left_variables",
+    "right_variables",
 )
 
 
@@ -101,9 +115,14 @@ def _run(name: str, values: dict[str, Any]) -> None:
         values = configured | values
     settings = Settings.of(values)
 
-    from streampca._cli import commands  # Late, so that help and typing errors come at once.
+    from streampca._cli import analyses, commands  # Late, so that help and typos answer at once.
 
-    getattr(commands, name)(settings)
+    if name in commands.__all__:
+        getattr(commands, name)(settings)
+    elif name == "regress":
+        analyses.regress(settings)
+    else:
+        analyses.analyse(name, settings)
 
 
 def parser() -> argparse.ArgumentParser:

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from streampca._cli.settings import Arguments
+from streampca._display.summary import Summary
 from streampca._errors import LayoutError, PlanError, require
 from streampca._locations.location import Folder, Location
 from streampca._models.model import PCAModel
@@ -22,7 +23,7 @@ _SIGNATURE = b'<meta name="generator" content="streampca'
 
 def check_page(page: Location, overwrite: bool) -> None:
     require("jinja2", "plot", "A report")
-    require("matplotlib", "plot", "A report")
+    require("matplotlib", "plot", "A report").use("agg")
     if not isinstance(page, Folder):
         raise PlanError(f"A report is a local file, and cannot be written to {page.name}.")
     if page.path.exists():
@@ -38,8 +39,6 @@ def check_page(page: Location, overwrite: bool) -> None:
 def write_page(
     page: Location, model: PCAModel, scores: xr.DataArray | None, arguments: Arguments
 ) -> None:
-    assert isinstance(page, Folder)
-    require("matplotlib", "plot", "A report").use("agg")
     k = arguments.modes or arguments.varimax or arguments.promax or 4
     rotated = rotated_as_asked(model, arguments)
     if scores is not None and (
@@ -50,11 +49,8 @@ def write_page(
         )
     effective = effective_samples(arguments.effective_samples, model, scores)
     summary = model._summary(effective)
-    template = require("jinja2", "plot", "A report").Template(
-        files("streampca._cli").joinpath("report.html").read_text("utf-8"), autoescape=True
-    )
-    text = template.render(
-        version=VERSION,
+    _render(
+        page,
         summary=summary,
         rotated=rotated and rotated._summary(),
         options={key: value for key, value in model._metadata.options.items() if value is not None},
@@ -64,6 +60,17 @@ def write_page(
         if scores is None
         else _png(model.plot_scores(_like_maps(scores, model, rotated), k)),
     )
+
+
+def write_analysis_page(page: Location, summary: Summary, figure: Any) -> None:
+    _render(page, summary=summary, modes=_png(figure))
+
+
+def _render(page: Location, **parts: Any) -> None:
+    assert isinstance(page, Folder)
+    source = files("streampca._cli").joinpath("report.html").read_text("utf-8")
+    template = require("jinja2", "plot", "A report").Template(source, autoescape=True)
+    text = template.render(version=VERSION, **parts)
     Folder(page.path.parent).put(page.path.name, text.encode(errors="replace"))
 
 

@@ -63,7 +63,11 @@ def mode_numbers(value: Any) -> tuple[int, ...]:
 
 
 def results(value: Any) -> tuple[str, ...]:
-    return tuple(choice(*RESULTS)(word) for each in names(value) for word in str(each).split(","))
+    return tuple(word for each in names(value) for word in str(each).split(","))
+
+
+def step_counts(value: Any) -> tuple[int, ...]:
+    return tuple(integer(0)(word) for each in names(value) for word in str(each).split(","))
 
 
 def part(value: Any) -> tuple[int, int]:
@@ -140,11 +144,25 @@ class Arguments(Record):
     varimax: int | None = option(None, integer(1), "rotate the first K modes", "K")
     promax: int | None = option(None, integer(1), "rotate the first K modes obliquely", "K")
     what: Any = option(
-        ("patterns",), results, f"what to write: {', '.join(RESULTS)} (default: patterns)", "NAME"
+        None, results, f"what to write: {', '.join(RESULTS)} (default: patterns)", "NAME"
     )
     level: Any = option(
         None, place, "the level that a report draws, such as plev=500", "NAME=LABEL"
     )
+    left: str | None = option(None, path, "the first field: a store, file or pattern", "LEFT")
+    right: str | None = option(None, path, "the second field", "RIGHT")
+    left_variables: Any = option(None, names, "the first field's variables", "NAME")
+    right_variables: Any = option(None, names, "the second field's variables", "NAME")
+    left_select: Any = option(None, conditions, "select, for the first field", "NAME=LABELS")
+    right_select: Any = option(None, conditions, "select, for the second field", "NAME=LABELS")
+    side: str | None = option(
+        None, choice("left", "right"), "which field of an MCA or a CCA the input is", "left|right"
+    )
+    index: str = option(None, path, "the series to regress on, such as scores", "INDEX")
+    index_variable: str | None = option(None, text, "the index's variable", "NAME")
+    n_pcs: Any = option(None, mode_numbers, "keep this many of each field's own modes", "N")
+    lags: Any = option((0, 1), step_counts, "lags in steps, such as 0,3,6 (default: 0,1)", "LAG")
+    padding: int = option(0, integer(0), "zeros after each series, against wrapping round", "N")
     orient: Any = option(
         None, place, "make every mode positive here, as in lat=38,lon=-9", "NAME=LABEL"
     )
@@ -204,6 +222,8 @@ _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
 _OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "base_period", "solver")
 _WRITING = ("overwrite", "progress")
 _APPLYING = ("modes", "varimax", "promax", *_WRITING, *_INPUT, "device", *_CLUSTER)
+_OF_ANALYSES = tuple(name for name in _FIT if name not in ("variance_fraction", "solver"))
+_ANALYSING = ("report", "level", *_WRITING, *_INPUT, *_OF_ANALYSES, *_CLUSTER)
 
 COMMANDS = {
     "fit": Command(
@@ -228,7 +248,7 @@ COMMANDS = {
         "project data onto a model, and write the variable `scores`",
         "transform model.zarr new.zarr scores.zarr",
         ("model", "input", "output"),
-        ("whiten", *_APPLYING),
+        ("whiten", "side", *_APPLYING),
     ),
     "reconstruct": Command(
         "write the part of the data that a model explains",
@@ -281,6 +301,46 @@ COMMANDS = {
         "merge part*.zarr total.zarr",
         ("parts", "statistics"),
         ("overwrite", "storage_options"),
+    ),
+    "regress": Command(
+        "regress a field's anomalies on each series of an index, with p-values",
+        "regress 'rain_*.nc' scores.nc maps.nc --sample-dims time --groupby time.month",
+        ("input", "index", "output"),
+        ("index_variable", *_ANALYSING),
+    ),
+    **{
+        name: Command(
+            f"find the pairs of patterns of two fields that {verb} most",
+            f"{name} sst.nc rain.nc model.zarr --sample-dims time --n-components 3 --n-pcs 10",
+            ("left", "right", "model"),
+            (
+                "n_pcs",
+                "left_variables",
+                "right_variables",
+                "left_select",
+                "right_select",
+                *_ANALYSING,
+            ),
+        )
+        for name, verb in (("mca", "covary"), ("cca", "correlate"))
+    },
+    "extended": Command(
+        "find the modes of a field beside its later selves",
+        "extended sst.nc model.zarr --sample-dims time --lags 0,3,6",
+        ("input", "model"),
+        ("lags", "n_pcs", *_ANALYSING),
+    ),
+    "hilbert": Command(
+        "find complex modes, which can travel",
+        "hilbert sst.nc model.zarr --sample-dims time --n-components 3",
+        ("input", "model"),
+        ("padding", "n_pcs", *_ANALYSING),
+    ),
+    "pop": Command(
+        "find principal oscillation patterns, with their periods and damping times",
+        "pop sst.nc model.zarr --sample-dims time --n-pcs 6",
+        ("input", "model"),
+        ("n_pcs", *_ANALYSING),
     ),
     "demo": Command(
         "write a field with planted modes, fit it, project it, and check the result",

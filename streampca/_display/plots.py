@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from streampca._display.maps import TEXT, draw_map, label, places, plane
 from streampca._errors import LayoutError, PlanError, listing, require
 from streampca._labels.conditions import meets
+from streampca._labels.grid import Grid
 from streampca._labels.lookup import date_names
 from streampca._labels.times import calendar_of, label_values, unboxed
 
@@ -68,27 +69,43 @@ def scree(ratio: xr.DataArray, errors: xr.DataArray, canvas: Canvas) -> "Figure"
 
 
 def modes(
-    maps: xr.DataArray | xr.Dataset,
-    ratio: xr.DataArray,
+    fields: Mapping[Any, xr.DataArray],
+    notes: list[str],
     canvas: Canvas,
     select: Any,
     unit: str | None,
 ) -> "Figure":
-    fields: dict[Any, xr.DataArray] = (
-        dict(maps.data_vars) if isinstance(maps, xr.Dataset) else {None: maps}
-    )
-    for name in (name for name in select or () if name not in (*maps.dims, *maps.coords)):
-        raise LayoutError(f"The maps have no {name!r} to select, only {listing(maps.dims)}.")
+    """Each mode has a note for its title."""
+    known = {name: None for x in fields.values() for name in (*x.dims, *x.coords)}
+    for name in (name for name in select or () if name not in known):
+        raise LayoutError(f"The maps have no {name!r} to select, only {listing(known)}.")
     levels = {name: _one_level(field, select or {}) for name, field in fields.items()}
-    columns = len(fields) if 1 < len(fields) <= 4 else min(len(ratio) * len(fields), 2)
-    figure, panels = canvas.panels(len(ratio) * len(fields), columns, (min(5.2, 13 / columns), 3.3))
-    pairs = [(mode, name) for mode in range(len(ratio)) for name in fields]
+    columns = len(fields) if 1 < len(fields) <= 4 else min(len(notes) * len(fields), 2)
+    figure, panels = canvas.panels(len(notes) * len(fields), columns, (min(5.2, 13 / columns), 3.3))
+    pairs = [(mode, name) for mode in range(len(notes)) for name in fields]
     for axes, (mode, name) in zip(panels, pairs):
         field, level = levels[name]
-        title = f"mode {mode + 1} ({float(ratio[mode]):.1%}){level}"
+        title = f"mode {mode + 1} ({notes[mode]}){level}"
         title = title if name is None else f"{name}, {title}"
         _draw_features(axes, field.isel(mode=mode, drop=True), title, unit)
     return figure
+
+
+def regression(result: xr.Dataset, grid: Grid, select: Any) -> "Figure":
+    """Draw the slopes on the first four series, where p < 0.05."""
+    fields = {}
+    for name, each in grid.templates.items():
+        suffix = f"_{name}" * grid.is_dataset
+        slope = (
+            result[f"slope{suffix}"]
+            .where(result[f"p_value{suffix}"] < 0.05)
+            .transpose(..., *each.dims)
+        )
+        values = slope.values.reshape(-1, *each.shape)[:4]
+        fields[name if grid.is_dataset else None] = xr.DataArray(
+            values, each.coords, ("mode", *each.dims), attrs=slope.attrs
+        )
+    return modes(fields, ["slope, where p < 0.05"] * len(values), Canvas(), select, None)
 
 
 def scores(values: xr.DataArray, canvas: Canvas) -> "Figure":

@@ -1,7 +1,8 @@
 """What a model or statistics amount to, as text for a terminal and as HTML for a notebook."""
 
+from collections.abc import Mapping, Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xarray as xr
 
@@ -115,6 +116,41 @@ def of_modes(
         columns["error bound"] = [f"{value:.3g}" for value in modes.error_bound]
     table = [list(columns), *map(list, zip(*columns.values()))]
     return Summary(title, {k: v for k, v in details.items() if v}, table, found["warnings"])
+
+
+def of_analysis(
+    kind: str,
+    sides: Sequence[tuple[Modes, Metadata]],
+    values: Mapping[str, Any],
+    facts: dict[str, Any],
+) -> Summary:
+    details, warnings = dict[str, str](), list(facts["warnings"])
+    for prefix, (modes, metadata), kept in zip(
+        ("left ", "right ") if sides[1:] else ("",), sides, facts["variance_kept"]
+    ):
+        own = of_modes(kind, modes.select(slice(0, 1)), metadata, None)
+        own.details["variance kept"] = "all" if kept == 1 else f"{kept:.2%}"
+        details |= {prefix + name: text for name, text in own.details.items()}
+        warnings += own.warnings
+    details |= {
+        name: str(facts[name]) for name in ("lags", "windows", "padding") if facts.get(name)
+    }
+    columns = {
+        name.replace("_", " "): [f"{x:.6g}" for x in each]
+        for name, each in values.items()
+        if name != "offset"
+    }
+    rows = [[str(i), *row] for i, row in enumerate(zip(*columns.values()), 1)]
+    title = f"{kind}: {_count(len(rows), 'mode')} of {sides[0][0].n_samples:,} samples"
+    return Summary(title, details, [["mode", *columns], *rows], warnings)
+
+
+def of_regression(result: xr.Dataset, fitted: Summary) -> Summary:
+    details = {k: x for k, x in fitted.details.items() if k not in ("total variance", "errors")}
+    for name in (name for name in result if str(name).startswith("p_value")):
+        share = float((result[name] < 0.05).sum() / result[name].count())
+        details[f"{name} < 0.05"] = f"{share:.1%} of them; chance alone gives 5%"
+    return Summary(f"regress: {fitted.title.partition(' of ')[2]}", details, [], fitted.warnings)
 
 
 def of_statistics(moments: Moments, metadata: Metadata, extents: list[str]) -> Summary:

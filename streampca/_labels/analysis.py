@@ -1,5 +1,6 @@
 """What the options say to analyse: which samples and features, with what labels and weights."""
 
+from collections.abc import Hashable
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from streampca._labels.preprocessing import preprocess
 from streampca._labels.selection import Selection
 from streampca._labels.table import Table, as_table
 from streampca._labels.times import are_dates, label_values
-from streampca._math.arrays import Floats
+from streampca._math.arrays import Floats, Ints
 from streampca._math.centring import design_regression
 from streampca._math.slab import FITTED, IN_BASE, Samples
 from streampca._options import FitOptions, condition_text
@@ -35,7 +36,7 @@ class Analysis:
     """Making one reads labels, and no data. A part may be too short to fit a baseline alone."""
 
     def __init__(self, data: Any, options: FitOptions, *, is_part: bool = False) -> None:
-        self._options, self._whole = options, (whole := as_table(data, options))
+        self._options, self.whole = options, (whole := as_table(data, options))
         selection, dims = Selection.of(whole, options.select, "select", is_part), whole.sample_dims
         self._features, rows = selection.on(dims, rest=True), selection.on(dims)
         base = self._base_period()
@@ -80,11 +81,15 @@ class Analysis:
         n_inside = self.design.n_groups - len(np.unique(group[outside]))
         return n_inside + len(self.design.terms) * (not outside.any())
 
+    def positions(self, dim: Hashable) -> Ints:
+        """Return where the fitted samples lie along a dim of the input."""
+        return self._rows.positions.get(dim, np.arange(self.whole.holder.sizes[dim]))
+
     def _cut(self, rows: Selection) -> Table:
         if not all(len(kept) for kept in rows.positions.values()):
             raise LayoutError("sample_weights are zero for all that is selected, or for the base.")
         steps, precision = self._options.preprocess, self._options.precision
-        return self._features.cut(preprocess(rows.cut(self._whole), steps, precision))
+        return self._features.cut(preprocess(rows.cut(self.whole), steps, precision))
 
     def _labelled(self, table: Table, rows: Selection) -> Part:
         samples = self.design.samples(table.holder, table.sample_dims, self._groupby(rows))
@@ -95,8 +100,8 @@ class Analysis:
     def _base_period(self) -> Selection | None:
         if not self._options.base_period:
             return None
-        dims = self._whole.sample_dims
-        base = Selection.of(self._whole, self._options.base_period, "base_period")
+        dims = self.whole.sample_dims
+        base = Selection.of(self.whole, self._options.base_period, "base_period")
         if base.on(dims, rest=True).masks:
             raise LayoutError(
                 f"base_period picks samples, along {listing(dims)}. Pick features with select."
@@ -105,7 +110,7 @@ class Analysis:
 
     def _short_base(self) -> list[str]:
         """A range of years may reach beyond the data."""
-        notes, holder = [], self._whole.holder
+        notes, holder = [], self.whole.holder
         for name, span in (self._options.base_period or {}).items():
             if (
                 isinstance(span, slice)
@@ -138,7 +143,7 @@ class Analysis:
         given = self._options.groupby
         if given is None or isinstance(given, str) or not rows.masks:
             return given
-        whole = self._whole
+        whole = self.whole
         labels = on_samples(given, whole.sample_dims, "groupby")
         sizes = {d: n for d, n in labels.sizes.items() if d in rows.positions}
         return labels.isel(
@@ -149,7 +154,7 @@ class Analysis:
         """Return them for all the input's samples; zero for those that are not read."""
         if (given := self._options.sample_weights) is None:
             return None
-        holder, dims = self._whole.holder, self._whole.sample_dims
+        holder, dims = self.whole.holder, self.whole.sample_dims
         given = look_up(given, holder, "sample_weights") if isinstance(given, str) else given
         given = on_samples(given, dims, "sample_weights")
         require_numbers(given.dtype, "sample_weights")
@@ -171,17 +176,17 @@ class Analysis:
         if given is None:
             return None
         if self._features.masks:
-            whole = Grid.of(self._whole)
+            whole = Grid.of(self.whole)
             try:
-                found = weights.compact(given, whole, self._whole.holder)
+                found = weights.compact(given, whole, self.whole.holder)
             except LayoutError:
                 if isinstance(given, str):
                     raise
             else:
                 variables = map(xr.Variable, (x.dims for x in whole.templates.values()), found)
                 taken = [np.asarray(self._features.take(each)) for each in variables]
-                return weights.checked(taken, self.grid)
-        return weights.checked(
+                return weights.usable(taken, self.grid)
+        return weights.usable(
             weights.compact(given, self.grid, self.fitted.table.holder), self.grid
         )
 

@@ -240,3 +240,42 @@ def _mismatch(subject: str, name: Hashable, detail: str) -> LayoutError:
         f"{subject}: {name!r} {detail}. Select, rename or regrid so that both have the same "
         "features."
     )
+
+
+def sample_order(
+    ours: Table, theirs: Labelled, subject: str, *, may_be_more: bool = False
+) -> dict[Hashable, Any]:
+    """Return where each of our samples lies in other data, along each dim."""
+    found: dict[Hashable, Any] = {}
+    for dim in ours.sample_dims:
+        if dim not in theirs.dims:
+            raise LayoutError(
+                f"{subject} lacks the sample dim {dim!r}; it has {listing(theirs.dims)}. Rename "
+                "one."
+            )
+        a, b = ours.holder.indexes.get(dim), theirs.indexes.get(dim)
+        if a is None or b is None:
+            if a is not b or ours.holder.sizes[dim] != theirs.sizes[dim]:
+                raise LayoutError(
+                    f"{subject} cannot be matched along {dim!r}: one side has no labels, and "
+                    f"they have {ours.holder.sizes[dim]:,} and {theirs.sizes[dim]:,} samples. "
+                    "Label both."
+                )
+            found[dim] = np.arange(theirs.sizes[dim])
+        elif a.equals(b):
+            found[dim] = np.arange(len(a))
+        elif not (a.is_unique and b.is_unique):
+            raise LayoutError(
+                f"{subject} cannot be matched: {dim!r} repeats labels, in another order."
+            )
+        else:
+            lacking, more = a[~a.isin(b)], b[~b.isin(a)]
+            if len(lacking) or (len(more) and not may_be_more):
+                what = (
+                    f"lacks {dim} = {listing(map(str, lacking), 3)}"
+                    if len(lacking)
+                    else f"alone has {dim} = {listing(map(str, more), 3)}"
+                )
+                raise LayoutError(f"{subject} {what}. Select the samples that both have.")
+            found[dim] = b.get_indexer(a)
+    return found

@@ -16,7 +16,7 @@ from streampca._math.arrays import Floats
 
 
 def feature_weights(given: Any, grid: Grid) -> Floats | None:
-    return None if given is None else spread(checked(compact(given, grid, None), grid), grid)
+    return None if given is None else spread(usable(compact(given, grid, None), grid), grid)
 
 
 def compact(given: Any, grid: Grid, holder: Labelled | None) -> list[Floats]:
@@ -36,7 +36,7 @@ def compact(given: Any, grid: Grid, holder: Labelled | None) -> list[Floats]:
     return [_on(given, *item) for item in grid.templates.items()]
 
 
-def checked(found: list[Floats], grid: Grid) -> list[Floats]:
+def usable(found: list[Floats], grid: Grid) -> list[Floats]:
     """NaN is left for the pass to judge: it is right where the data has none."""
     for weights, (_, each, span) in zip(found, grid.spans()):
         for index in np.argwhere((weights < 0) | np.isinf(weights))[:1]:

@@ -111,6 +111,12 @@ class Solution(NamedTuple):
         return cls(modes, features.counts, features.groups, next_variances, first_noisy)
 
     @classmethod
+    def of_nothing(cls, scale: Scale) -> "Solution":
+        """Return the baseline and the scale, with modes that are all zero."""
+        nothing = Eigenpairs(np.zeros(0), np.zeros((0, scale.used.sum())), np.zeros(0))
+        return cls.of(nothing, scale, np.zeros((0, scale.light.sum())))
+
+    @classmethod
     def of_samples(cls, pairs: Eigenpairs, scale: Scale, loadings: Floats) -> "Solution":
         """Finish from eigenpairs U of ZZᵀ and the loadings UᵀC, of shape (k, n)."""
         k = min(len(loadings), int(scale.used.sum()))

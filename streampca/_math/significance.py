@@ -32,7 +32,7 @@ def p_value(correlation: Floats, freedom: Floats) -> Floats:
 def noise_shares(n_samples: int, n_features: int, k: int, level: float) -> Floats:
     """Return a quantile of the k largest shares of variance in white noise: Rule N.
 
-    Its singular values are those of a bidiagonal matrix of chi variates (Dumitriu and Edelman, 2002).
+    Its spectrum is that of a bidiagonal matrix of chi variates (Dumitriu and Edelman, 2002).
     """
     rng, (small, large) = np.random.default_rng(0), sorted((max(n_samples - 1, 1), n_features))
     shares, count = np.zeros((_DRAWS, k)), min(k, small)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
+from streampca._labels.design import Design
 from streampca._labels.grid import without_stale
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
 from streampca._labels.matching import feature_numbers, table_on
@@ -48,6 +50,19 @@ class Applier:
     def transform(self, data: Any, whiten: bool, groupby: Any, device: str) -> xr.DataArray:
         given = self._match(data, groupby, device)
         return self.labelled_scores(self._scores(given), given.table, given.matrix.samples, whiten)
+
+    def of_fitted(self, table: Table, samples: Samples, design: Design) -> da.Array:
+        """Return the scores of the fit's own table. Some of its groups may have had no values."""
+        if samples.group is not None and (groups := self._metadata.design.groups) is not None:
+            numbers = pd.Index(groups).get_indexer(pd.Index(design.groups)).clip(0)
+            samples = samples._replace(group=numbers[samples.group])
+        is_double = self._metadata.options["precision"] == "double"
+        x = Matrix(
+            cut_alike(table.chunked(), by_rows=True), samples, is_double=is_double, to_gpu=False
+        )
+        return self._scores(
+            _Input(table, x, [each.values for each in self._metadata.grid.numbers().values()])
+        )
 
     def labelled_scores(
         self, values: da.Array, table: Table, samples: Samples, whiten: bool

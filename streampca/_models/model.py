@@ -145,9 +145,10 @@ class _ModeSet:
         first = slice(0, checked("k", integer(1), k))
         is_scaled = self._metadata.options["standardize"] is True
         maps = self.correlation_maps() if is_scaled else self.covariance_maps()
+        maps = maps.isel(mode=first)
         return plots.modes(
-            maps.isel(mode=first),
-            self.explained_variance_ratio[first],
+            dict(maps.data_vars) if isinstance(maps, xr.Dataset) else {None: maps},
+            [f"{ratio:.1%}" for ratio in self.explained_variance_ratio.values[first]],
             plots.Canvas(ax, projection),
             FitOptions(select=select).select,
             "correlation" if is_scaled else None,

@@ -121,6 +121,13 @@ def without_baseline(
     return x.select(columns=kept).map(remove).map(Weigh())
 
 
+def has_values(x: Matrix, totals: Totals) -> Mask:
+    found = np.zeros(x.shape[0], bool)
+    for rows, n_values in totals.parts("values"):
+        found[rows] = n_values > 0
+    return found
+
+
 def _count(x: Matrix, totals: Totals, request: Request) -> tuple[Counts, Mask]:
     """Return the counts, and which samples have a gap."""
     present = np.concatenate([part.present for _, part in totals.parts("features")])

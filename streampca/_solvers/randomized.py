@@ -69,8 +69,7 @@ def solve(x: Matrix, request: Request) -> Solution:
     times, ritz, unconverged = _iterate(x, request, last_start)
     scale = times.scale
     if ritz is None:  # Nothing varies.
-        nothing = Eigenpairs(np.zeros(0), np.zeros((0, 0)), np.zeros(0))
-        return _with_residuals(Solution.of(nothing, scale, np.zeros((0, scale.light.sum()))), [])
+        return _with_residuals(Solution.of_nothing(scale), [])
 
     k, residuals = len(unconverged), ritz.residuals
     values, vectors, carried = ritz.refined(k)

@@ -1,0 +1,92 @@
+"""The commands of the other analyses."""
+
+from dataclasses import replace
+from typing import Any
+
+import xarray as xr
+
+from streampca._api.functions import write
+from streampca._cli import data as inputs
+from streampca._cli.cluster import running
+from streampca._cli.places import held, outputs, remote
+from streampca._cli.report import check_page, write_analysis_page
+from streampca._cli.settings import COMMANDS, Settings
+from streampca._display import plots, summary
+from streampca._methods.coupled import cca, mca
+from streampca._methods.extended import extended
+from streampca._methods.hilbert import hilbert
+from streampca._methods.pop import pop
+from streampca._methods.regress import regress_with_model
+from streampca._models.analyses import real_parts
+from streampca._sources.opening import open_data
+from streampca._store.bundle import check_bundle
+from streampca._store.output import check_output
+
+_METHODS: dict[str, Any] = {each.__name__: each for each in (mca, cca, extended, hilbert, pop)}
+
+
+def analyse(name: str, settings: Settings) -> None:
+    arguments = settings.arguments
+    own = {
+        key: getattr(arguments, key)
+        for key in ("n_pcs", "lags", "padding")
+        if key in COMMANDS[name].optional
+    }
+    if name not in ("mca", "cca") and own["n_pcs"]:
+        own["n_pcs"] = own["n_pcs"][0] if len(own["n_pcs"]) == 1 else own["n_pcs"]
+    if name in ("mca", "cca"):
+        (x, left), (y, right) = (
+            inputs.open_for_fit(_of_side(settings, side)) for side in ("left", "right")
+        )
+        shared = {key: left.pop(key) for key in ("sample_weights", "ddof", "n_components")}
+        right = {key: value for key, value in right.items() if key not in shared}
+        data, options = [x, y], shared | {"left": left, "right": right}
+    else:
+        x, options = inputs.open_for_fit(settings)
+        data = [x]
+    with held(outputs(settings, "model", "report")) as places:
+        check_bundle(places["model"], "model", arguments.overwrite)
+        if arguments.report:
+            check_page(places["report"], arguments.overwrite)
+        with running(settings.cluster):
+            result = _METHODS[name](*data, **own, **options, progress=arguments.progress)
+        result.save(arguments.model, overwrite=arguments.overwrite, **remote(settings))
+        if arguments.report:
+            figure = result.plot_modes(select=arguments.level)
+            write_analysis_page(places["report"], result._summary(), figure)
+    print(result._summary()._replace(warnings=[]).as_text(most_rows=20))
+
+
+def regress(settings: Settings) -> None:
+    arguments = settings.arguments
+    field, options = inputs.open_for_fit(settings)
+    index = open_data(arguments.index, variables=arguments.index_variable, **remote(settings))
+    with held(outputs(settings, "output", "report")) as places:
+        check_output(places["output"], arguments.overwrite)
+        if arguments.report:
+            check_page(places["report"], arguments.overwrite)
+        with running(settings.cluster):
+            result, model = regress_with_model(field, index, arguments.progress, options)
+        write(result, arguments.output, overwrite=arguments.overwrite, **remote(settings))
+        told = summary.of_regression(result, model._summary())
+        if arguments.report:
+            figure = plots.regression(result, model._metadata.grid, arguments.level)
+            write_analysis_page(places["report"], told, figure)
+    print(told._replace(warnings=[]).as_text())
+
+
+def scores_of(result: Any, data: Any) -> Any:
+    scores = result.transform(data)
+    return xr.Dataset(real_parts(scores, "scores")) if scores.dtype.kind == "c" else scores
+
+
+def _of_side(settings: Settings, side: str) -> Settings:
+    """Return the settings as if one of two fields were the input."""
+    arguments, fit = settings.arguments, settings.fit
+    select = (fit.select or {}) | (getattr(arguments, f"{side}_select") or {})
+    variables = getattr(arguments, f"{side}_variables") or settings.input.variables
+    return settings._replace(
+        arguments=replace(arguments, input=getattr(arguments, side)),
+        input=replace(settings.input, variables=variables),
+        fit=replace(fit, select=select),
+    )

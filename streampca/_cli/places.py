@@ -1,0 +1,47 @@
+"""Where a command writes."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from streampca._cli import data as inputs
+from streampca._cli.settings import Settings
+from streampca._errors import PlanError
+from streampca._locations.locate import locate
+from streampca._locations.location import Location
+from streampca._locations.lock import one_writer
+from streampca._store.checkpoint import holding
+from streampca._store.ownership import refuse_inputs
+
+
+def remote(settings: Settings) -> dict[str, Any]:
+    return {"storage_options": settings.input.storage_options}
+
+
+@contextmanager
+def held(places: dict[str, Location]) -> Iterator[dict[str, Location]]:
+    """Lock all of a command's outputs at once, so that they are never from different runs."""
+    with ExitStack() as stack:
+        for key, place in places.items():
+            stack.enter_context(holding(place) if key == "checkpoint" else one_writer(place))
+        yield places
+
+
+def outputs(settings: Settings, *keys: str) -> dict[str, Location]:
+    """Locate the outputs that were given, none of which may touch an input or another."""
+    options = settings.input.storage_options
+    taken = [locate(path, options).name for path in inputs.input_paths(settings)]
+    places: dict[str, Location] = {}
+    for key in (key for key in keys if getattr(settings.arguments, key)):
+        place = locate(getattr(settings.arguments, key), options)
+        if key == "model" or not place.name.lower().endswith(".h5ad"):  # That only gains scores.
+            refuse_inputs(place, taken)
+        for other, earlier in places.items():
+            if f"{place.name}/".startswith(f"{earlier.name}/") or earlier.name.startswith(
+                f"{place.name}/"
+            ):
+                raise PlanError(
+                    f"{key} and {other} overlap at {place.name}. Give each its own path."
+                )
+        places[key] = place
+    return places

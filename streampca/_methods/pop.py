@@ -1,0 +1,44 @@
+"""Principal oscillation patterns: the eigenvectors of a linear step in time (Hasselmann, 1988)."""
+
+from typing import Any
+
+import numpy as np
+
+from streampca._api.reduction import Reduction, computed
+from streampca._errors import PlanError
+from streampca._math.analytic import turned
+from streampca._methods.common import options_of, shares_kept
+from streampca._models.analyses import POPModel
+from streampca._options import checked, integer
+
+
+def pop(data: Any, *, n_pcs: int, progress: bool | None = None, **options: Any) -> POPModel:
+    """Fit scores[t + 1] = scores[t] @ A on `n_pcs` modes, and return A's modes, slowest first."""
+    n_pcs, settings = checked("n_pcs", integer(1), n_pcs), options_of(options)
+    if settings.n_components:
+        raise PlanError("pop has one mode for each of its n_pcs, so takes no n_components.")
+    field = Reduction(data, settings, 4 * n_pcs, n_pcs)
+    dim = field.time_dim("pop")
+    with field.read(progress):
+        now, then = (field.scores[rows] for rows in field.runs(dim).windows([0, 1]))
+        if len(now) <= len(field.variance) + 1:
+            raise PlanError(
+                f"{len(now):,} pairs of neighbours along {dim!r} are too few for n_pcs={n_pcs}. "
+                "Lower it."
+            )
+        step = np.linalg.solve(*computed(now.T @ now, now.T @ then))
+        values, vectors = np.linalg.eig(step.T)
+        order = np.lexsort((-values.imag, -abs(values).round(12)))
+        values, patterns = values[order], vectors.T[order].astype(complex)
+        adjoints = np.linalg.inv(patterns).conj().T  # scores = z @ adjoints.conj().T
+        variance = abs(adjoints) ** 2 @ field.variance
+        rows = np.vstack([patterns.real, patterns.imag, adjoints.real, adjoints.imag])
+        modes = field.mapped(rows, np.tile(variance, 4))
+    with np.errstate(divide="ignore"):
+        found = {
+            "periods": 2 * np.pi / abs(np.angle(values)),
+            "damping_times": -1 / np.log(abs(values)),
+        }
+    metadata = field.model._metadata
+    modes = turned(modes, metadata.grid.canonical_order(), len(values))
+    return POPModel("pop", [(modes, metadata)], found, shares_kept([field.kept], is_asked=True))
