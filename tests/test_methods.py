@@ -294,7 +294,8 @@ def test_regress_from_a_config(cli, tmp_path):
     scores = streampca.fit(x, sample_dims="time", n_components=2).transform(x, whiten=True)
     streampca.write(scores, "s.nc")
     (tmp_path / "c.yaml").write_text(
-        "{command: regress, input: y.nc, index: s.nc, output: r.nc, sample_dims: time, report: r.html}"
+        "{command: regress, input: y.nc, index: s.nc, output: r.nc, sample_dims: time, "
+        "report: r.html}"
     )
     assert "p_value < 0.05" in cli("run", "c.yaml").out
     found = xr.load_dataset("r.nc")["slope"]
