@@ -8,6 +8,7 @@ import threading
 import uuid
 from pathlib import Path
 
+import obstore.store
 import pandas as pd
 import pytest
 import xarray as xr
@@ -15,6 +16,8 @@ from helpers import ROOT, assert_variances, field, live, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import FormatError, StreamPCAError, accumulate, fit, load, open_data, write
+from streampca._locations.aws import with_aws_identity
+from streampca._locations.bucket import Bucket
 from streampca._locations.locate import locate
 from streampca._locations.secrets import without_secrets
 
@@ -183,3 +186,37 @@ def test_credentials_in_a_source_are_stripped():
         without_secrets("bad hunter22", {"client_kwargs": {"aws_secret_access_key": "hunter22"}})
         == "bad ***"
     )
+
+
+def test_a_pattern_over_folders(url):
+    for i, part in enumerate((DATA[:20], DATA[20:])):
+        write(part, f"{url}/run{i}/sst.zarr")
+    assert_variances(fit(open_data(f"{url}/run*/sst.zarr"), sample_dims="time"), EXPECTED)
+
+
+def test_the_aws_tools_own_files_choose_the_identity(tmp_path, monkeypatch):
+    keys = {"Version": 1, "AccessKeyId": "from-a-helper", "SecretAccessKey": "dummy"}
+    (tmp_path / "keys.json").write_text(json.dumps(keys))
+    (tmp_path / "config").write_text(
+        f"[profile lab]\nregion = eu-north-1\ncredential_process = cat {tmp_path}/keys.json\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "of-another-identity")
+    for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name, raising=False)
+    found = with_aws_identity({"profile": "lab"})
+    assert (found["region"], found["credential_provider"]()["access_key_id"]) == (
+        "eu-north-1",
+        "from-a-helper",
+    )
+    given = with_aws_identity({"access_key_id": "a", "secret_access_key": "b"})
+    assert given["credential_provider"]()["token"] is None
+    with pytest.raises(StreamPCAError, match="profile.*absent"):
+        locate("s3://tests", {"profile": "absent", "endpoint_url": "http://127.0.0.1:1"})
+
+
+def test_empty_keys_that_mark_folders_are_no_chunks():
+    store = obstore.store.MemoryStore()
+    for key, data in {"x/c/0": b"", "x/c/0/0": b"1", "x/c/1/0": b""}.items():
+        store.put(key, data)
+    assert list(Bucket.around(store).listing("x")) == ["c/0/0", "c/1/0"]

@@ -1,20 +1,18 @@
 """S3, Google Cloud Storage and Azure, through obstore."""
 
-import configparser
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 from zarr.abc.store import Store
 from zarr.storage import ObjectStore
 
 from streampca._errors import StorageError, require
+from streampca._locations.aws import with_aws_identity
 from streampca._locations.location import Location, Stamp
 from streampca._locations.secrets import without_secrets
-from streampca._options import switch
 
 SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
 # Users know these options by the names that xarray and fsspec give them.
@@ -90,6 +88,9 @@ class Bucket(Location):
     def listing(self, prefix: str = "") -> dict[str, Stamp]:
         with self.failing_to("list"):
             found = self._store.list(prefix or None, chunk_size=1000).collect()
+        # Consoles and sync tools leave an empty key for each folder, which obstore names as one.
+        folders = {str(parent) for x in found for parent in PurePosixPath(x["path"]).parents}
+        found = [x for x in found if x["size"] or x["path"].rstrip("/") not in folders]
         return {item["path"][len(prefix) + bool(prefix) :]: _stamp(item) for item in found}
 
     def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
@@ -110,8 +111,15 @@ class Bucket(Location):
         return sorted(path.rpartition("/")[2] for path in paths if path)
 
     def remove(self, keys: Iterable[str]) -> None:
+        """GCS and Azure object to a key that is gone already."""
+        keys = list(dict.fromkeys(keys))
         with self.failing_to("write"):
-            self._store.delete(list(keys))
+            try:
+                self._store.delete(keys)
+            except FileNotFoundError:
+                for key in keys:
+                    with suppress(FileNotFoundError):
+                        self._store.delete(key)
 
     def zarr_store(self, *, read_only: bool) -> Store:
         return ObjectStore(self._store, read_only=read_only)
@@ -129,41 +137,7 @@ def _settings(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     settings = {_RENAMED.get(key, key).removeprefix("aws_"): value for key, value in given.items()}
     client = dict(settings.pop("client_options", {}))
     if url.startswith("s3"):
-        settings = _with_aws_defaults(settings)
+        settings = with_aws_identity(settings)
     if str(settings.get("endpoint")).startswith("http://"):
         client.setdefault("allow_http", True)
     return {"retry_config": _RETRIES, "client_options": client, **settings}
-
-
-def _with_aws_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Add what the AWS tools would find and obstore does not: the credentials file."""
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
-        settings.setdefault("endpoint", endpoint)
-    profile = settings.pop("profile", None)
-    if switch(settings.get("skip_signature", False)) or {"access_key_id", "credential_provider"} & {
-        *settings
-    }:
-        return settings
-    if profile is None and "AWS_ACCESS_KEY_ID" in os.environ:
-        return settings
-    path = Path(os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser()
-    profiles = configparser.ConfigParser(interpolation=None)
-    try:
-        profiles.read(path)
-    except configparser.Error:  # Its message would quote the line.
-        raise StorageError(f"{path} is not a valid AWS credentials file.") from None
-    name = profile or os.environ.get("AWS_PROFILE", "default")
-    if name in profiles:
-        keys = ("access_key_id", "secret_access_key", "session_token")
-        return {
-            k: profiles[name][f"aws_{k}"] for k in keys if f"aws_{k}" in profiles[name]
-        } | settings
-    if profile is not None:
-        raise StorageError(f"{path} has no profile {profile!r}.")
-    has_role = any(key.startswith(("AWS_WEB_IDENTITY", "AWS_CONTAINER")) for key in os.environ)
-    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not has_role:
-        raise StorageError(
-            "There are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-            "the storage option anon=true for a public bucket."
-        )
-    return settings

@@ -64,8 +64,14 @@ def _in_bucket(url: str) -> bool:
 
 def _expand_url(pattern: str, options: StorageOptions) -> list[str]:
     folder = _PATTERN.split(pattern)[0].rpartition("/")[0]
-    urls = (f"{folder}/{name}" for name in Bucket(folder, options).entries())
-    return sorted(fnmatch.filter(urls, pattern), key=natural_key)
+    bucket, found = Bucket(folder, options), [""]
+    for part in pattern[len(folder) + 1 :].strip("/").split("/"):
+        found = [
+            f"{above}/{name}".lstrip("/")
+            for above in found
+            for name in fnmatch.filter(bucket.entries(above), part)
+        ]
+    return sorted((f"{folder}/{path}" for path in dict.fromkeys(found)), key=natural_key)
 
 
 class File:
