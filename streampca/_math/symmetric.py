@@ -8,7 +8,9 @@ import scipy.linalg
 from streampca._math.arrays import EPSILON, Floats, mirrored
 from streampca._math.eigen import Eigenpairs, check
 from streampca._math.krylov import Krylov, orthonormalise
+from streampca._math.lapack import largest_eigenpairs
 
+_SLOW_ORDER = 4000  # From here LAPACK takes seconds, during which other threads must run.
 _SMALLEST_ITERATED = 1500
 _BLOCKS_KEPT = 8
 _USUAL_STEPS = 12
@@ -84,10 +86,14 @@ def _iterated(
 def _by_lapack(matrix: Floats, k: int) -> tuple[Floats, Floats]:
     order = len(matrix)
     diagonal = mirrored(matrix).diagonal().copy()  # gemm rounds the two triangles differently.
-    values, vectors = scipy.linalg.eigh(
-        matrix.T, subset_by_index=(order - k, order - 1), overwrite_a=True, check_finite=False
-    )
-    values, vectors = values[::-1], np.ascontiguousarray(vectors.T[::-1])
+    if order >= _SLOW_ORDER and matrix.flags.c_contiguous:
+        values, vectors = largest_eigenpairs(matrix, k)
+    else:
+        wanted = (order - k, order - 1)
+        values, vectors = scipy.linalg.eigh(
+            matrix.T, subset_by_index=wanted, overwrite_a=True, check_finite=False
+        )
+        values, vectors = values[::-1], np.ascontiguousarray(vectors.T[::-1])
     np.fill_diagonal(matrix, diagonal)  # LAPACK has used it, and one of the triangles.
     check(lambda rows: scipy.linalg.blas.dsymm(1, matrix.T, rows.T).T, values, vectors)
     return values, vectors
