@@ -36,7 +36,9 @@ def test_the_python_code_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if shell_examples(page)])
-def test_the_commands_run(page, tmp_path):
+def test_the_commands_run(page, tmp_path, monkeypatch):
+    if page == "recipes.md":  # Its Python makes the files.
+        test_the_python_code_runs(page, tmp_path, monkeypatch)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     script = "\n".join(shell_examples(page))
     done = subprocess.run(
