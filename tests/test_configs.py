@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, assert_variances, field, live, svd_pca, to_zarr
 
 from streampca import PlanError, load, open_data
+from streampca._api import functions
 from streampca._cli.cluster import job_settings
 from streampca._cli.config import read_config
 from streampca._cli.settings import Cluster, Settings
@@ -69,6 +70,30 @@ def test_a_job_that_slurm_refuses_is_an_error(cli, expected):
     assert "invalid partition" in cli("run", "configs/slurm.yaml", status=2).err.lower()
 
 
+@needs_slurm
+def test_a_run_outlives_its_jobs(cli, expected, monkeypatch):
+    """SLURM ends the first jobs, as it does at their walltime, once a worker has joined."""
+    monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 1)
+    fit_data, seen = functions.fit_data, []
+
+    def after_the_walltime(*arguments):
+        seen.extend(subprocess.check_output(["squeue", "-h", "-o", "%i"], text=True).split())
+        subprocess.run(["scancel", *seen], check=True)
+        return fit_data(*arguments)
+
+    monkeypatch.setattr(functions, "fit_data", after_the_walltime)
+    cli("run", "configs/slurm.yaml")
+    assert seen
+    assert_variances(load("results/slurm/model.zarr"), expected, 1e-6)
+
+
+@needs_slurm
+def test_jobs_whose_workers_never_come_are_an_error(cli, expected, monkeypatch):
+    monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 1)
+    monkeypatch.setattr("sys.executable", "/absent/python")
+    assert "before their workers joined" in cli("run", "configs/slurm.yaml", status=2).err
+
+
 @pytest.mark.parametrize("kind", ["slurm", "pbs", "lsf"])
 def test_the_shipped_settings_make_a_job_script(kind):
     import dask_jobqueue
@@ -83,7 +108,8 @@ def test_the_shipped_settings_make_a_job_script(kind):
     lines = job("tcp://127.0.0.1:1", **job_settings(cluster), **extra).job_script().splitlines()
     [launch] = [line for line in lines if line.strip() and not line.startswith("#")]
     assert shlex.split(launch)[1:3] == ["-m", "distributed.cli.dask_worker"]
-    assert all(any(text in line for line in lines) for text in ("00:30:00", "a-1", directive))
+    assert all(any(text in line for line in lines) for text in ("00:30", "a-1", directive))
+    assert any("00:30:00" in line for line in lines) == (kind != "lsf")
 
 
 @pytest.mark.parametrize("key", ["queue", "account", "walltime", "interface", "job_directives"])

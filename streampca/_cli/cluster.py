@@ -2,11 +2,13 @@
 
 import json
 import logging
+import re
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import dask
@@ -16,21 +18,28 @@ from distributed.client import FutureCancelledError
 from distributed.comm import CommClosedError
 
 from streampca._cli.settings import Cluster
+from streampca._cli.watchdog import kept_up
 from streampca._errors import PathNotFoundError, PlanError, StorageError, require
-from streampca._locations.location import expanded
+from streampca._locations.location import Location, expanded
 from streampca._locations.secrets import without_secrets
 
 _CONNECT_SECONDS = 5
 
 
 @contextmanager
-def running(cluster: Cluster) -> Iterator[None]:
+def running(cluster: Cluster, saved: Location | None = None) -> Iterator[None]:
+    """`saved` is where the job keeps what it has done."""
     with ExitStack() as stack:
         if cluster.scheduler or cluster.scheduler_file:
             client = stack.enter_context(_join(cluster))
         elif cluster.jobqueue or cluster.workers:
             started = stack.enter_context(_queue(cluster) if cluster.jobqueue else _local(cluster))
             client = stack.enter_context(Client(started))
+            if cluster.jobqueue:
+                progress = partial(_saved_keys, saved)
+                stack.enter_context(
+                    kept_up(started, cluster.jobqueue, cluster.workers or 1, progress)
+                )
         else:
             with dask.config.set(num_workers=cluster.threads):
                 yield
@@ -46,6 +55,12 @@ def running(cluster: Cluster) -> Iterator[None]:
                 f"The cluster could not finish the job: {str(error).rstrip('.')}. If workers ran "
                 "out of memory, lower memory_limit. With a checkpoint, the same command resumes."
             ) from None
+
+
+def _saved_keys(place: Location | None) -> set[str]:
+    with suppress(StorageError):
+        return set(place.listing() if place else ())
+    return set()
 
 
 def _join(cluster: Cluster) -> Client:
@@ -89,12 +104,22 @@ def job_settings(cluster: Cluster) -> dict[str, Any]:
         "memory": f"{cluster.job_memory}B",
         "queue": cluster.queue,
         "project" if cluster.jobqueue == "lsf" else "account": cluster.account,
-        "walltime": cluster.walltime,
+        "walltime": _in_minutes(cluster.walltime)
+        if cluster.jobqueue == "lsf"
+        else cluster.walltime,
         "interface": cluster.interface,
         "job_extra_directives": list(cluster.job_directives or ()) or None,
         "python": shlex.quote(sys.executable),
     }
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def _in_minutes(walltime: str | None) -> str | None:
+    """LSF takes hours and minutes, but no seconds."""
+    if found := re.fullmatch(r"(\d+):(\d+):(\d+)", walltime or ""):
+        minutes = 60 * int(found[1]) + int(found[2]) + -(-int(found[3]) // 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}"
+    return walltime
 
 
 @contextmanager

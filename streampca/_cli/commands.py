@@ -35,6 +35,7 @@ from streampca._options import FitOptions, checked, choice
 from streampca._sources.opening import open_data
 from streampca._store.bundle import check_bundle, is_bundle
 from streampca._store.checkpoint import MANIFEST, discard_checkpoint
+from streampca._store.draft import Draft
 from streampca._store.files import NETCDF, format_of
 from streampca._store.output import check_output
 from streampca._store.ownership import exists_error, refuse_inputs
@@ -77,7 +78,7 @@ def _fit(
     if arguments.report:
         check_page(places["report"], overwrite)
 
-    with running(settings.cluster):
+    with running(settings.cluster, places.get("checkpoint")):
         model, scores = api.fit_and_score(
             data,
             FitOptions(**options),
@@ -250,7 +251,7 @@ def accumulate(settings: Settings) -> None:
     }
     with held(outputs(settings, "statistics", "checkpoint")) as places:
         check_bundle(places["statistics"], "statistics", arguments.overwrite)
-        with running(settings.cluster):
+        with running(settings.cluster, places.get("checkpoint")):
             statistics = api.accumulate(data, **options)
         statistics.save(arguments.statistics, overwrite=arguments.overwrite, **remote(settings))
         if arguments.checkpoint:
@@ -276,7 +277,7 @@ def _apply(settings: Settings, method: Callable[[Any, Any], Any]) -> None:
         model = getattr(model, settings.arguments.side)
     design, fitted = model._metadata.design, list(model._metadata.grid.templates)
     data = inputs.open_input(settings, design.label_names, fitted)
-    with running(settings.cluster):
+    with running(settings.cluster, Draft(outputs(settings, "output")["output"]).work):
         _write(settings, method(model, data))
 
 

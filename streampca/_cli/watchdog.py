@@ -1,0 +1,72 @@
+"""Keep a batch cluster at its size: replace jobs that end, and give up if that cannot help."""
+
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from streampca._errors import PlanError
+
+POLL_SECONDS = 10.0
+_TRIES = 3  # For each job.
+_STATUS = {  # A command, and the words by which it says that a job is over. So does silence.
+    "slurm": (["squeue", "--noheader", "--jobs"], ("invalid job id",)),
+    "pbs": (["qstat"], ("unknown job id", "has finished", " c ")),
+    "lsf": (["bjobs", "-noheader"], ("not found", " done ", " exit ")),
+}
+
+
+@contextmanager
+def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -> Iterator[None]:
+    """`progress` returns something that changes whenever work has been saved."""
+    is_done, failures = threading.Event(), list[str]()
+
+    def watch() -> None:
+        jobs, joined, stillborn, stalled, saved = dict[Any, Any](), set[Any](), 0, 0, progress()
+        while not is_done.wait(POLL_SECONDS):
+            jobs |= {name: job.job_id for name, job in dict(cluster.workers).items() if job.job_id}
+            present = {x["name"] for x in list(cluster.scheduler_info["workers"].values())}
+            joined |= present
+            for name in [x for x in jobs if x not in present and _is_over(kind, jobs[x])]:
+                now, _ = progress(), jobs.pop(name)
+                stillborn = 0 if name in joined or present else stillborn + 1
+                stalled, saved = 1 if now != saved else stalled + 1, now
+                joined.discard(name)
+                cluster.sync(cluster.scale_down, [name])
+            if stillborn >= _TRIES * n_jobs:
+                failures.append(
+                    f"{stillborn} {kind} jobs ended before their workers joined. Read their logs: "
+                    "the nodes must see this Python and reach this host, perhaps by interface."
+                )
+            elif stalled >= _TRIES * n_jobs:
+                failures.append(
+                    f"{stalled} {kind} jobs ended with no work saved between them. Raise walltime "
+                    "or job_memory, or give a checkpoint, from which new jobs go on."
+                )
+            if failures:
+                return signal.pthread_kill(waiting, signal.SIGTERM)
+            cluster.scale(jobs=n_jobs)
+        return None
+
+    waiting, thread = threading.get_ident(), threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    except SystemExit:  # What the command's handler makes of the signal.
+        if failures:
+            raise PlanError(failures[0]) from None
+        raise
+    finally:
+        is_done.set()
+        thread.join()
+
+
+def _is_over(kind: str, job_id: str) -> bool:
+    command, words = _STATUS[kind]
+    with suppress(OSError, subprocess.TimeoutExpired):  # A queue that is down says nothing of it.
+        done = subprocess.run([*command, job_id], capture_output=True, text=True, timeout=30)
+        said = (done.stdout + done.stderr).lower()
+        return not said.strip() or any(word in said for word in words)
+    return False
