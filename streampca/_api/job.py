@@ -277,6 +277,7 @@ class Job:
             step_copies=3 * bool(rounds) + (self._samples.role is not None),
             reads_before=len(self._derived.reductions),
             is_part=self._is_part,
+            has_checkpoint=self._checkpoint is not None,
             reads_after=int(self.wants_scores and not self.is_lazy)
             + min(rounds, iterate.USUAL_ROUNDS),
         )

@@ -23,6 +23,7 @@ _GPU_SLAB_BYTES = 512 * MIB
 _TASK_BYTES = 256 * MIB  # What a task reads, given data enough.
 _COMPUTED_BYTES = 64 * MIB  # The same where Dask computes all of a task's chunks before it starts.
 _MOST_TASKS = 4096
+_SHARE_RETURNED = 0.05  # Of the data, by all the tasks of a pass, unless each thread has only one.
 
 
 class Budget(NamedTuple):
@@ -213,6 +214,10 @@ def one_pass(
     reading = reads * _read_seconds(problem)
     merges_worth = (seconds + reading) / max(result * _SECONDS_PER_BYTE_MERGED, 1e-9)
     tasks = _count_tasks(problem.n_bytes, merges_worth, threads)
+    if resources.workers and not problem.has_checkpoint:  # Results cross the network.
+        tasks = min(
+            tasks, threads * max(int(_SHARE_RETURNED * problem.n_bytes / result / threads), 1)
+        )
     if not problem.is_direct:
         at_once = max(_COMPUTED_BYTES, min(result * budget.shrink, _TASK_BYTES)) / budget.shrink
         tasks = max(tasks, math.ceil(regions / max(at_once // region_bytes, 1)))
@@ -287,7 +292,9 @@ def _count_tasks(data_bytes: float, merges_worth: float, threads: int) -> int:
     `merges_worth` is the time of the whole pass over the time of one merge.
     """
     wanted = min(
-        max(data_bytes / _TASK_BYTES, 32), max(_MOST_TASKS, 64 * threads), merges_worth / 30
+        max(data_bytes / _TASK_BYTES, 32, 16 * threads),
+        max(_MOST_TASKS, 64 * threads),
+        merges_worth / 30,
     )
     tasks = 1 << max(int(wanted), 1).bit_length() - 1
     if tasks < 8 * threads and merges_worth > 2 * threads:

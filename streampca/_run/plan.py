@@ -32,6 +32,7 @@ class Problem:
     cached_bytes: float = 0  # Per value, if kept between passes; 0 if that would save nothing.
     is_part: bool = False  # Whether more samples will be merged with these.
     is_exact_in_float32: bool = False  # Short integers, of which float64 was not demanded.
+    has_checkpoint: bool = False
     is_remote: bool = False
     step_copies: int = 0  # Of a slab, made by the steps before the statistic.
     overread: float = 1  # Values decoded for each one kept, as under a selection.
