@@ -1,22 +1,28 @@
 """Worker processes: what they must have, and what happens when they or the driver stop."""
 
+import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import dask.array as da
 import psutil
 import pytest
 import xarray as xr
 import zarr
 from distributed import Client, LocalCluster
-from helpers import assert_variances, decaying, field, svd_pca, to_zarr
+from helpers import assert_variances, calls_of, cut_finely, decaying, field, svd_pca, to_zarr
 from numpy.testing import assert_allclose
 
-from streampca import StreamPCAError, fit, open_data, write
+from streampca import StreamPCAError, fit, open_data, plan, write
+from streampca._math import lapack, symmetric
+from streampca._run import passes
+from streampca._store.checkpoint import Checkpoint
 
 
 def test_a_killed_worker_changes_no_bit(client, tmp_path):
@@ -105,3 +111,68 @@ def test_a_signal_closes_the_workers_we_started(number, tmp_path):
     psutil.wait_procs(children, timeout=5)
     assert not [child for child in children if child.is_running() and child.status() != "zombie"]
     assert [path.name for path in tmp_path.iterdir()] == ["x.zarr"]
+
+
+def test_fits_inside_tasks_do_not_deadlock(client):
+    x = decaying(60, 5)
+    for model in client.gather([client.submit(fit, x, n_components=k) for k in (1, 2, 3)]):
+        assert_variances(model, svd_pca(x)[0])
+
+
+def test_an_executor_as_the_scheduler():
+    with ThreadPoolExecutor(2) as pool, dask.config.set(scheduler=pool):
+        assert_variances(fit(decaying(60, 5)), svd_pca(decaying(60, 5))[0])
+    with (
+        dask.config.set({"array.query-planning": True}),
+        pytest.raises(StreamPCAError, match="Turn it off"),
+    ):
+        fit(decaying(60, 5))
+
+
+def test_a_cluster_with_no_worker_yet_is_planned_for_its_workers():
+    settings = {"n_workers": 0, "memory_limit": "1GB", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(**settings, host="127.0.0.1") as cluster, Client(cluster):
+        with (
+            dask.config.set({"streampca.worker-wait": 0.1}),
+            pytest.raises(StreamPCAError, match="No worker joined"),
+        ):
+            plan(decaying(60, 5))
+        cluster.adapt(maximum=1, interval="50ms", wait_count=99)
+        assert plan(decaying(60, 5)).memory_limit == 6e8
+
+
+def test_a_long_eigenproblem_leaves_the_gil(monkeypatch):
+    monkeypatch.setattr(symmetric, "_SLOW_ORDER", 10)
+    calls, x = calls_of(monkeypatch, symmetric, "largest_eigenpairs"), decaying(90, 40)
+    for k in (3, None):
+        assert_variances(fit(x, n_components=k), svd_pca(x)[0])
+    assert len(calls) == 2
+    assert not lapack._dsyevr()._flags_ & ctypes._FUNCFLAG_PYTHONAPI
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_overlapping_segments_resume_bit_for_bit(
+    on_cluster, request, tmp_path, monkeypatch, short_segments
+):
+    if on_cluster:
+        request.getfixturevalue("client")
+    cut_finely(monkeypatch)
+    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 11)
+    zarr.create_array(tmp_path / "x", data=decaying(220, 6, dtype="f4"), chunks=(20, 6))
+    store = open_data(tmp_path / "x")
+    stepwise = fit(store, checkpoint=tmp_path / "a")
+    monkeypatch.setattr(passes, "_WORTH_OVERLAPPING", 2)
+    graphs, record = calls_of(monkeypatch, passes, "_tree"), Checkpoint.record
+
+    def dying(self, kind, number, n_tasks, result):
+        record(self, kind, number, n_tasks, result)
+        if n_tasks == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "record", dying)
+    with pytest.raises(KeyboardInterrupt):
+        fit(store, checkpoint=tmp_path / "b")
+    xr.testing.assert_equal(
+        fit(store, checkpoint=tmp_path / "b").to_dataset(), stepwise.to_dataset()
+    )
+    assert [call[1] for call in graphs] == [range(11), range(4, 11)]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ import scipy.sparse
 import xarray as xr
 from array_api_compat import is_cupy_array
 
-from streampca._errors import LayoutError, listing
+from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels.columns import from_frame, notes_on, numeric_columns
 from streampca._math.arrays import Array
 from streampca._math.digest import digest
@@ -169,6 +170,8 @@ def require_numbers(dtype: Any, subject: str) -> None:
 
 def as_chunked(field: xr.DataArray) -> da.Array:
     """Return a field's values as a Dask array, without reading or copying them."""
+    if dask.config.get("array.query-planning", None):
+        raise PlanError("Dask's experimental array.query-planning is not supported. Turn it off.")
     if field.chunks is not None:
         if not isinstance(field.data, da.Array):
             raise LayoutError(f"The data is a {type(field.data).__name__}; chunk it with Dask.")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import zarr
+from array_api_compat import is_cupy_array
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
@@ -86,7 +87,11 @@ def plain_origin(array: da.Array) -> Any:
     found = layers(array) if len(array.dask.layers) == 2 else {}
     if array.name in found and found[array.name].cuts_origin:
         [origin] = (found[parent].origin for parent in found[array.name].parents)
-        return origin if getattr(origin, "shape", None) == array.shape else None
+        # xarray's wrapper of a CuPy array cannot be read as NumPy's.
+        is_readable = isinstance(origin, Source) or not is_cupy_array(
+            da.utils.meta_from_array(array)
+        )
+        return origin if is_readable and getattr(origin, "shape", None) == array.shape else None
     return None
 
 

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial, reduce
 from itertools import count
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ from streampca._run.plan import Cut, Schedule
 from streampca._run.progress import progress_bar
 
 Check = Callable[[Any], None]  # Raises as soon as a partial result dooms the job.
+# Segments this long are for many threads, most of which would wait for the slowest at each end.
+_WORTH_OVERLAPPING = 64
 
 
 class Journal(Protocol):
@@ -96,48 +99,77 @@ class Passes:
         self._has_read = True
         done, total = (journal and journal.recall("pass", number)) or (0, None)
         share = n_bytes * cut.reads // cut.tasks
-        step = cut.segment_tasks if journal or self.schedule.holds_segments else cut.tasks
+        # Dask would compute the chunks of every segment at once, as nothing holds those back.
+        overlaps = bool(journal) and not reading.keys(0) and cut.segment_tasks >= _WORTH_OVERLAPPING
+        is_stepwise = self.schedule.holds_segments or (journal and not overlaps)
+        step, arrived = cut.segment_tasks if is_stepwise else cut.tasks, {}
+
+        def receive(tasks: range, part: Any) -> None:
+            nonlocal done, total
+            arrived[tasks.start] = tasks.stop, part
+            while done in arrived:
+                done, part = arrived.pop(done)
+                total = part if total is None else _merge(check, total, part)
+                if journal:
+                    journal.record("pass", number, done, total)
+
         with progress_bar(label, share * cut.tasks, share * done, self._progress) as bar:
             for first in range(done, cut.tasks, step):
                 tasks = range(first, min(first + step, cut.tasks))
-                graph, root, leaves = _tree(reading, tasks, check)
+                graph, roots, leaves = _tree(reading, tasks, check, overlaps)
                 chunks = {key for task in tasks for key in reading.keys(task)}
                 if fresh := [key for key in chunks if key not in self._cache]:
                     graph |= cull(chunk_graph(), fresh)[0]
                 graph |= {key: self._cache[key] for key in chunks & self._cache.keys()}
-                watched, threads = [] if bar.disable else leaves, self.schedule.threads
-                [part], kept = scheduler.run_and_keep(
-                    graph, [root], fresh * caches, watched, lambda _: bar.update(share), threads
+                parts, kept = scheduler.run_and_keep(
+                    graph,
+                    [_end_of(root) if overlaps else root for root in roots],
+                    fresh * caches,
+                    [] if bar.disable else leaves,
+                    lambda _: bar.update(share),
+                    self.schedule.threads,
+                    {root: partial(receive, own) for root, own in roots.items() if overlaps},
                 )
                 self._cache |= kept
-                total = part if total is None else _merge(check, total, part)
-                del part
-                if journal:
-                    journal.record("pass", number, tasks.stop, total)
+                if not overlaps:
+                    receive(tasks, parts[0])
+                del parts
         return total
 
 
-def _tree(reading: Reading, tasks: range, check: Check | None) -> tuple[dict[Any, Any], Any, Any]:
-    """Return a graph, its root and its leaves."""
-    token = uuid.uuid4().hex
+def _end_of(root: Any) -> Any:
+    return (f"end-{root[0]}", *root[1:])
+
+
+def _tree(
+    reading: Reading, tasks: range, check: Check | None, overlaps: bool
+) -> tuple[dict[Any, Any], dict[Any, range], Any]:
+    """Return a graph, its roots with the tasks that each covers, and its leaves.
+
+    If segments overlap, each has a root, and starts once the one before last has ended.
+    """
+    token, size = uuid.uuid4().hex, reading.cut.segment_tasks
     shared, checker = TaskRef(f"pass-{token}"), TaskRef(f"check-{token}")
     graph: dict[Any, Any] = {
         ref.key: DataNode(ref.key, value) for ref, value in ((shared, reading), (checker, check))
     }
-    leaves = [(f"read-{token}", task) for task in tasks]
-    for key, task in zip(leaves, tasks):
-        graph[key] = Task(key, _read, checker, shared, task, *map(TaskRef, reading.keys(task)))
 
     def merged(a: Any, b: Any) -> Any:
         key = (f"merge-{token}", len(graph))
         graph[key] = Task(key, _merge, checker, TaskRef(a), TaskRef(b))
         return key
 
-    size = reading.cut.segment_tasks
-    root = _branch(leaves[:size], merged)
-    for first in range(size, len(leaves), size):
-        root = merged(root, _branch(leaves[first : first + size], merged))
-    return graph, root, leaves
+    leaves, roots = [(f"read-{token}", task) for task in tasks], dict[Any, range]()
+    for first in range(0, len(tasks), size):
+        keys, own = leaves[first : first + size], tasks[first : first + size]
+        gate = TaskRef(_end_of(list(roots)[-2])) if overlaps and len(roots) > 1 else None
+        for key, task in zip(keys, own):
+            chunks = map(TaskRef, reading.keys(task))
+            graph[key] = Task(key, _read, gate, checker, shared, task, *chunks)
+        roots[root := _branch(keys, merged)] = own
+        if overlaps:
+            graph[_end_of(root)] = Task(_end_of(root), scheduler.nothing, TaskRef(root))
+    return graph, roots if overlaps else {reduce(merged, roots): tasks}, leaves
 
 
 def _branch(keys: list[Any], merged: Callable[[Any, Any], Any]) -> Any:
@@ -146,7 +178,7 @@ def _branch(keys: list[Any], merged: Callable[[Any, Any], Any]) -> Any:
     return merged(_branch(keys[:half], merged), _branch(keys[half:], merged)) if half else keys[0]
 
 
-def _read(check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
+def _read(_gate: None, check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
     with in_task():
         result = reading(task, *chunks)
     if check and result is not None:

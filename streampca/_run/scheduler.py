@@ -5,6 +5,8 @@ import pkgutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import dask
@@ -14,7 +16,7 @@ from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
-from distributed import Client, as_completed, get_worker, warn
+from distributed import Client, as_completed, get_worker, warn, worker_client
 from distributed.system import MEMORY_LIMIT
 
 from streampca._errors import PlanError, StorageError, listing
@@ -23,6 +25,7 @@ from streampca._run.blas import in_task
 from streampca._run.plan import Resources
 from streampca._version import VERSION
 
+Receivers = Mapping[Any, Callable[[Any], None]]
 _SHARE_OF_MACHINE = 0.6  # MEMORY_LIMIT already allows for containers and batch jobs.
 _SHARE_OF_WORKER = 0.6  # Where a worker starts to spill to disk.
 
@@ -43,11 +46,25 @@ def resources(memory_limit: int | None, on_gpu: bool = False) -> Resources:
         if on_gpu and gpu.absence() is None:
             memory = min(memory, int(gpu.free_memory() * _SHARE_OF_MACHINE))
         return Resources(memory, memory_limit or here, threads, 0, segment_tasks)
+    if memory_limit is None and not client.scheduler_info()["workers"]:
+        _await_worker(client)
     workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
     limits = [int(w["memory_limit"] * _SHARE_OF_WORKER) for w in workers if w["memory_limit"]]
     memory = memory_limit or min(limits, default=here)
     threads = max((worker["nthreads"] for worker in workers), default=1)
     return Resources(memory, max(here, memory), threads, max(len(workers), 1), segment_tasks)
+
+
+def _await_worker(client: Client) -> None:
+    """Only a worker can tell its memory, and an adaptive cluster starts none until it has work."""
+    seconds = dask.config.get("streampca.worker-wait", 600)
+    try:
+        client.submit(int, pure=False).result(seconds)
+    except TimeoutError:
+        raise PlanError(
+            f"No worker joined the cluster in {seconds} s. Start one, or pass memory_limit to plan "
+            "without one, or raise the Dask setting streampca.worker-wait."
+        ) from None
 
 
 def check_workers(paths: Sequence[str] = (), needs_gpu: bool = False) -> None:
@@ -59,7 +76,7 @@ def check_workers(paths: Sequence[str] = (), needs_gpu: bool = False) -> None:
         return
     # Only functions of the standard library can be sent before streampca is known to be there.
     probe = (pkgutil.resolve_name, "streampca._version:VERSION")
-    versions: dict[str, Any] = client.run(*probe, on_error="return")
+    versions = _on_workers(client, *probe)
     try:
         versions["the scheduler"] = client.run_on_scheduler(*probe)
     except ImportError as error:
@@ -71,15 +88,21 @@ def check_workers(paths: Sequence[str] = (), needs_gpu: bool = False) -> None:
                 f"The cluster has {found} at {where}, and this process has {VERSION}. "
                 "Install the same version for the scheduler and every worker."
             )
-    for worker, hidden in client.run(_absent, paths).items():
+    for worker, hidden in _on_workers(client, _absent, paths).items():
         if hidden:
             raise StorageError(
                 f"The worker at {worker} cannot see {listing(hidden, 3)}. Use a file system "
                 "that all workers share under the same path, or an object store."
             )
-    for worker, reason in (client.run(gpu.absence) if needs_gpu else {}).items():
+    for worker, reason in (_on_workers(client, gpu.absence) if needs_gpu else {}).items():
         if reason:
             raise gpu.refuse(reason, f"the worker at {worker}")
+
+
+def _on_workers(client: Client, *call: Any) -> dict[str, Any]:
+    """A worker that has just gone, as at its walltime, says nothing of the others."""
+    found: dict[str, Any] = client.run(*call, on_error="return")
+    return {worker: x for worker, x in found.items() if not isinstance(x, OSError)}
 
 
 def _absent(paths: Sequence[str]) -> list[str]:
@@ -104,16 +127,28 @@ def run_and_keep(
     watched: Sequence[Any],
     on_done: Callable[[Any], object],
     threads: int | None,
+    receivers: Receivers = MappingProxyType({}),
 ) -> tuple[Sequence[Any], dict[Any, Any]]:
-    """Also leave `kept` in memory where it was computed, and return graph nodes for it."""
-    client = current_client()
-    if client is not None:
-        return _run_on_cluster(client, graph, keys, kept, watched, on_done)
-    get = get_scheduler() or dask.threaded.get
-    wanted = set(watched)
-    callback = Callback(posttask=lambda key, *_: key in wanted and on_done(key))
-    with in_task(), callback if wanted else nullcontext():
-        found = get(graph, [*keys, *kept], **({"num_workers": threads} if threads else {}))
+    """Also leave `kept` in memory where it was computed, and return graph nodes for it.
+
+    Each of `receivers` is given its key's result, in this thread, as soon as that exists.
+    """
+    if (client := current_client()) is not None:
+        # A task that waits for others must give up its thread, or they might never get one.
+        with worker_client() if _is_in_task() else nullcontext():
+            return _run_on_cluster(client, graph, keys, kept, watched, on_done, receivers)
+    get, wanted = get_scheduler() or dask.threaded.get, set(watched)
+
+    def posttask(key: Any, result: Any, *_: Any) -> None:
+        if key in wanted:
+            on_done(key)
+        if key in receivers:
+            receivers[key](result)
+
+    has_own_pool = isinstance(get, partial)  # An executor was given as the scheduler.
+    settings = {"num_workers": threads} if threads and not has_own_pool else {}
+    with in_task(), Callback(posttask=posttask) if wanted or receivers else nullcontext():
+        found = get(graph, [*keys, *kept], **settings)
     return found[: len(keys)], {key: DataNode(key, x) for key, x in zip(kept, found[len(keys) :])}
 
 
@@ -124,14 +159,15 @@ def _run_on_cluster(
     kept: Sequence[Any],
     watched: Sequence[Any],
     on_done: Callable[[Any], object],
+    receivers: Receivers,
 ) -> tuple[Sequence[Any], dict[Any, Any]]:
     # A future pins its result in memory, so the watched tasks are followed through empty ones.
     ticks = {(f"done-{key[0]}", *key[1:]): key for key in watched}
-    graph = {**graph, **{tick: Task(tick, _nothing, TaskRef(key)) for tick, key in ticks.items()}}
+    graph = {**graph, **{tick: Task(tick, nothing, TaskRef(key)) for tick, key in ticks.items()}}
     with warnings.catch_warnings():
         # Large operands are in the graph once. Scattered, they would die with their worker.
         warnings.filterwarnings("ignore", "Sending large graph")
-        futures = client.get(graph, [*keys, *ticks, *kept], sync=False)
+        futures = client.get(graph, [*keys, *ticks, *receivers, *kept], sync=False)
     n_awaited = len(futures) - len(kept)
     try:
         for future in as_completed(futures[:n_awaited]):
@@ -139,6 +175,9 @@ def _run_on_cluster(
                 future.result()
             if future.key in ticks:
                 on_done(ticks[future.key])
+            if future.key in receivers:
+                receivers[future.key](future.result())
+                future.release()
         results = client.gather(futures[: len(keys)])
         futures, held = futures[:n_awaited], futures[n_awaited:]
         return results, dict(zip(kept, held))
@@ -147,15 +186,20 @@ def _run_on_cluster(
             future.release()
 
 
-def _nothing(_: object) -> None:
+def nothing(_: object) -> None:
     return None
 
 
 def warn_driver(text: str) -> None:
     """Warn from a task, so that the user sees it even if a worker runs it."""
-    try:
-        get_worker()
-    except ValueError:
-        warnings.warn(text, stacklevel=2)
-    else:
+    if _is_in_task():
         warn(text)
+    else:
+        warnings.warn(text, stacklevel=2)
+
+
+def _is_in_task() -> bool:
+    try:
+        return bool(get_worker().get_current_task())
+    except (ValueError, KeyError):
+        return False
