@@ -108,7 +108,8 @@ def _fit(
         write_page(places["report"], model, _scores(settings) if is_readable else scores, arguments)
     if arguments.checkpoint and not isinstance(data, Statistics):
         discard_checkpoint(places["checkpoint"])
-    effective = effective_samples(None, model, _scores(settings) if is_readable else None)
+    is_dated = is_readable and model._metadata.findings.get("period")
+    effective = effective_samples(None, model, _scores(settings)) if is_dated else None
     print(model._summary(effective)._replace(warnings=[]).as_text(most_rows=20))
 
 
