@@ -269,7 +269,11 @@ class Job:
         self._lay_out(self._resources.memory)
         labels = sum(values.nbytes for values in self._samples if values is not None)
         problem = self.matrix.problem
-        decoded = problem.chunk_bytes * problem.overread * (problem.overread > 1)
+        # A step works on a copy of its chunk, and one that sums squares on two more in float64.
+        steps = self.options.preprocess or ()
+        copies = (problem.overread > 1 or bool(steps)) + bool(steps) + 2 * ("l2" in steps)
+        decoded = problem.chunk_bytes * problem.overread * copies
+        labels *= 1 if self.analysis.base is None else 3  # The fitted, the base, and both.
         problem = replace(
             problem,
             source_bytes=max(self._derived.source_bytes, decoded),

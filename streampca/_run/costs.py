@@ -105,7 +105,7 @@ def total_cost(
         3000 * len(problem.heights) * len(problem.widths) * (budget.caches or not problem.is_direct)
     )
     m, n = problem.shape
-    always = (2 * feature_bytes(problem, n) + 40 * n) * maps + graph + problem.held_bytes
+    always = (2 * feature_bytes(budget, n) + 40 * n) * maps + graph + problem.held_bytes
     process = max(run.process_bytes for run, _ in runs) + held
     process = max(process, first.process_bytes if first else 0) + always
     # Workers copy each other's chunks where passes share them out differently.
@@ -158,11 +158,11 @@ def sparse_share(problem: Problem) -> float:
     return 1 if problem.has_design else min(problem.density / DENSE_ENOUGH, 1)
 
 
-def feature_bytes(problem: Problem, width: int) -> float:
-    """The size of the moments of some features, each taken alone."""
-    return (
-        8 * width * (2 * problem.n_groups + 1 + problem.n_covariates) * (1 + problem.n_covariates)
-    )
+def feature_bytes(budget: Budget, width: int) -> float:
+    """The size of the moments of some features. Under gaps each has its own regression."""
+    g, p = budget.problem.n_groups, budget.problem.n_covariates
+    is_own = budget.missing in ("fill_mean", "drop_samples")
+    return 8 * width * ((2 * g + 1) * (1 + p) + p * p * is_own)
 
 
 def shortest_for_products(problem: Problem, whole: str | None) -> int:
@@ -176,7 +176,7 @@ def shortest_for_products(problem: Problem, whole: str | None) -> int:
 def free_pass(budget: Budget, vectors: int) -> PassCost:
     """The features' moments, or one product with `vectors` columns, chunk by chunk."""
     width = budget.problem.largest_chunk[1]
-    result = max(feature_bytes(budget.problem, width), 8 * width * vectors)
+    result = max(feature_bytes(budget, width), 8 * width * vectors)
     flops = 2 * vectors * sparse_share(budget.problem)
     shortest = shortest_for_products(budget.problem, None)
     return one_pass(
