@@ -246,7 +246,7 @@ def test_a_lower_memory_limit_is_obeyed_or_refused(tmp_path, monkeypatch):
         with pytest.raises(PlanError, match="planned with more memory"):
             fit(x, checkpoint=state, memory_limit=least - 1)
         fit(x, checkpoint=state, memory_limit=least)
-    assert {threads for *_, threads in runs} == {1}
+    assert {threads for *_, threads, _ in runs} == {1}
 
 
 def test_a_new_option_invalidates_no_checkpoint(tmp_path, monkeypatch):
