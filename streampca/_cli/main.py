@@ -93,14 +93,15 @@ def _parsed(words: list[str]) -> dict[str, Any]:
     }
     rest = iter(words)
     single = [f"{word}={next(rest, '')}" if word in lists else word for word in rest]
+    parse = parser().parse_args
     for attempt in (words, single):
         with redirect_stderr(io.StringIO()):
             try:
-                return vars(parser().parse_args(attempt))
+                return vars(parse(attempt))
             except SystemExit as stop:
                 if not stop.code:
                     raise
-    return vars(parser().parse_args(words))
+    return vars(parse(words))
 
 
 def _flags(key: str) -> list[str]:

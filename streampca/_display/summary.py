@@ -49,6 +49,19 @@ class Summary(NamedTuple):
         )
 
 
+class Summarised:
+    """Shown by its summary, in a terminal and in a notebook."""
+
+    def __repr__(self) -> str:
+        return self._summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().as_html()
+
+    def _summary(self) -> Summary:
+        raise NotImplementedError
+
+
 def of_modes(
     kind: str,
     modes: Modes,

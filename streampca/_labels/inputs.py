@@ -98,6 +98,11 @@ def _as_dataset(data: Any) -> Any:
     return combined(dict(zip(names, items)))
 
 
+def fields_of(data: Labelled) -> dict[Any, xr.DataArray]:
+    """Return the variables by name. A DataArray is the only one, and has none."""
+    return dict(data.data_vars) if isinstance(data, xr.Dataset) else {None: data}
+
+
 def combined(fields: Mapping[Hashable, xr.DataArray]) -> xr.Dataset:
     """Each may lie at its own level, but where they share a dim they must share its labels."""
     try:

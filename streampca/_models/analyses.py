@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from streampca._display import plots, summary
+from streampca._labels.inputs import fields_of
 from streampca._labels.metadata import Metadata
 from streampca._labels.steps import Runs, even_time
 from streampca._locations.locate import StorageOptions, StoreLike, locate
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Side = tuple[Modes, Metadata]
 
 
-class Result:
+class Result(summary.Summarised):
     """It never changes, and does not hold its input."""
 
     _MAPS: tuple[str, ...]  # The members that `to_dataset` and `streampca export` give.
@@ -55,12 +56,6 @@ class Result:
         """Write the result, for `load`, as a zarr group or one .nc file."""
         dataset = analysis_to_dataset(self._kind, self._sides, self._values, self._facts)
         save_bundle(dataset, locate(store, storage_options), overwrite)
-
-    def __repr__(self) -> str:
-        return self._summary().as_text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().as_html()
 
     def _summary(self) -> summary.Summary:
         return summary.of_analysis(self._kind, self._sides, self._values, self._facts)
@@ -99,7 +94,7 @@ class Result:
         fields = {
             title if key is None else f"{key}, {title}": x.isel(mode=first)
             for title, maps in panels.items()
-            for key, x in _fields(maps)
+            for key, x in fields_of(maps).items()
         }
         form = "period {:.3g}" if share == "periods" else "{:.1%}"
         notes = [form.format(x) for x in self._values[share][first]]
@@ -315,7 +310,7 @@ def named_maps(owner: Any, members: Sequence[str], prefix: str) -> dict[str, xr.
     found: dict[str, xr.DataArray] = {}
     for member in members:
         maps = getattr(owner, member)
-        for key, field in _fields(maps() if callable(maps) else maps):
+        for key, field in fields_of(maps() if callable(maps) else maps).items():
             found |= real_parts(field, prefix + member + ("" if key is None else f"_{key}"))
     return found
 
@@ -324,7 +319,3 @@ def real_parts(field: xr.DataArray, name: str) -> dict[str, xr.DataArray]:
     """Few formats have complex numbers."""
     is_complex = field.dtype.kind == "c"
     return {f"{name}_real": field.real, f"{name}_imag": field.imag} if is_complex else {name: field}
-
-
-def _fields(maps: Labelled) -> list[tuple[Any, xr.DataArray]]:
-    return list(maps.items()) if isinstance(maps, xr.Dataset) else [(None, maps)]

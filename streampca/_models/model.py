@@ -11,6 +11,7 @@ import xarray as xr
 
 from streampca._display import plots, summary
 from streampca._errors import ConvergenceWarning, LayoutError, PlanError, listing
+from streampca._labels.inputs import fields_of
 from streampca._labels.metadata import Metadata
 from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 Labelled = Any  # A DataArray, or a Dataset if one was fitted.
 
 
-class _ModeSet:
+class _ModeSet(summary.Summarised):
     """What a PCA and its rotation can both do."""
 
     def __init__(self, modes: Modes, metadata: Metadata) -> None:
@@ -147,7 +148,7 @@ class _ModeSet:
         maps = self.correlation_maps() if is_scaled else self.covariance_maps()
         maps = maps.isel(mode=first)
         return plots.modes(
-            dict(maps.data_vars) if isinstance(maps, xr.Dataset) else {None: maps},
+            fields_of(maps),
             [f"{ratio:.1%}" for ratio in self.explained_variance_ratio.values[first]],
             plots.Canvas(ax, projection),
             FitOptions(select=select).select,
@@ -160,12 +161,6 @@ class _ModeSet:
         """Draw the first k modes' scores: as series, as images on a raster, or as a scatter."""
         first = slice(0, checked("k", integer(1), k))
         return plots.scores(scores.isel(mode=first), plots.Canvas(ax, projection))
-
-    def __repr__(self) -> str:
-        return self._summary().as_text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().as_html()
 
     def _signs_at(self, labels: Mapping[str, Any]) -> Floats:
         name, distance = distances(self._metadata.grid, labels)

@@ -27,7 +27,7 @@ from streampca._store.formats import statistics_to_dataset
 Labelled = Any  # A DataArray, or a Dataset if one was read.
 
 
-class Statistics:
+class Statistics(summary.Summarised):
     """Counts, means and the scatter of some samples, from `accumulate`, `merge` or `load`."""
 
     def __init__(
@@ -79,12 +79,6 @@ class Statistics:
         """Write the statistics as a zarr group. `overwrite` replaces only earlier statistics."""
         dataset = statistics_to_dataset(self._moments, self._metadata, self._coverage)
         save_bundle(dataset, locate(store, storage_options), overwrite)
-
-    def __repr__(self) -> str:
-        return self._summary().as_text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().as_html()
 
     def _summary(self) -> summary.Summary:
         return summary.of_statistics(
