@@ -8,6 +8,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 import xarray as xr
+import zarr
 from helpers import (
     assert_up_to_sign,
     assert_variances,
@@ -25,6 +26,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from streampca import FormatError, fit, load, open_data, plan
 from streampca._math import csr, half, integers, symmetric
 from streampca._math.slab import Slab
+from streampca._matrix.chunks import ChunkGrid
 from streampca._matrix.zarr_reader import ZarrReader
 from streampca._solvers import gram
 from streampca._sources import deflated
@@ -158,7 +160,7 @@ def test_deflated_chunks_are_inflated_outside_the_library(dtype, shuffle, tmp_pa
     xr.DataArray(x.astype(dtype.strip("<>")), name="x").to_netcdf(
         tmp_path / "x.nc", encoding=encoding
     )
-    inflated = calls_of(monkeypatch, deflated, "_inflated")
+    inflated = calls_of(monkeypatch, deflated, "_decompress")
     for name in ("x.h5", "x.nc"):
         inflated.clear()
         assert_array_equal(open_data(tmp_path / name)[3:, 2:6], x[3:, 2:6])
@@ -199,3 +201,22 @@ def test_float16_data_is_widened_by_that_route(monkeypatch):
     calls, x = calls_of(monkeypatch, half, "as_single"), decaying(200, 8, dtype=np.float16)
     assert_variances(fit(x), svd_pca(x)[0], 1e-6)
     assert calls
+
+
+@pytest.mark.parametrize("compressors", ["auto", None])
+@pytest.mark.parametrize("n_features", [3, 40])
+def test_small_chunks_are_read_in_runs_to_the_same_bits(
+    compressors, n_features, tmp_path, monkeypatch
+):
+    x = decaying(1003, n_features, offset=280, dtype="f4")
+    x[40:50] = 280  # This chunk is not stored.
+    settings = {"chunks": (10, n_features), "fill_value": 280, "compressors": compressors}
+    zarr.create_array(tmp_path / "x", data=x, **settings)
+    with pytest.warns(UserWarning, match="1 of 101 chunks"):
+        data = open_data(tmp_path / "x")
+    reads = calls_of(monkeypatch, ZarrReader, "__getitem__")
+    model, n_reads = fit(data), len(reads)
+    assert_variances(model, svd_pca(x)[0], 1e-6)
+    monkeypatch.setattr(ChunkGrid, "reads_runs", False)
+    xr.testing.assert_equal(fit(data).to_dataset(), model.to_dataset())
+    assert n_reads < 40 and len(reads) == n_reads + 101

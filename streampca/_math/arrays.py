@@ -17,7 +17,8 @@ Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 EPSILON = float(np.finfo(np.float64).eps)
 _RUN = 256  # Terms summed in the block's own precision before float64 takes over.
-_CACHED_VALUES = 1 << 16
+_CACHED_VALUES = 1 << 19
+_SMALL_PRODUCT = 500  # Up to this many results, matmul keeps the GIL, however long it takes.
 
 
 def namespace(block: Array) -> Any:
@@ -45,6 +46,12 @@ def as_float(block: Array, precision: str) -> Array:
     """Return the block in "float32" or "float64", without a copy if it already is."""
     xp = namespace(block)
     return xp.astype(block, getattr(xp, precision), copy=False)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Multiply two matrices, and let other threads run meanwhile."""
+    is_small = isinstance(a, np.ndarray) and a.shape[0] * b.shape[1] <= _SMALL_PRODUCT
+    return np.dot(a, b) if is_small else a @ b
 
 
 def take(block: Array, index: NDArray[Any], axis: int) -> Array:
@@ -76,9 +83,9 @@ def column_sums(block: Array) -> Array:
         )
         return (runs.sum(axis=1, dtype=float) + block[whole:].sum(axis=0, dtype=float))[None]
     ones = xp.ones((1, _RUN), dtype=block.dtype)
-    total = (
-        as_float(ones[:, : n_rows - whole] @ block[whole:, :], "float64") if whole < n_rows else 0
-    )
+    total = 0
+    if whole < n_rows:
+        total = as_float(ones[:, : n_rows - whole] @ block[whole:, :], "float64")
     if whole:
         runs = ones @ xp.reshape(block[:whole, :], (whole // _RUN, _RUN, n_columns))
         total = total + xp.sum(as_float(runs, "float64"), axis=0)
@@ -159,6 +166,10 @@ def spans(size: int, longest: int) -> list[slice]:
     unit = 64 if longest >= 1024 else 1
     edges = [size * i // count // unit * unit for i in range(count)]
     return [slice(start, stop) for start, stop in pairwise([*edges, size])]
+
+
+def shifted(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
 
 
 def cached_rows(values: Array, fewest: int = 1) -> list[slice]:

@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from itertools import accumulate
 
 import numpy as np
 
@@ -17,24 +18,35 @@ class Axis:
         self.counts = tuple(map(len, chunks))
         self.shape = tuple(int(along.sum()) for along in lengths)
         self.sizes: Ints = reduce(np.multiply.outer, lengths, np.ones(1, np.int64)).ravel()
-        self._edges = [np.append(0, along.cumsum()) for along in lengths]
+        self._edges = [[0, *accumulate(along.tolist())] for along in lengths]
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def index(self, chunk: int) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(chunk, self.counts)))
+        index = []
+        for count in reversed(self.counts):
+            chunk, i = divmod(chunk, count)
+            index.append(i)
+        return tuple(index[::-1])
 
     def box(self, chunk: int) -> Box:
-        return tuple(
-            slice(int(edges[i]), int(edges[i + 1]))
-            for edges, i in zip(self._edges, self.index(chunk))
-        )
+        return tuple(slice(x[i], x[i + 1]) for x, i in zip(self._edges, self.index(chunk)))
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether only the first dim is cut, so that any run of chunks is one box."""
+        return all(count == 1 for count in self.counts[1:])
+
+    def run(self, chunks: range) -> Box:
+        """Return the box from the start of one chunk to the end of another."""
+        ends = zip(self.box(chunks[0]), self.box(chunks[-1]))
+        return tuple(slice(first.start, last.stop) for first, last in ends)
 
     def positions(self) -> Ints:
         """Return where each entry would lie if the dims were ravelled whole."""
         whole = np.arange(math.prod(self.shape))
-        if all(count == 1 for count in self.counts[1:]):
+        if self.is_in_order:
             return whole
         whole = whole.reshape(self.shape)
         return np.concatenate([whole[self.box(chunk)].ravel() for chunk in range(len(self))])

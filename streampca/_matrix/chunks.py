@@ -6,7 +6,9 @@ inside its task, and `column_positions` undoes the resulting order afterwards.
 
 import math
 import uuid
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -39,7 +41,7 @@ class ChunkGrid:
         self.widths: Ints = np.concatenate([axis.sizes for axis in self.columns])
         self.row_edges: Ints = np.append(0, self.rows.sizes.cumsum())
         self.column_edges: Ints = np.append(0, self.widths.cumsum())
-        self._first_columns = np.cumsum([0, *map(len, self.columns)])
+        self._first_columns = [0, *accumulate(map(len, self.columns))]
         self._axes = [(field.sample_axes, field.feature_axes) for field in fields]
         self._names, self.all_samples = [field.array.name for field in fields], samples
         sources = [plain_origin(field.array) for field in fields]
@@ -64,24 +66,33 @@ class ChunkGrid:
     def __dask_tokenize__(self) -> str:
         return self._loading
 
-    def load(self, i: int, j: int) -> Loaded:
+    @property
+    def reads_runs(self) -> bool:
+        """Whether neighbouring rows of chunks are best read as one, which lies as if joined."""
+        axes = (samples + features for samples, features in self._axes)
+        is_in_order = self.rows.is_in_order and all(sorted(x) == list(x) for x in axes)
+        return is_in_order and all(getattr(x, "reads_runs", False) for x in self.sources or [None])
+
+    def load(self, i: int, j: int, count: int = 1) -> Loaded:
         assert self.sources is not None
         field, chunk = self._field(j)
         source = self.sources[field]
-        box = self._in_array_order(field, self.rows.box(i), self.columns[field].box(chunk))
-        return (
-            source.load(box) if isinstance(source, Source) else Loaded((np.asarray(source[box]),))
-        )
+        rows = self.rows.run(range(i, i + count))
+        box = self._in_array_order(field, rows, self.columns[field].box(chunk))
+        if isinstance(source, Source):
+            return source.load(box)
+        return Loaded((np.asarray(source[box]),))
 
-    def chunk(self, i: int, j: int, computed: Array = None) -> Array:
-        """Return a chunk in 2-D: as a task has computed it, or else from the source."""
+    def chunk(self, i: int, j: int, computed: Array = None, count: int = 1) -> Array:
+        """Return a chunk in 2-D as a task has computed it, or else read `count` of them, down."""
         if self.sources is not None:
-            computed = (computed or self.load(i, j)).values()
+            computed = (computed or self.load(i, j, count)).values()
         return ravel_chunk(computed, *self._axes[self._field(j)[0]])
 
-    def samples(self, rows: Sequence[int]) -> Samples:
+    def samples(self, rows: range) -> Samples:
         """Return the samples of some rows of chunks."""
-        return self.all_samples.within(self.rows.shape, [self.rows.box(i) for i in rows])
+        boxes = [self.rows.run(rows)] if self.rows.is_in_order else [*map(self.rows.box, rows)]
+        return self.all_samples.within(self.rows.shape, boxes)
 
     def column_positions(self) -> Ints:
         """Return each column's place among the features, with each field ravelled whole."""
@@ -95,8 +106,8 @@ class ChunkGrid:
             yield field, self.columns[field].box(chunk), part
 
     def _field(self, j: int) -> tuple[int, int]:
-        field = int(np.searchsorted(self._first_columns, j, side="right")) - 1
-        return field, j - int(self._first_columns[field])
+        field = bisect_right(self._first_columns, j) - 1
+        return field, j - self._first_columns[field]
 
     def _in_array_order(
         self, field: int, samples: tuple[Any, ...], features: tuple[Any, ...]
@@ -113,14 +124,11 @@ class ColumnValues:
         self._grid, self._arrays = grid, arrays
 
     def __getitem__(self, columns: slice) -> Array:
-        return np.concatenate(
-            [
-                np.broadcast_to(self._arrays[field], self._grid.columns[field].shape)[box].flat[
-                    part
-                ]
-                for field, box, part in self._grid.boxes(columns)
-            ]
-        )
+        parts = []
+        for field, box, part in self._grid.boxes(columns):
+            whole = np.broadcast_to(self._arrays[field], self._grid.columns[field].shape)
+            parts.append(whole[box].flat[part])
+        return np.concatenate(parts)
 
 
 class ColumnPositions:

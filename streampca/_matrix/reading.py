@@ -52,20 +52,26 @@ class Reading:
 
     def _slabs(self, task: int, computed: dict[tuple[int, int], Array]) -> Generator[Slab]:
         def load(region: _Region) -> tuple[_Region, list[list[Array]]]:
+            count = len(region.rows) if as_one else 1
             return region, [
-                [self._chunk(i, j, region.kept, computed.get((i, j))) for j in region.columns]
-                for i in region.rows
+                [
+                    self._chunk(i, j, count, region.kept, computed.get((i, j)))
+                    for j in region.columns
+                ]
+                for i in region.rows[::count]
             ]
 
         grid, cut, mapped = self.grid, self.cut, gpu.one_ahead if self.to_gpu else map
+        # Whole columns may come from chunks that are far wider, which must pass one at a time.
+        as_one = grid.reads_runs and cut.slab_axis == 0 and not computed
         for region, chunks in mapped(load, self._regions(task)):  # type: ignore[operator]
             rows = slice(int(grid.row_edges[region.rows.start]), None)
             whole = Slab(None, self.precision, grid.samples(region.rows), rows, region.kept)
             yield from slabs_of(chunks, whole, cut.slab_axis, cut.slab_length, self.steps)
             del chunks  # Free this region before the next is read.
 
-    def _chunk(self, i: int, j: int, kept: slice, computed: Array) -> Array:
-        chunk = self.grid.chunk(i, j, computed)
+    def _chunk(self, i: int, j: int, count: int, kept: slice, computed: Array) -> Array:
+        chunk = self.grid.chunk(i, j, computed, count)
         if self.cut.reads > 1:
             left = int(self.grid.column_edges[j])
             chunk = chunk[:, max(kept.start - left, 0) : max(kept.stop - left, 0)]

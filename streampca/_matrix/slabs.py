@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import scipy.sparse
 
-from streampca._math.arrays import Array, Ints, dense, namespace, spans
+from streampca._math.arrays import Array, Ints, dense, namespace, shifted, spans
 from streampca._math.slab import Slab
 from streampca._math.steps import Step
 from streampca._run import gpu
@@ -33,8 +33,8 @@ def slabs_of(
         slab = whole._replace(
             stored=_join(pieces),
             samples=whole.samples.take(rows),
-            rows=_shifted(rows, whole.rows.start),
-            columns=_shifted(columns, whole.columns.start),
+            rows=shifted(rows, whole.rows.start),
+            columns=shifted(columns, whole.columns.start),
             is_copy=len(pieces) * len(pieces[0]) > 1,
             empty=empty_slab,
         )
@@ -43,10 +43,6 @@ def slabs_of(
                 slab = step(slab)
             yield slab
         del slab  # The next one reuses its memory.
-
-
-def _shifted(span: slice, start: int) -> slice:
-    return slice(start + span.start, start + span.stop)
 
 
 def overlaps(edges: Ints, span: slice) -> Iterator[tuple[int, slice]]:
@@ -80,7 +76,7 @@ def _join(pieces: list[list[Array]]) -> Array:
     shape = (int(heights[-1]), sum(piece.shape[1] for piece in pieces[0]))
     dtype = np.result_type(*{piece.dtype for piece in flat})
     # Narrow pieces, such as bands, are laid along memory.
-    is_by_columns = max(piece.shape[1] for piece in pieces[0]) < 8
+    is_by_columns = len(pieces[0]) > 1 and max(piece.shape[1] for piece in pieces[0]) < 8
     joined = empty_slab(shape[::-1], dtype).T if is_by_columns else empty_slab(shape, dtype)
     for row, target in zip(pieces, np.split(joined, heights[:-1])):
         np.concatenate(row, axis=1, out=target)

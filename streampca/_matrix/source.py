@@ -10,7 +10,7 @@ import numpy as np
 from array_api_compat import is_cupy_array
 from dask.array.core import normalize_chunks
 
-from streampca._math.arrays import Array, dense
+from streampca._math.arrays import Array, dense, shifted
 
 CHUNK_BYTES = 32 << 20
 Chunks = tuple[tuple[int, ...], ...]
@@ -46,6 +46,7 @@ class Source:
         self.inputs: tuple[Any, ...] = ()  # The sources, or the locations of files, that it reads.
         self.loaded_bytes: float = self.dtype.itemsize  # For a value; 0 if a read costs nothing.
         self.overread: float = 1  # Values decoded for each one returned.
+        self.reads_runs = False  # Whether many chunks cost less in one read, and no more memory.
 
     def read(self, box: Box) -> Array:
         """Return the values in a box whose slices have a start, a stop and no step."""
@@ -118,14 +119,19 @@ def chunks_in(box: Box, unit: Sequence[int]) -> Iterator[tuple[int, ...]]:
     return itertools.product(*along)
 
 
-def overlap(index: Sequence[int], unit: Sequence[int], box: Box) -> tuple[Box, Box]:
-    """Return the part of a chunk that lies in a box: within the chunk, and within the box."""
-    in_chunk, in_box = [], []
-    for i, step, span in zip(index, unit, box):
-        start, stop = max(span.start, i * step), min(span.stop, (i + 1) * step)
-        in_chunk.append(slice(start - i * step, stop - i * step))
-        in_box.append(slice(start - span.start, stop - span.start))
-    return tuple(in_chunk), tuple(in_box)
+def overlaps_in(box: Box, unit: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
+    """Yield `chunks_in`, each with its part in the box: within the chunk, and within the box."""
+
+    def along(span: slice, step: int) -> Iterator[tuple[int, slice, slice]]:
+        for i in range(span.start // step, -(-span.stop // step)):
+            start, stop = max(span.start, i * step), min(span.stop, (i + 1) * step)
+            yield (
+                i,
+                shifted(slice(start, stop), -i * step),
+                shifted(slice(start, stop), -span.start),
+            )
+
+    return (tuple(zip(*each)) for each in itertools.product(*map(along, box, unit)))  # type: ignore[misc]
 
 
 def as_dask(source: Source, token: str, chunks: Chunks | None = None, like: Any = None) -> da.Array:

@@ -1,5 +1,6 @@
 """Read a zarr array so that damage is named, never mistaken for fill values."""
 
+import io
 import math
 import os
 import time
@@ -15,7 +16,7 @@ from zarr.storage import LocalStore, StorePath
 from streampca._errors import FormatError, StorageError
 from streampca._locations.locate import plain_folder
 from streampca._locations.secrets import cause_of, without_secrets
-from streampca._matrix.source import chunks_in, overlap
+from streampca._matrix.source import Box, chunks_in, overlaps_in
 from streampca._run.buffers import empty_bytes
 
 _ATTEMPTS = 4
@@ -58,21 +59,31 @@ class ZarrReader:
         box = self._as_box(key)
         if box is None:
             return self.array[key]
+        if self._is_plain:
+            return self._decoded(box)
         indices = list(chunks_in(box, self.unit))
-        sizes = [self._stored_size(index) for index in indices] if self.folder else []
-        if not self._is_plain or None in sizes:
-            return self._through_zarr(box, indices)
-        if len(indices) == 1:
-            values = self._decode(indices[0])[overlap(indices[0], self.unit, box)[0]]
-            # A small view would keep the whole chunk in memory.
-            return values.copy() if 2 * values.size <= math.prod(self.unit) else values
-        values = np.empty([span.stop - span.start for span in box], self.dtype)
-        for index in indices:
-            in_chunk, in_box = overlap(index, self.unit, box)
-            values[in_box] = self._decode(index)[in_chunk]
+        for index in indices if self.folder else ():
+            self._check_stored(index)
+        return self._through_zarr(box, indices)
+
+    def _decoded(self, box: Box) -> NDArray[Any]:
+        shape, parts = tuple(x.stop - x.start for x in box), list(overlaps_in(box, self.unit))
+        # A small view would keep the whole chunk in memory.
+        if len(parts) == 1 and 2 * math.prod(shape) > math.prod(self.unit):
+            return self._decode(parts[0][0], self._empty(self.unit))[parts[0][1]]
+        values = self._empty(shape)
+        for index, in_chunk, in_box in parts:
+            target = values[in_box]
+            if target.shape == self.unit and target.flags.c_contiguous:
+                self._decode(index, target)
+            else:
+                target[...] = self._decode(index, self._empty(self.unit))[in_chunk]
         return values
 
-    def _as_box(self, key: Any) -> tuple[slice, ...] | None:
+    def _empty(self, shape: Index) -> NDArray[Any]:
+        return empty_bytes(math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+
+    def _as_box(self, key: Any) -> Box | None:
         key = key if isinstance(key, tuple) else (key,)
         if not 0 < len(key) == self.ndim or not all(isinstance(part, slice) for part in key):
             return None
@@ -80,41 +91,49 @@ class ZarrReader:
         is_box = all(each.step == 1 and len(each) for each in ranges)
         return tuple(slice(each.start, each.stop) for each in ranges) if is_box else None
 
-    def _stored_size(self, index: Index) -> int | None:
+    def _check_stored(self, index: Index) -> None:
         assert self.folder is not None
         try:
-            size = (self.folder / self.key(index)).stat().st_size
+            if (self.folder / self.key(index)).stat().st_size == 0:
+                raise self.corrupt(self.key(index), "it is empty")
         except FileNotFoundError:
             if not any((self.folder / name).exists() for name in ("zarr.json", ".zarray")):
                 raise StorageError(
                     f"The process {os.getpid()} that reads {self.where} cannot see it. Keep the "
                     "data where every worker finds it under the same path, or in an object store."
                 ) from None
-            return None
-        if size == 0:
-            raise self.corrupt(self.key(index), "it is empty")
-        return size
 
-    def _decode(self, index: Index) -> NDArray[Any]:
-        assert self.folder is not None
-        n_bytes = math.prod(self.unit) * self.dtype.itemsize
-        with (self.folder / self.key(index)).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            stored = empty_bytes(max(size, n_bytes))[:size]
-            stored = stored[: file.readinto(stored.data)]
+    def _decode(self, index: Index, chunk: NDArray[Any]) -> NDArray[Any]:
+        """Fill a contiguous chunk, and return it."""
+        key, raw = self.key(index), chunk.reshape(-1).view(np.uint8)
         try:
+            file = io.FileIO(f"{self.folder}/{key}")
+        except FileNotFoundError:
+            self._check_stored(index)
+            chunk[...] = self.array.fill_value or 0  # Format 2 may have none.
+            return chunk
+        with file:
+            size = os.fstat(file.fileno()).st_size
+            is_raw = self._compressor is None and size == len(raw)
+            stored = raw if is_raw else empty_bytes(max(size, len(raw)), "stored")[:size]
+            done = 0
+            while done < size and (count := file.readinto(stored[done:].data)):
+                done += count
+        try:
+            if done == 0 or done < size:
+                raise ValueError("it is cut short" if done else "it is empty")
             if self._compressor is None:
-                return stored.view(self.dtype).reshape(self.unit)
-            if _declared_size(self._compressor, stored) != n_bytes:
-                decoded = np.frombuffer(self._compressor.decode(stored), self.dtype).copy()
-                return decoded.reshape(self.unit)
-            chunk = empty_bytes(n_bytes).view(self.dtype).reshape(self.unit)
-            self._compressor.decode(stored, out=chunk)
+                if not is_raw:
+                    raise ValueError(f"it has {size:,} bytes, not {len(raw):,}")
+            elif _declared_size(self._compressor, stored) == len(raw):
+                self._compressor.decode(stored, out=raw)
+            else:
+                raw[:] = np.frombuffer(self._compressor.decode(stored), np.uint8).reshape(raw.shape)
         except (RuntimeError, ValueError) as error:
-            raise self.corrupt(self.key(index), error) from None
+            raise self.corrupt(key, error) from None
         return chunk
 
-    def _through_zarr(self, box: tuple[slice, ...], indices: list[Index]) -> Any:
+    def _through_zarr(self, box: Box, indices: list[Index]) -> Any:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 return self.array[box]

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SMALLEST = {"chunk": 4 << 20, "slab": 1 << 20}  # Unused spares add to the peak of a small job.
+# Unused spares add to the peak of a small job.
+_SMALLEST = {"chunk": 4 << 20, "stored": 4 << 20, "slab": 1 << 20}
 _spares: dict[str, list[NDArray[np.uint8]]] | None = None
 
 

@@ -53,7 +53,7 @@ class Decoded(Source):
             )
         super().__init__(self._raw.shape, dtype, self._raw.unit, is_fixed=self._raw.is_fixed)
         self.density, self.inputs = self._raw.density, (self._raw,)
-        self.loaded_bytes = self._raw.loaded_bytes
+        self.loaded_bytes, self.reads_runs = self._raw.loaded_bytes, self._raw.reads_runs
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         return self._raw.chunks(axes, n_bytes * self._raw.dtype.itemsize / self.dtype.itemsize)

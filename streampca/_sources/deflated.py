@@ -3,12 +3,13 @@
 import math
 import zlib
 from importlib.util import find_spec
+from operator import mul
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streampca._matrix.source import Box, chunks_in, overlap
+from streampca._matrix.source import Box, chunks_in, overlaps_in
 from streampca._sources.files import File
 
 _DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for its filters.
@@ -38,7 +39,7 @@ def read_deflated(file: File, path: str, shape: tuple[int, ...], box: Box) -> ND
             return None
         try:
             stored = {
-                index: dataset.id.read_direct_chunk(tuple(i * n for i, n in zip(index, unit)))
+                index: dataset.id.read_direct_chunk(tuple(map(mul, index, unit)))
                 for index in chunks_in(box, unit)
             }
         except (OSError, RuntimeError, ValueError):  # One was never written.
@@ -46,21 +47,26 @@ def read_deflated(file: File, path: str, shape: tuple[int, ...], box: Box) -> ND
     if any(skipped for skipped, _ in stored.values()):
         return None
     values = np.empty([span.stop - span.start for span in box], dtype.newbyteorder("="))
-    for index, (_, data) in stored.items():
-        chunk = _inflated(data, dtype, math.prod(unit), _SHUFFLE in filters).reshape(unit)
-        in_chunk, in_box = overlap(index, unit, box)
-        values[in_box] = chunk[in_chunk]
+    n_bytes, is_shuffled = math.prod(unit) * dtype.itemsize, _SHUFFLE in filters
+    for index, in_chunk, in_box in overlaps_in(box, unit):
+        raw, target = (
+            np.frombuffer(_decompress(stored[index][1], n_bytes), np.uint8),
+            values[in_box],
+        )
+        if is_shuffled and target.shape == unit and target.flags.c_contiguous and dtype.isnative:
+            _unshuffle(raw, target)
+        else:
+            chunk = _unshuffle(raw, np.empty(unit, dtype)) if is_shuffled else raw.view(dtype)
+            target[...] = chunk.reshape(unit)[in_chunk]
     return values
 
 
-def _inflated(data: bytes, dtype: np.dtype[Any], count: int, is_shuffled: bool) -> NDArray[Any]:
-    raw = np.frombuffer(_decompress(data, count * dtype.itemsize), np.uint8)
-    if not is_shuffled:
-        return raw.view(dtype)
-    values = np.empty((count, dtype.itemsize), np.uint8)
-    for byte, plane in enumerate(raw.reshape(dtype.itemsize, count)):
-        values[:, byte] = plane
-    return values.view(dtype)
+def _unshuffle(raw: NDArray[np.uint8], chunk: NDArray[Any]) -> NDArray[Any]:
+    """Fill a contiguous chunk from all its first bytes, then all its second, and so on."""
+    planes = chunk.view(np.uint8).reshape(-1, chunk.itemsize).T
+    for plane, stored in zip(planes, raw.reshape(planes.shape)):
+        plane[:] = stored
+    return chunk
 
 
 try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca._errors import MissingDataError, require
 from streampca._locations.location import Folder, Input
-from streampca._matrix.source import Box, Source, chunks_in, overlap
+from streampca._matrix.source import Box, Source, overlaps_in
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored, nameless_dims, report_absent
 from streampca._sources.deflated import read_deflated
@@ -88,8 +88,9 @@ class _WithHoles(Source):
 
     def read(self, box: Box) -> Any:
         values = self.inputs[0].read(box).astype(self.dtype)
-        for index in self._absent.intersection(chunks_in(box, self._unit)):
-            values[overlap(index, self._unit, box)[1]] = np.nan
+        for index, _, in_box in overlaps_in(box, self._unit):
+            if index in self._absent:
+                values[in_box] = np.nan
         return values
 
 

@@ -38,6 +38,7 @@ class ZarrSource(ArraySource):
     def __init__(self, array: zarr.Array, location: Location) -> None:
         reader = ZarrReader(array)
         super().__init__(reader, reader.unit, is_fixed=True)
+        self.reads_runs = True
         self._is_local = isinstance(location, Folder)
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
