@@ -28,7 +28,7 @@ def mean_and_scatter(slab: Slab) -> tuple[Floats, Floats, Floats] | None:
     if not 4 * n_columns <= n_rows <= _MOST_ROWS:  # Otherwise the n × n steps below cost more.
         return None
     values = block.astype(float)
-    products, sums = values.T @ values, np.ones(n_rows) @ values
+    products, sums = np.dot(values.T, values), np.dot(np.ones(n_rows), values)
     origin = np.rint(sums / n_rows)
     rest = sums - n_rows * origin
     products -= np.outer(origin, sums) + np.outer(rest, origin)

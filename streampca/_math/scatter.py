@@ -15,6 +15,7 @@ from streampca._math.arrays import (
     Mask,
     as_float,
     column_squares,
+    dot,
     like,
     namespace,
     to_host,
@@ -30,7 +31,7 @@ class Scatter(NamedTuple):
     def of(cls, rows: Array, seen: Mask | None = None) -> "Scatter":
         if isinstance(rows, np.ndarray) and len(rows) < 32:
             return cls(np.dot(rows.T.copy(), rows))  # The copy picks gemm, quicker if thin.
-        return cls(rows.T @ rows)  # syrk
+        return cls(dot(rows.T, rows))  # syrk
 
     def emptied(self, n: int) -> "Scatter":
         return Scatter(np.zeros((n, n)))

@@ -26,7 +26,7 @@ from streampca._math.arrays import (
 from streampca._math.eigen import Eigenpairs
 from streampca._math.scale import Scaling
 
-_PANEL_VALUES = 1 << 19
+_PANEL_VALUES = 1 << 21
 _LEAST_WEIGHT = 1e-12  # Every feature needs some, for its loss to be bounded.
 
 
@@ -161,15 +161,28 @@ class Sketch(NamedTuple):
 def _leading_rows(blocks: list[Array], scale: Array, size: int) -> tuple[Array, float]:
     """Return the leading combinations of the rows, and the largest eigenvalue that is lost."""
     xp, height, n = namespace(scale), sum(x.shape[0] for x in blocks), scale.shape[0]
-    panels = spans(n, max(_PANEL_VALUES // height, 256) if xp is np else n)
+    if xp is not np:
+        rows = xp.concat(blocks, axis=0)
+        scaled = rows * scale
+        values, rotation = eigen.of_small(to_host(scaled @ scaled.T).astype(float))
+        return like(rotation[:size], scale) @ rows, float(values[size:].max(initial=0))
+
+    # On the host the rows are stacked a panel at a time, in memory that is used again.
+    panels = spans(n, max(_PANEL_VALUES // height, 256))
+    room = np.empty((height, max(x.stop - x.start for x in panels)), scale.dtype)
+
+    def stacked(panel: slice) -> Array:
+        pieces = [block[:, panel] for block in blocks]
+        return np.concatenate(pieces, out=room[:, : panel.stop - panel.start])
+
     gram = np.zeros((height, height))
     for panel in panels:
-        scaled = xp.concat([block[:, panel] for block in blocks], axis=0)
+        scaled = stacked(panel)
         scaled *= scale[panel]
-        gram += to_host(scaled @ scaled.T)
+        gram += scaled @ scaled.T
     values, rotation = eigen.of_small(gram)
     mixing = like(rotation[:size], scale)
-    kept = xp.empty((mixing.shape[0], n), dtype=scale.dtype)
+    kept = np.empty((len(mixing), n), scale.dtype)
     for panel in panels:
-        kept[:, panel] = mixing @ xp.concat([block[:, panel] for block in blocks], axis=0)
+        np.matmul(mixing, stacked(panel), out=kept[:, panel])
     return kept, float(values[size:].max(initial=0))

@@ -15,6 +15,7 @@ from streampca._math.arrays import (
     as_float,
     cached_rows,
     dense,
+    dot,
     namespace,
     take,
 )
@@ -107,7 +108,7 @@ class Slab(NamedTuple):
         if scipy.sparse.issparse(self.stored):
             means = self.shift[0].astype(matrix.dtype) @ matrix
             return csr.times(self.stored, matrix, np.ones(self.stored.shape[0]), means)
-        return self.stored @ matrix - self.shift @ matrix
+        return self.stored @ matrix - dot(self.shift, matrix)
 
     def transpose_times(self, matrix: Array) -> Array:
         if self.shift is None:

@@ -17,7 +17,8 @@ _SECONDS_PER_BYTE_MERGED = 1.5e-9
 _FLOAT32_FLOPS = 55e9
 _DRIVER_FLOPS = 50e9  # In float64, on its own threads.
 
-_SLAB_BYTES = 2 * MIB  # Stays in cache between centring and multiplying.
+_SLAB_BYTES = 32 * MIB  # With less, the Python for each slab would keep threads waiting.
+_LONGEST_SLAB = 1 << 17  # Longer float32 sums lose digits.
 _LARGE_SLAB_BYTES = 40 * MIB
 _GPU_SLAB_BYTES = 512 * MIB
 _TASK_BYTES = 256 * MIB  # What a task reads, given data enough.
@@ -114,7 +115,7 @@ def total_cost(
     runs += [(first, 1)] if first else []
     usual = [(main[0], likely or main[1]), *runs[1:]]
     passes, likely_passes = (sum(run.cut.reads * t for run, t in each) for each in (runs, usual))
-    reading = _read_seconds(problem)
+    reading = read_seconds(problem)
     seconds = sum(run.seconds * times for run, times in usual) + flops / _DRIVER_FLOPS
     if budget.caches:
         unpacking = (
@@ -145,7 +146,7 @@ def total_cost(
     )
 
 
-def _read_seconds(problem: Problem) -> float:
+def read_seconds(problem: Problem) -> float:
     return (
         problem.n_bytes
         * problem.overread
@@ -211,7 +212,7 @@ def one_pass(
         m * n * flops / _FLOAT32_FLOPS * problem.product_bytes / 4 / (1 + 99 * problem.on_gpu)
     )
     threads = budget.threads * max(resources.workers, 1)
-    reading = reads * _read_seconds(problem)
+    reading = reads * read_seconds(problem)
     merges_worth = (seconds + reading) / max(result * _SECONDS_PER_BYTE_MERGED, 1e-9)
     tasks = _count_tasks(problem.n_bytes, merges_worth, threads)
     if resources.workers and not problem.has_checkpoint:  # Results cross the network.
@@ -264,8 +265,7 @@ def _region(
     across = max({"rows": n, "columns": m, None: widest}[whole], 1)
     slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else _SLAB_BYTES
     length = max(slab_bytes // (across * problem.product_bytes), shortest_slab)
-    if problem.is_exact_in_float32 and whole == "rows" and not problem.has_design:
-        length = max(length, min(slab_bytes // across // 2, 1 << 17))  # They are not centred.
+    length = length if problem.on_gpu else min(length, _LONGEST_SLAB)
     if problem.n_groups > 64 and whole != "columns":
         length = min(length, 2048)  # With gaps, centring builds a rows × groups matrix.
     length = max(length // budget.shrink, 1)

@@ -68,6 +68,10 @@ class Resources(NamedTuple):
     workers: int = 0
     segment_tasks: int | None = None
 
+    @property
+    def all_threads(self) -> int:
+        return self.threads * max(self.workers, 1)
+
 
 class Cut(NamedTuple):
     """How one pass is cut. A task reads regions of chunks, one at a time, in slabs."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from streampca._errors import PlanError, size_text
 from streampca._options import FitOptions
-from streampca._run.costs import MIB, Budget, Cost, Solver
+from streampca._run.costs import MIB, Budget, Cost, Solver, read_seconds
 from streampca._run.plan import Plan, Problem, Resources
 
 # An iterative solver is taken over an exact one only if it saves this factor and this time:
@@ -144,7 +144,9 @@ def _choose(budget: Budget, solvers: Sequence[Solver]) -> _Choice | None:
         )
 
     exact = quickest(True)
-    iterative = None if exact and exact.cost.seconds <= _WORTH_SAVING[1] else quickest(False)
+    one_read = read_seconds(budget.problem) / budget.resources.all_threads
+    is_quick = exact and exact.cost.seconds <= _WORTH_SAVING[0] * one_read + _WORTH_SAVING[1]
+    iterative = None if is_quick else quickest(False)
     if exact is None:
         return iterative and iterative._replace(reason="no exact solver fits")
     seconds = exact.cost.seconds
