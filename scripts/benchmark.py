@@ -5,7 +5,7 @@
     python scripts/benchmark.py jobs --chart docs/images/jobs.png
     python scripts/benchmark.py transform anomalies options formats sparse series batches
     python scripts/benchmark.py memory limits choices planning cluster
-    python scripts/benchmark.py methods calibration scaling traffic
+    python scripts/benchmark.py methods calibration scaling traffic gil
     python scripts/benchmark.py against --checkout ../another-commit
     scripts/with-s3.sh python scripts/benchmark.py s3
 
@@ -16,7 +16,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import choices, features, fits, jobs, limits, methods, scale, scaling
+from bench import choices, features, fits, gil, jobs, limits, methods, scale, scaling
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
 
@@ -40,6 +40,7 @@ SUITES = {
     "cluster": scale.cluster_suite,
     "scaling": scaling.scaling_suite,
     "traffic": scaling.traffic_suite,
+    "gil": gil.gil_suite,
     "s3": scale.s3_suite,
 }
 

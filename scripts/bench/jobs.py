@@ -1,5 +1,6 @@
 """Whole jobs on the archives, beside peers that load everything or stream through Dask."""
 
+import shutil
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -101,13 +102,23 @@ def scanpy(folder: Path) -> Run:
     return run
 
 
+def made(bench: Bench, name: str) -> Path:
+    """Return an archive's folder, making it the first time."""
+    folder = bench.folder / f"archives-{bench.shrink}" / name
+    if not folder.exists():
+        draft = folder.with_suffix(".partial")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        ARCHIVES[name].make(draft, bench.shrink)
+        draft.rename(folder)
+    return folder
+
+
 def jobs_suite(bench: Bench) -> None:
     tables = {}
     for name, archive in ARCHIVES.items():
-        folder = bench.folder / f"archives-{bench.shrink}" / name
+        folder = made(bench, name)
         if not (answer := folder.with_suffix(".variances.npy")).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            archive.make(folder, bench.shrink)
             np.save(answer, _exact(folder))
         cases = {"streampca": streampca, "scikit-learn, in memory": scikit_learn}
         if archive.options["sample_dims"] == "time":
