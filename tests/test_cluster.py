@@ -15,7 +15,7 @@ import psutil
 import pytest
 import xarray as xr
 import zarr
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_task_stream
 from helpers import assert_variances, calls_of, cut_finely, decaying, field, svd_pca, to_zarr
 from numpy.testing import assert_allclose
 
@@ -162,7 +162,7 @@ def test_overlapping_segments_resume_bit_for_bit(
     store = open_data(tmp_path / "x")
     stepwise = fit(store, checkpoint=tmp_path / "a")
     monkeypatch.setattr(passes, "_WORTH_OVERLAPPING", 2)
-    graphs, record = calls_of(monkeypatch, passes, "_tree"), Checkpoint.record
+    graphs, record = calls_of(monkeypatch, passes, "Tree"), Checkpoint.record
 
     def dying(self, kind, number, n_tasks, result):
         record(self, kind, number, n_tasks, result)
@@ -176,3 +176,48 @@ def test_overlapping_segments_resume_bit_for_bit(
         fit(store, checkpoint=tmp_path / "b").to_dataset(), stepwise.to_dataset()
     )
     assert [call[1] for call in graphs] == [range(11), range(4, 11)]
+
+
+def in_many_tasks(monkeypatch, path, n_features):
+    cut_finely(monkeypatch)
+    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 16)
+    monkeypatch.setattr("streampca._run.costs._SHARE_RETURNED", 99)
+    x = decaying(320, n_features, dtype="f4")
+    zarr.create_array(path / "x", data=x, chunks=(20, n_features))
+    return open_data(path / "x"), x
+
+
+def test_neighbouring_tasks_run_on_one_worker(client, tmp_path, monkeypatch):
+    data, x = in_many_tasks(monkeypatch, tmp_path, 40)
+
+    async def stealing(dask_scheduler, action):
+        await getattr(dask_scheduler.extensions["stealing"], action)()
+
+    client.run_on_scheduler(stealing, action="stop")
+    try:
+        with get_task_stream() as stream:
+            assert_variances(fit(data), svd_pca(x)[0], 1e-6)
+    finally:
+        client.run_on_scheduler(stealing, action="start")
+    ran = sorted((x["key"][1], x["worker"]) for x in stream.data if x["key"][0].startswith("read"))
+    first, second = sorted(client.nthreads())
+    assert [worker for _, worker in ran] == [first] * 8 + [second] * 8
+    assert len(stream.data) - 2 == plan(data).tasks  # Two nodes only hold what tasks share.
+
+
+def test_tasks_placed_on_a_worker_that_has_gone_run_elsewhere(client, tmp_path, monkeypatch):
+    data, _ = in_many_tasks(monkeypatch, tmp_path, 40)
+    clean, info = fit(data), client.scheduler_info()
+    _, gone = info["workers"].popitem()
+    info["workers"]["tcp://127.0.0.1:1"] = gone  # Only a name: nothing connects to it.
+    monkeypatch.setattr(client, "scheduler_info", lambda **_: info)
+    xr.testing.assert_equal(fit(data).to_dataset(), clean.to_dataset())
+
+
+def test_the_fan_in_changes_no_bit(tmp_path, monkeypatch):
+    data, _ = in_many_tasks(monkeypatch, tmp_path, 6)
+    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 13)
+    model, tasks = fit(data), plan(data).tasks
+    monkeypatch.setattr("streampca._run.costs._MOST_FAN_IN", 2)
+    assert (tasks, plan(data).tasks) == (16, 25)
+    xr.testing.assert_equal(fit(data).to_dataset(), model.to_dataset())

@@ -26,7 +26,7 @@ from streampca import (
 )
 from streampca._matrix.zarr_reader import ZarrReader
 from streampca._options import FitOptions
-from streampca._run import scheduler
+from streampca._run import passes
 
 N_CHUNKS, SEGMENT = 16, 2
 SETTINGS = {"scheduler": "sync", "streampca.segment-tasks": SEGMENT}
@@ -241,18 +241,18 @@ def test_a_lower_memory_limit_is_obeyed_or_refused(tmp_path, monkeypatch):
         planned = plan(x)
         with pytest.raises(MemoryError):
             fit(x, checkpoint=state)
-        store.failure, runs = None, calls_of(monkeypatch, scheduler, "run_and_keep")
+        store.failure, runs = None, calls_of(monkeypatch, passes, "run")
         least = planned.peak_bytes - planned.peak_task_bytes
         with pytest.raises(PlanError, match="planned with more memory"):
             fit(x, checkpoint=state, memory_limit=least - 1)
         fit(x, checkpoint=state, memory_limit=least)
-    assert {threads for *_, threads, _ in runs} == {1}
+    assert {work.threads for [work] in runs} == {1}
 
 
 def test_a_new_option_invalidates_no_checkpoint(tmp_path, monkeypatch):
     x, summary = decaying(30, 3), FitOptions.summary
     model = fit(x, checkpoint=tmp_path / "state")
     monkeypatch.setattr(FitOptions, "summary", lambda self: summary(self) | {"novelty": 7})
-    runs = calls_of(monkeypatch, scheduler, "run_and_keep")
+    runs = calls_of(monkeypatch, passes, "run")
     xr.testing.assert_equal(fit(x, checkpoint=tmp_path / "state").components, model.components)
-    assert len(runs) == 1  # The check of the values, and no pass.
+    assert not runs

@@ -15,7 +15,7 @@ from dask.optimization import cull
 from dask.task_spec import DataNode
 
 from streampca._matrix.graph import Layer, layers, optimized_graph, with_layers
-from streampca._run import scheduler
+from streampca._run.execution import Work, run
 
 
 class Derived:
@@ -43,7 +43,7 @@ class Derived:
                 graphs = {name: layer for x in arrays for name, layer in x.dask.layers.items()}
                 keys = [key for name in names for key in graphs[name] if key[0] == name]
                 done: dict[str, Any] = {name: {} for name in names}
-                for key, value in zip(keys, scheduler.run(optimized_graph(arrays, keys), keys)):
+                for key, value in zip(keys, run(Work(optimized_graph(arrays, keys), keys))[0]):
                     done[key[0]][key] = DataNode(key, value)
                 arrays = [with_layers(array, done) for array in arrays]
             self._graph = optimized_graph(arrays)

@@ -19,7 +19,7 @@ from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
 from streampca._matrix.graph import layers, optimized_graph, stored_behind
 from streampca._matrix.zarr_reader import ZarrReader
-from streampca._run import scheduler
+from streampca._run.execution import Work, run
 
 _FILLERS = ("dask.array.wrap", "dask.array.chunk", "dask.array.creation")  # zeros, arange, ...
 
@@ -100,7 +100,7 @@ def content_token(array: da.Array) -> str:
     chunks = [(array.name, *index) for index in np.ndindex(array.numblocks)]
     keys = [(f"digest-{array.name}", *chunk[1:]) for chunk in chunks]
     tasks = {key: Task(key, _digest_chunk, TaskRef(chunk)) for key, chunk in zip(keys, chunks)}
-    return digest(list(scheduler.run(optimized_graph([array]) | tasks, keys)))
+    return digest(list(run(Work(optimized_graph([array]) | tasks, keys))[0]))
 
 
 def _digest_chunk(chunk: Array) -> str:

@@ -20,8 +20,9 @@ from streampca._matrix.derived import Derived
 from streampca._matrix.fields import Field
 from streampca._matrix.identity import Identity
 from streampca._matrix.reading import Reading, Statistic
-from streampca._run.passes import Check, Passes
+from streampca._run.passes import Passes
 from streampca._run.plan import Problem
+from streampca._run.tree import Check
 
 
 class Matrix:

@@ -24,6 +24,8 @@ _GPU_SLAB_BYTES = 512 * MIB
 _TASK_BYTES = 256 * MIB  # What a task reads, given data enough.
 _COMPUTED_BYTES = 64 * MIB  # The same where Dask computes all of a task's chunks before it starts.
 _MOST_TASKS = 4096
+_MOST_FAN_IN = 8
+_SHARE_WORTH_PLACING = 0.01
 _SHARE_RETURNED = 0.05  # Of the data, by all the tasks of a pass, unless each thread has only one.
 
 
@@ -41,6 +43,11 @@ class Budget(NamedTuple):
     shrink: int = 1  # Divides the sizes of slabs and tasks.
     holds_segments: bool = False
     caches: bool = False
+
+    @property
+    def enough_tasks(self) -> int:
+        """So many that few wait long for the last. Workers differ in speed more than threads."""
+        return max(32, 16 * self.threads * max(2 * self.resources.workers, 1))
 
 
 class PassCost(NamedTuple):
@@ -137,7 +144,7 @@ def total_cost(
         reads=problem.reads_before + (1 if budget.caches else int(passes)),
         likely_passes=problem.reads_before + likely_passes,
         likely_reads=problem.reads_before + (1 if budget.caches else likely_passes),
-        tasks=sum((2 * run.cut.tasks - 1) * times for run, times in runs),
+        tasks=sum(run.cut.all_tasks * times for run, times in runs),
         task_bytes=max(run.task_bytes for run, _ in runs),
         driver_bytes=driver + always,
         peak_bytes=cached + (process if workers else max(process, driver + always)),
@@ -214,7 +221,7 @@ def one_pass(
     threads = budget.threads * max(resources.workers, 1)
     reading = reads * read_seconds(problem)
     merges_worth = (seconds + reading) / max(result * _SECONDS_PER_BYTE_MERGED, 1e-9)
-    tasks = _count_tasks(problem.n_bytes, merges_worth, threads)
+    tasks = _count_tasks(problem.n_bytes, merges_worth, threads, budget.enough_tasks)
     if resources.workers and not problem.has_checkpoint:  # Results cross the network.
         tasks = min(
             tasks, threads * max(int(_SHARE_RETURNED * problem.n_bytes / result / threads), 1)
@@ -224,7 +231,15 @@ def one_pass(
         tasks = max(tasks, math.ceil(regions / max(at_once // region_bytes, 1)))
     tasks = min(tasks, regions)
     segment = threads if budget.holds_segments else max(16, 8 * threads)
+    # Dask deals tasks out in turn, so every merge would fetch a result from another worker.
+    is_placed = bool(resources.workers) and problem.is_direct
+    is_placed &= tasks * result > _SHARE_WORTH_PLACING * problem.n_bytes or tasks <= 2 * threads
+    if is_placed and not (problem.has_checkpoint or budget.holds_segments):
+        segment = tasks
     segment = resources.segment_tasks or segment
+    # A worker's threads finish their results together in any case.
+    fan_in = _MOST_FAN_IN if result < MIB else budget.threads * bool(resources.workers)
+    fan_in = min(max(fan_in, 2), _MOST_FAN_IN)
 
     # Beside the region is the chunk being decoded, or what that is cut or computed from.
     is_cut = reads > 1 or not problem.is_direct or problem.source_bytes > problem.chunk_bytes
@@ -246,7 +261,9 @@ def one_pass(
     waiting = min(levels + (tasks > segment) + bool(resources.workers) * budget.threads, tasks - 1)
     process_bytes = min(budget.threads, tasks) * task_bytes + waiting * result
     axis = int(whole == "columns")
-    cut = Cut(row_step, column_step, reads, axis, slab_length, regions, tasks, segment)
+    cut = Cut(
+        row_step, column_step, reads, axis, slab_length, regions, tasks, segment, fan_in, is_placed
+    )
     busy = min(threads, tasks)
     seconds = (
         seconds * math.ceil(tasks / busy) / tasks
@@ -263,7 +280,7 @@ def _region(
     m, n = problem.shape
     tallest, widest = (max(size, 1) for size in problem.largest_chunk)
     across = max({"rows": n, "columns": m, None: widest}[whole], 1)
-    slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else _SLAB_BYTES
+    slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else _SLAB_BYTES // min(budget.shrink, 16)
     length = max(slab_bytes // (across * problem.product_bytes), shortest_slab)
     length = length if problem.on_gpu else min(length, _LONGEST_SLAB)
     if problem.n_groups > 64 and whole != "columns":
@@ -272,7 +289,7 @@ def _region(
 
     # Small chunks are gathered until they fill a slab, but not so far that threads lack work.
     def step(chunk: int, count: int) -> int:
-        enough = max(round(shortest_slab / budget.shrink / chunk), count // 32)
+        enough = max(round(shortest_slab / budget.shrink / chunk), count // budget.enough_tasks)
         return max(min(length // chunk, enough, count), 1) if problem.is_counted else 1
 
     if whole == "columns":
@@ -286,13 +303,13 @@ def _region(
     return row_step, column_step, max(min(length, height), 1), height, across
 
 
-def _count_tasks(data_bytes: float, merges_worth: float, threads: int) -> int:
+def _count_tasks(data_bytes: float, merges_worth: float, threads: int, enough: int) -> int:
     """Return enough tasks to balance the load, and few enough that merging stays cheap.
 
     `merges_worth` is the time of the whole pass over the time of one merge.
     """
     wanted = min(
-        max(data_bytes / _TASK_BYTES, 32, 16 * threads),
+        max(data_bytes / _TASK_BYTES, enough),
         max(_MOST_TASKS, 64 * threads),
         merges_worth / 30,
     )

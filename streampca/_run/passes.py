@@ -1,22 +1,19 @@
 """Run the passes of a job: a tree of tasks for each segment, then a running total."""
 
-import uuid
 from collections.abc import Callable, Mapping
 from copy import copy
-from functools import partial, reduce
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
 from dask.optimization import cull
-from dask.task_spec import DataNode, Task, TaskRef
 
 from streampca._math.arrays import Floats
-from streampca._run import scheduler
-from streampca._run.blas import in_task
+from streampca._run.execution import Work, run
 from streampca._run.plan import Cut, Schedule
 from streampca._run.progress import progress_bar
+from streampca._run.tree import Check, Reading, Tree, merge
 
-Check = Callable[[Any], None]  # Raises as soon as a partial result dooms the job.
 # Segments this long are for many threads, most of which would wait for the slowest at each end.
 _WORTH_OVERLAPPING = 64
 
@@ -31,30 +28,15 @@ class Journal(Protocol):
         """Store an entry, and forget those after it."""
 
 
-class Reading(Protocol):
-    """One read of the data. It is a single node of the graph, which every task refers to."""
-
-    @property
-    def cut(self) -> Cut: ...
-
-    def __call__(self, task: int, *chunks: Any) -> Any:
-        """Return a task's result, which has a `merge` method."""
-
-    def keys(self, task: int) -> list[Any]:
-        """Return the chunks that Dask must compute for a task."""
-
-
 class Passes:
     """The reads of one job, in order. The order of every merge is fixed, so reruns agree."""
 
     def __init__(
         self, schedule: Schedule, journal: Journal | None, progress: bool | None, reads: int = 0
     ) -> None:
-        self.schedule, self.count, self.reads = (
-            schedule,
-            reads,
-            reads,
-        )  # Of the matrix; of the input.
+        self.schedule = schedule
+        self.count = reads  # Of passes over the matrix.
+        self.reads = reads  # Of the input, which are fewer if it is cached.
         self._cache: dict[Any, Any] = {}  # Graph nodes that stand for chunks in memory.
         self._has_read = False
         self._journal, self._progress, self._numbers = journal, progress, count(1)
@@ -109,89 +91,39 @@ class Passes:
             arrived[tasks.start] = tasks.stop, part
             while done in arrived:
                 done, part = arrived.pop(done)
-                total = part if total is None else _merge(check, total, part)
+                total = part if total is None else merge(check, total, part)
                 if journal:
                     journal.record("pass", number, done, total)
 
         with progress_bar(label, share * cut.tasks, share * done, self._progress) as bar:
             for first in range(done, cut.tasks, step):
                 tasks = range(first, min(first + step, cut.tasks))
-                graph, roots, leaves = _tree(reading, tasks, check, overlaps)
-                chunks = {key for task in tasks for key in reading.keys(task)}
-                if fresh := [key for key in chunks if key not in self._cache]:
-                    graph |= cull(chunk_graph(), fresh)[0]
-                graph |= {key: self._cache[key] for key in chunks & self._cache.keys()}
-                parts, kept = scheduler.run_and_keep(
-                    graph,
-                    [_end_of(root) if overlaps else root for root in roots],
-                    fresh * caches,
-                    [] if bar.disable else leaves,
-                    lambda _: bar.update(share),
-                    self.schedule.threads,
-                    {root: partial(receive, own) for root, own in roots.items() if overlaps},
+                tree = Tree(reading, tasks, check, overlaps)
+                work = self._with_chunks(tree, reading, chunk_graph)._replace(
+                    watched=[] if bar.disable else tree.leaves,
+                    on_done=lambda _: bar.update(share),
+                    receivers={
+                        x: partial(receive, own) for x, own in tree.roots.items() if overlaps
+                    },
                 )
+                parts, kept = run(work)
                 self._cache |= kept
                 if not overlaps:
                     receive(tasks, parts[0])
                 del parts
         return total
 
-
-def _end_of(root: Any) -> Any:
-    return (f"end-{root[0]}", *root[1:])
-
-
-def _tree(
-    reading: Reading, tasks: range, check: Check | None, overlaps: bool
-) -> tuple[dict[Any, Any], dict[Any, range], Any]:
-    """Return a graph, its roots with the tasks that each covers, and its leaves.
-
-    If segments overlap, each has a root, and starts once the one before last has ended.
-    """
-    token, size = uuid.uuid4().hex, reading.cut.segment_tasks
-    shared, checker = TaskRef(f"pass-{token}"), TaskRef(f"check-{token}")
-    graph: dict[Any, Any] = {
-        ref.key: DataNode(ref.key, value) for ref, value in ((shared, reading), (checker, check))
-    }
-
-    def merged(a: Any, b: Any) -> Any:
-        key = (f"merge-{token}", len(graph))
-        graph[key] = Task(key, _merge, checker, TaskRef(a), TaskRef(b))
-        return key
-
-    leaves, roots = [(f"read-{token}", task) for task in tasks], dict[Any, range]()
-    for first in range(0, len(tasks), size):
-        keys, own = leaves[first : first + size], tasks[first : first + size]
-        gate = TaskRef(_end_of(list(roots)[-2])) if overlaps and len(roots) > 1 else None
-        for key, task in zip(keys, own):
-            chunks = map(TaskRef, reading.keys(task))
-            graph[key] = Task(key, _read, gate, checker, shared, task, *chunks)
-        roots[root := _branch(keys, merged)] = own
-        if overlaps:
-            graph[_end_of(root)] = Task(_end_of(root), scheduler.nothing, TaskRef(root))
-    return graph, roots if overlaps else {reduce(merged, roots): tasks}, leaves
-
-
-def _branch(keys: list[Any], merged: Callable[[Any, Any], Any]) -> Any:
-    """As a closure it would be a cycle, and keep the graph's data until a garbage collection."""
-    half = len(keys) // 2
-    return merged(_branch(keys[:half], merged), _branch(keys[half:], merged)) if half else keys[0]
-
-
-def _read(_gate: None, check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
-    with in_task():
-        result = reading(task, *chunks)
-    if check and result is not None:
-        check(result)
-    return result
-
-
-def _merge(check: Check | None, a: Any, b: Any) -> Any:
-    """A task whose chunks were all empty has no result."""
-    if a is None or b is None:
-        return b if a is None else a
-    with in_task():
-        result = a.merge(b)
-    if check:
-        check(result)
-    return result
+    def _with_chunks(
+        self, tree: Tree, reading: Reading, chunk_graph: Callable[[], Mapping[Any, Any]]
+    ) -> Work:
+        """Add the chunks that tasks do not read themselves: from the cache, or else computed."""
+        readers = {key: leaf for leaf in tree.leaves for key in reading.keys(leaf[1])}
+        graph = tree.graph | {key: self._cache[key] for key in readers.keys() & self._cache.keys()}
+        if fresh := [key for key in readers if key not in self._cache]:
+            graph |= cull(chunk_graph(), fresh)[0]
+        kept = fresh if self.schedule.cached_bytes else []
+        # Where chunks lie already, Dask brings the tasks to them.
+        places = {}
+        if reading.cut.is_placed and len(kept) == len(readers):
+            places = tree.places | {key: tree.places[readers[key]] for key in kept}
+        return Work(graph, tree.ends, kept=kept, places=places, threads=self.schedule.threads)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from streampca._errors import size_text
@@ -84,6 +84,22 @@ class Cut(NamedTuple):
     regions: int
     tasks: int
     segment_tasks: int  # A checkpoint is taken after this many tasks.
+    fan_in: int = 2  # The most tasks whose results one task merges.
+    is_placed: bool = False  # Whether neighbouring tasks are sent to one worker.
+
+    @property
+    def all_tasks(self) -> int:
+        """Those that read, and those that merge."""
+        whole, rest = divmod(self.tasks, self.segment_tasks)
+        each = whole * (_merges(self.segment_tasks, self.fan_in) + 1)
+        return self.tasks + each + (_merges(rest, self.fan_in) if rest else -1)
+
+
+@cache
+def _merges(parts: int, fan_in: int) -> int:
+    if parts <= fan_in:
+        return int(parts > 1)
+    return 1 + _merges(parts // 2, fan_in) + _merges(parts - parts // 2, fan_in)
 
 
 class Schedule(NamedTuple):

@@ -3,29 +3,21 @@
 import os
 import pkgutil
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import Any
 
 import dask
 import dask.local
-import dask.threaded
 from dask.base import get_scheduler
-from dask.callbacks import Callback
 from dask.system import CPU_COUNT
-from dask.task_spec import DataNode, Task, TaskRef
-from distributed import Client, as_completed, get_worker, warn, worker_client
+from distributed import Client, get_worker, warn
 from distributed.system import MEMORY_LIMIT
 
 from streampca._errors import PlanError, StorageError, listing
 from streampca._run import gpu
-from streampca._run.blas import in_task
 from streampca._run.plan import Resources
 from streampca._version import VERSION
 
-Receivers = Mapping[Any, Callable[[Any], None]]
 _SHARE_OF_MACHINE = 0.6  # MEMORY_LIMIT already allows for containers and batch jobs.
 _SHARE_OF_WORKER = 0.6  # Where a worker starts to spill to disk.
 
@@ -109,96 +101,15 @@ def _absent(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not os.path.exists(path)]  # noqa: PTH110
 
 
-def run(
-    graph: Mapping[Any, Any],
-    keys: Sequence[Any],
-    watched: Sequence[Any] = (),
-    on_done: Callable[[Any], object] = id,
-    threads: int | None = None,
-) -> Sequence[Any]:
-    """Compute `keys`, calling `on_done` in this thread as each of `watched` is finished."""
-    return run_and_keep(graph, keys, (), watched, on_done, threads)[0]
-
-
-def run_and_keep(
-    graph: Mapping[Any, Any],
-    keys: Sequence[Any],
-    kept: Sequence[Any],
-    watched: Sequence[Any],
-    on_done: Callable[[Any], object],
-    threads: int | None,
-    receivers: Receivers = MappingProxyType({}),
-) -> tuple[Sequence[Any], dict[Any, Any]]:
-    """Also leave `kept` in memory where it was computed, and return graph nodes for it.
-
-    Each of `receivers` is given its key's result, in this thread, as soon as that exists.
-    """
-    if (client := current_client()) is not None:
-        # A task that waits for others must give up its thread, or they might never get one.
-        with worker_client() if _is_in_task() else nullcontext():
-            return _run_on_cluster(client, graph, keys, kept, watched, on_done, receivers)
-    get, wanted = get_scheduler() or dask.threaded.get, set(watched)
-
-    def posttask(key: Any, result: Any, *_: Any) -> None:
-        if key in wanted:
-            on_done(key)
-        if key in receivers:
-            receivers[key](result)
-
-    has_own_pool = isinstance(get, partial)  # An executor was given as the scheduler.
-    settings = {"num_workers": threads} if threads and not has_own_pool else {}
-    with in_task(), Callback(posttask=posttask) if wanted or receivers else nullcontext():
-        found = get(graph, [*keys, *kept], **settings)
-    return found[: len(keys)], {key: DataNode(key, x) for key, x in zip(kept, found[len(keys) :])}
-
-
-def _run_on_cluster(
-    client: Client,
-    graph: Mapping[Any, Any],
-    keys: Sequence[Any],
-    kept: Sequence[Any],
-    watched: Sequence[Any],
-    on_done: Callable[[Any], object],
-    receivers: Receivers,
-) -> tuple[Sequence[Any], dict[Any, Any]]:
-    # A future pins its result in memory, so the watched tasks are followed through empty ones.
-    ticks = {(f"done-{key[0]}", *key[1:]): key for key in watched}
-    graph = {**graph, **{tick: Task(tick, nothing, TaskRef(key)) for tick, key in ticks.items()}}
-    with warnings.catch_warnings():
-        # Large operands are in the graph once. Scattered, they would die with their worker.
-        warnings.filterwarnings("ignore", "Sending large graph")
-        futures = client.get(graph, [*keys, *ticks, *receivers, *kept], sync=False)
-    n_awaited = len(futures) - len(kept)
-    try:
-        for future in as_completed(futures[:n_awaited]):
-            if future.status != "finished":
-                future.result()
-            if future.key in ticks:
-                on_done(ticks[future.key])
-            if future.key in receivers:
-                receivers[future.key](future.result())
-                future.release()
-        results = client.gather(futures[: len(keys)])
-        futures, held = futures[:n_awaited], futures[n_awaited:]
-        return results, dict(zip(kept, held))
-    finally:
-        for future in futures:  # A traceback would keep them, and so the job, alive.
-            future.release()
-
-
-def nothing(_: object) -> None:
-    return None
-
-
 def warn_driver(text: str) -> None:
     """Warn from a task, so that the user sees it even if a worker runs it."""
-    if _is_in_task():
+    if is_in_task():
         warn(text)
     else:
         warnings.warn(text, stacklevel=2)
 
 
-def _is_in_task() -> bool:
+def is_in_task() -> bool:
     try:
         return bool(get_worker().get_current_task())
     except (ValueError, KeyError):

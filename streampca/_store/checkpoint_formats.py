@@ -38,7 +38,7 @@ _PLAN = (
 )
 _CUT = (
     *("row_step", "column_step", "reads", "slab_axis", "slab_length"),
-    *("regions", "tasks", "segment_tasks"),
+    *("regions", "tasks", "segment_tasks", "fan_in", "is_placed"),
 )
 _SCHEDULE = (
     *("whole_cut", "free_cut", "whole", "threads", "holds_segments"),

@@ -34,6 +34,7 @@ from streampca._matrix.graph import optimized_graph, with_zarr_readers
 from streampca._matrix.identity import Identity
 from streampca._matrix.source import grown_chunks
 from streampca._run import scheduler
+from streampca._run.execution import Work, run
 from streampca._run.progress import progress_bar
 from streampca._store import ownership
 from streampca._store.bundle import encoded
@@ -203,7 +204,7 @@ def _write_chunks(
     with progress_bar(
         "writing", share * n_chunks, share * (n_chunks - len(chunks)), progress
     ) as bar:
-        scheduler.run(graph, keys, [] if bar.disable else keys, lambda _: bar.update(share))
+        run(Work(graph, keys, [] if bar.disable else keys, lambda _: bar.update(share)))
     if lost := pending():
         raise StorageError(
             f"{len(lost):,} chunks that the workers wrote are not in {work.name}. Write to a "

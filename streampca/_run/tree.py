@@ -1,0 +1,98 @@
+"""The graph of a pass: tasks that read, and a tree that merges their results in a fixed order."""
+
+import uuid
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, Protocol
+
+from dask.task_spec import DataNode, Task, TaskRef
+
+from streampca._run.blas import in_task
+from streampca._run.execution import nothing
+from streampca._run.plan import Cut
+
+Check = Callable[[Any], None]  # Raises as soon as a partial result dooms the job.
+
+
+class Reading(Protocol):
+    """One read of the data. It is a single node of the graph, which every task refers to."""
+
+    @property
+    def cut(self) -> Cut: ...
+
+    def __call__(self, task: int, *chunks: Any) -> Any:
+        """Return a task's result, which has a `merge` method."""
+
+    def keys(self, task: int) -> list[Any]:
+        """Return the chunks that Dask must compute for a task."""
+
+
+class Tree:
+    """If segments overlap, each has a root, and starts once the one before last has ended."""
+
+    def __init__(self, reading: Reading, tasks: range, check: Check | None, overlaps: bool) -> None:
+        self._token, self._fan_in = uuid.uuid4().hex, reading.cut.fan_in
+        shared, self._check = TaskRef(f"pass-{self._token}"), TaskRef(f"check-{self._token}")
+        self.graph: dict[Any, Any] = {
+            shared.key: DataNode(shared.key, reading),
+            self._check.key: DataNode(self._check.key, check),
+        }
+        size = reading.cut.segment_tasks
+        # Dask queues a group of tasks, and so spares a slow worker, only if it waits for few.
+        self.leaves = [(f"read-{self._token}-{i // size * overlaps}", i) for i in tasks]
+        self.roots: dict[Any, range] = {}  # With the tasks that each covers.
+        self.ends: list[Any] = []  # The keys that are done when all is.
+        self.places: dict[Any, float] = {}  # How far through its segment each leaf lies.
+        for first in range(0, len(tasks), size):
+            leaves, own = self.leaves[first : first + size], tasks[first : first + size]
+            gate = TaskRef(self.ends[-2]) if len(self.ends) > 1 else None
+            for key, task in zip(leaves, own):
+                chunks = map(TaskRef, reading.keys(task))
+                self.graph[key] = Task(key, _read, gate, self._check, shared, task, *chunks)
+                self.places[key] = (own.index(task) + 0.5) / len(own)
+            self.roots[root := self._branch(leaves)] = own
+            if overlaps:
+                self.ends.append(end := f"end-{self._token}-{first}")
+                self.graph[end] = Task(end, nothing, TaskRef(root))
+        if not overlaps:
+            self.ends = [reduce(self._merged, self.roots)]
+            self.roots = {self.ends[0]: tasks}
+
+    def _branch(self, keys: list[Any]) -> Any:
+        if len(keys) <= self._fan_in:
+            return self._merged(*keys) if len(keys) > 1 else keys[0]
+        return self._merged(*map(self._branch, _halves(keys)))
+
+    def _merged(self, *parts: Any) -> Any:
+        key = (f"merge-{self._token}", len(self.graph))
+        self.graph[key] = Task(key, merge, self._check, *map(TaskRef, parts))
+        return key
+
+
+def merge(check: Check | None, *parts: Any) -> Any:
+    """Merge half with half, so the bits do not depend on how many parts one task is given.
+
+    A task whose chunks were all empty has no result.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    a, b = (merge(check, *half) for half in _halves(parts))
+    if a is None or b is None:
+        return b if a is None else a
+    with in_task():
+        result = a.merge(b)
+    if check:
+        check(result)
+    return result
+
+
+def _halves(items: Any) -> tuple[Any, Any]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
+def _read(_gate: None, check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
+    with in_task():
+        result = reading(task, *chunks)
+    if check and result is not None:
+        check(result)
+    return result
