@@ -14,21 +14,20 @@ import zarr
 
 from bench import fits
 from bench.measure import AFTERWARDS, Bench, Result, Run
-from bench.workloads import K, chunk_files, prepared
+from bench.workloads import K, prepared
 
 
-def repeated(store: Path, times: int) -> Path:
+def repeated(store: Path, times: int, folder: Path) -> Path:
     """Return a store of the same rows many times over, as hard links."""
-    longer = store.with_name(f"{store.stem}-{times}.zarr")
+    longer = folder / f"{store.stem}-{times}.zarr"
     if not longer.exists():
-        x, files = zarr.open_array(store / "x", mode="r"), chunk_files(store)
-        shape, names = (x.shape[0] * times, x.shape[1]), ("sample", "feature")
-        zarr.create_array(
-            longer, name="x", shape=shape, chunks=x.chunks, dtype=x.dtype, dimension_names=names
-        )
-        for i, file in enumerate(files * times):
-            (longer / f"x/c/{i}").mkdir(parents=True)
-            (longer / f"x/c/{i}/0").hardlink_to(file)
+        x = zarr.open_array(store / "x", mode="r")
+        settings = {"chunks": x.chunks, "dtype": x.dtype}
+        names, shape = x.metadata.dimension_names, (x.shape[0] * times, *x.shape[1:])
+        zarr.create_array(longer, name="x", shape=shape, dimension_names=names, **settings)
+        for i in range(x.cdata_shape[0] * times):
+            rows = store / f"x/c/{i % x.cdata_shape[0]}"
+            shutil.copytree(rows, longer / f"x/c/{i}", copy_function=os.link)
     return longer
 
 
@@ -58,7 +57,7 @@ def memory_suite(bench: Bench) -> None:
         )
     store, _ = prepared(bench.folder, "narrow")
     for solver in ("covariance", "svd"):
-        stores = {"1×": store, "10×": repeated(store, 10)}
+        stores = {"1×": store, "10×": repeated(store, 10, bench.folder)}
         cases = {
             name: partial(fits.streampca, path, solver=solver) for name, path in stores.items()
         }
@@ -124,10 +123,12 @@ def planning_suite(bench: Bench) -> None:
     small = bench.folder / "small.zarr"
     if not small.exists():
         values = np.random.default_rng(0).standard_normal((6400, 256), "f4")
-        zarr.create_array(small, name="x", data=values, chunks=(64, 256))
+        zarr.create_array(
+            small, name="x", data=values, chunks=(64, 256), dimension_names=("sample", "feature")
+        )
     bench.compare(
         "fit 100,000 chunks on a cluster",
-        {"streampca": partial(_many_chunks, repeated(small, 1000))},
+        {"streampca": partial(_many_chunks, repeated(small, 1000, bench.folder))},
     )
 
 
@@ -155,7 +156,7 @@ def cluster_suite(bench: Bench) -> None:
         truth,
     )
     for name, times in (("fat", 1), ("tall", 8)):
-        store = repeated(prepared(bench.folder, name)[0], times)
+        store = repeated(prepared(bench.folder, name)[0], times, bench.folder)
         cases = {
             "without": partial(fits.streampca, store),
             "with": partial(_checkpointed, store, bench.folder / "checkpoint"),

@@ -1,8 +1,12 @@
 """What would bind on many cores: idle workers, bytes between them, and the size of a plan."""
 
+import asyncio
+import json
+import logging
 import shutil
 import time
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +14,24 @@ import dask
 import dask.array as da
 import numpy as np
 
-from bench.archives import ARCHIVES
+from bench import jobs
 from bench.measure import AFTERWARDS, Bench, Run
-from bench.workloads import K
+from bench.scale import repeated
 
 _CHUNKS_EACH = 32  # For each worker or thread.
+_QUIET = {  # Watching so many workers would take the processor from the scheduler.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.interval": "60s",
+    "distributed.admin.tick.interval": "1s",
+}
+
+
+def _is_slow(dask_worker: Any) -> bool:
+    return bool(dask_worker.name == 0)
 
 
 def _waiting(n_chunks: int, seconds: float) -> da.Array:
-    """Return an array whose reads only wait, and three times as long on worker 0."""
+    """Return an array whose reads only wait, and three times as long on one worker."""
     from distributed import get_worker
 
     from streampca._locations.location import Folder, Input
@@ -27,7 +40,7 @@ def _waiting(n_chunks: int, seconds: float) -> da.Array:
     class Waiting(Source):
         def read(self, box: Any) -> np.ndarray:
             try:
-                is_slow = get_worker().name == 0
+                is_slow = _is_slow(get_worker())
             except ValueError:
                 is_slow = False
             time.sleep(seconds * (3 if is_slow else 1))
@@ -39,17 +52,37 @@ def _waiting(n_chunks: int, seconds: float) -> da.Array:
     return as_dask(source, "waiting")
 
 
+def _serve(address: str, names: range) -> None:
+    """Run many workers in this process, as one for each would not fit in memory."""
+    from distributed import Worker
+
+    async def serve() -> None:
+        settings = {"nthreads": 1, "memory_limit": 0, "dashboard": False, "host": "127.0.0.1"}
+        workers = await asyncio.gather(*(Worker(address, name=i, **settings) for i in names))
+        await asyncio.gather(*(worker.finished() for worker in workers))
+
+    dask.config.set(_QUIET)
+    logging.disable(logging.ERROR)
+    asyncio.run(serve())
+
+
 def _efficiency(workers: int, threads: int, seconds: float, checkpoint: Path | None) -> Run:
     from distributed import Client
 
     from streampca import fit
 
     if workers:
-        # The scheduler is real. Its workers share this process, as 128 would not fit beside it.
-        quiet = {"worker.profile.enabled": False, "admin.system-monitor.interval": "60s"}
-        dask.config.set({f"distributed.{k}": x for k, x in quiet.items()})
-        settings = {"threads_per_worker": 1, "processes": False, "dashboard_address": None}
-        AFTERWARDS.enter_context(Client(n_workers=workers, memory_limit=0, **settings))
+        dask.config.set(_QUIET)
+        client = AFTERWARDS.enter_context(Client(n_workers=0, dashboard_address=None))
+        for names in (range(first, workers, 2) for first in (0, 1)):
+            host = get_context("spawn").Process(
+                target=_serve, args=(client.scheduler.address, names)
+            )
+            host.start()
+            AFTERWARDS.callback(host.kill)
+        client.wait_for_workers(workers)
+        assert sum(client.run(_is_slow).values()) == 1
+        fit(np.eye(9))  # The workers' imports are not timed.
     dask.config.set(num_workers=threads)
     n_chunks = _CHUNKS_EACH * (workers or threads)
     data, speed = _waiting(n_chunks, seconds), workers - 2 / 3 if workers else threads
@@ -79,31 +112,35 @@ def _traffic(store: Path) -> Run:
 
     def run() -> str:
         before = sent()
-        fit(data, sample_dims="time", n_components=20, memory_limit="1GiB")
-        return f"{(sent() - before) / data.nbytes:.0%} of the data crossed between processes"
+        model = fit(data, sample_dims="time", n_components=20, memory_limit="1GiB")
+        n_bytes, reads = sent() - before, json.loads(model.to_dataset().attrs["facts"])["reads"]
+        return f"{n_bytes / 1e6:.0f} MB, or {n_bytes / data.nbytes:.1%} of the data; {reads} reads"
 
     return run
 
 
-def _hourly_maps(driver_memory: float) -> Run:
+def _hourly_maps(k: int) -> Run:
     from streampca import plan
     from streampca._matrix.source import Source, as_dask
     from streampca._run import scheduler
     from streampca._run.plan import Resources
 
-    scheduler.resources = lambda *_: Resources(int(20e9), int(driver_memory), 4, 128)
+    scheduler.resources = lambda *_: Resources(int(20e9), int(14e9), 4, 128)
     data = as_dask(Source((394_000, 721, 1440), "f4", (1, 721, 1440), is_fixed=True), "hourly")
 
     def run() -> str:
-        found = plan(data, sample_dims=0, n_components=K)
+        found = plan(data, sample_dims=0, n_components=k)
         return (
-            f"at most {found.tasks:,} tasks; {found.peak_driver_bytes / 1e9:.1f} GB on the driver"
+            f"at most {found.tasks:,} tasks; {found.peak_driver_bytes / 1e9:.1f} GB on the driver; "
+            f"likely {found.likely_passes} reads"
         )
 
     return run
 
 
 def scaling_suite(bench: Bench) -> None:
+    cases = {f"{k} modes": partial(_hourly_maps, k) for k in (10, 20)}
+    bench.compare("planning 394,000 maps of 721 × 1,440 for 512 cores", cases)
     for name, size in {"128 workers": (128, 1, 1.0), "64 threads": (0, 64, 0.25)}.items():
         places = {"no checkpoint": None, "checkpoint": bench.folder / "scaling-checkpoint"}
         cases = {key: partial(_efficiency, *size, place) for key, place in places.items()}
@@ -111,12 +148,7 @@ def scaling_suite(bench: Bench) -> None:
 
 
 def traffic_suite(bench: Bench) -> None:
-    folder = bench.folder / f"archives-{bench.shrink}" / "reanalysis"
-    if not folder.exists():
-        folder.mkdir(parents=True)
-        ARCHIVES["reanalysis"].make(folder, bench.shrink)
-    bench.compare(
-        "reanalysis on four workers", {"loopback": partial(_traffic, folder / "data.zarr")}
-    )
-    cases = {f"{size} GB on the driver": partial(_hourly_maps, size * 1e9) for size in (14, 6)}
-    bench.compare("planning 394,000 maps of 721 × 1,440 for 512 cores", cases)
+    store = jobs.made(bench, "reanalysis") / "data.zarr"
+    stores = {"as it is": store, "ten times the samples": repeated(store, 10, bench.folder)}
+    cases = {name: partial(_traffic, each) for name, each in stores.items()}
+    bench.compare("bytes between processes, for reanalysis on four workers", cases)
