@@ -4,23 +4,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._math.arrays import Floats, Ints, Mask
+from streampca._math.arrays import EPSILON, Array, Floats, Ints, Mask, spans
 from streampca._math.eigen import of_small, orthonormal_rows
 
 _EIGENVALUE_ERROR = 8e-7  # The share of an eigenvalue that its error is held to, by default.
 _SPARE_VECTORS = 10  # Multiplied beside those of the wanted modes, in a narrow step.
+_PANEL_VALUES = 1 << 21
 _TINY = float(np.finfo(float).tiny)
 
 
 class Ritz(NamedTuple):
-    """The best eigenpairs within the space so far, leading first. Vectors are rows."""
+    """The best eigenpairs within the space so far, leading first. An error is Av - λv."""
 
     values: Floats
-    vectors: Floats
-    errors: Floats  # Av - λv
-    norms: Floats  # Of the errors.
-    carried: Floats  # Any other linear map of each vector.
+    rotation: Floats  # Each vector, as a combination of the basis.
+    error_products: Floats  # Of each error with each.
     rounding: float  # Machine epsilon of the products.
+
+    @property
+    def norms(self) -> Floats:
+        """Those of the errors."""
+        return np.sqrt(self.error_products.diagonal())
 
     @property
     def residuals(self) -> Floats:
@@ -39,10 +43,10 @@ class Ritz(NamedTuple):
         Refining gains residual², and leaves at most that times outside / (1 - outside). A mode
         that is only now coming into view shows as a larger gain.
         """
-        squares = self.residuals**2 * self._is_rough
+        squares = self.residuals**2 * self.is_rough
         if tol is not None:
             return squares[:k] / tol**2
-        gain = (np.sort(self._nystrom()[0])[::-1] - self.values) / self._floored
+        gain = (np.sort(self.nystrom()[0])[::-1] - self.values) / self._floored
         gain = np.where(gain > 4 * _EIGENVALUE_ERROR, gain, 0)
         outside = self.outside
         return (np.maximum(squares, gain) * outside / (1 - outside) / _EIGENVALUE_ERROR)[:k]
@@ -53,10 +57,8 @@ class Ritz(NamedTuple):
         The others stay in the space, where they keep their eigenvalues out of the way.
         """
         k, n_pairs = len(excess), len(self.values)
-        rough, rivals = (
-            np.flatnonzero(excess > 0.1),
-            k + np.argsort(-(self.values + self.norms)[k:]),
-        )
+        rough = np.flatnonzero(excess > 0.1)
+        rivals = k + np.argsort(-(self.values + self.norms)[k:])
         gain = (self.outside[:k] / (2 - self.outside[:k])) ** 2  # Of one step.
         width = -(-(len(rough) + _SPARE_VECTORS) // 8) * 8
         if (excess * gain**2).max() > 1:  # The end is not near, and a wide block brings it nearer.
@@ -64,25 +66,14 @@ class Ritz(NamedTuple):
         width = width if (excess * gain).max() <= 1 else max(width, n_pairs // 16 * 8)
         return np.concatenate([rough, rivals, np.flatnonzero(excess <= 0.1)[::-1]])[:width]
 
-    def refined(self, k: int) -> tuple[Floats, Floats, Floats]:
-        """Return the values, and the first k vectors with what they carry, half a step on."""
-        values, mixing = self._nystrom()
-        order = np.argsort(-values, kind="stable")
-        values, mixing = values[order], mixing[order[:k]]
-        lengths = np.where(self._is_rough[order[:k]], values[:k], 0)[:, None]
-        steps = np.divide(mixing, lengths, out=np.zeros_like(mixing), where=lengths > 0)
-        vectors = np.where(lengths > 0, steps * self.values, mixing) @ self.vectors
-        vectors += steps @ self.errors
-        return values, orthonormal_rows(vectors), mixing @ self.carried
-
-    def _nystrom(self) -> tuple[Floats, Floats]:
+    def nystrom(self) -> tuple[Floats, Floats]:
         """Return the eigenvalues of Y(VᵀY)⁻¹Yᵀ, for Y = AV, which lie between the Ritz values and
         the true ones; and the combinations of V whose images are its eigenvectors.
         """
-        values, mixing, rough = self.values.copy(), np.eye(len(self.values)), self._is_rough
+        values, mixing, rough = self.values.copy(), np.eye(len(self.values)), self.is_rough
         if rough.any():
             block, root = np.ix_(rough, rough), np.sqrt(self.values[rough] / self.values[0])
-            products = (self.errors @ self.errors.T)[block] / self.values[0] ** 2
+            products = self.error_products[block] / self.values[0] ** 2
             found, rotation = of_small(np.diag(root**2) + products / np.outer(root, root))
             values[rough] = found * self.values[0]
             mixing[block] = np.sqrt(found)[:, None] * rotation / root
@@ -93,7 +84,7 @@ class Ritz(NamedTuple):
         return np.maximum(self.values, max(self.rounding * self.values[0], _TINY))
 
     @property
-    def _is_rough(self) -> Mask:
+    def is_rough(self) -> Mask:
         """Whether a pair's error is more than rounding, so could still shrink."""
         level = 8 * self.rounding * self.values[0]
         return (self.norms > level) & (self.values > level)
@@ -103,55 +94,108 @@ class Krylov:
     """An orthonormal basis and its images, restarted from the Ritz vectors when full.
 
     The matrix's norm must be near 1. An image may be followed by `carried` more columns of any
-    other linear map of its vector.
+    other linear map of its vector. Rows are stored as precisely as they were multiplied, and are
+    combined in float64, a panel of columns at a time.
     """
 
     def __init__(
         self, size: int, block: int, capacity: int, rounding: float, carried: int = 0
     ) -> None:
-        self._block, self._rounding = block, rounding
-        self._basis = np.empty((capacity, size))
-        self._images = np.empty((capacity, size + carried))
+        self._size, self._block, self._rounding = size, block, rounding
+        dtype = np.float32 if rounding > EPSILON else np.float64
+        self._basis = np.empty((capacity, size), dtype)
+        self._images = np.empty((capacity, size), dtype)
+        self._carried = np.empty((capacity, carried))  # In the data's units, so of any size.
         self._projected = np.zeros((capacity, capacity))
         self._used = 0
 
-    def extend(self, vectors: Floats, images: Floats) -> Ritz:
-        """Add orthonormal rows with their images, and return the leading Ritz pairs."""
-        start, stop, size = self._used, self._used + len(vectors), vectors.shape[1]
-        self._basis[start:stop], self._images[start:stop], self._used = vectors, images, stop
-        basis = self._basis[:stop]
-        self._projected[start:stop, :stop] = self._images[start:stop, :size] @ basis.T
-        values, rotation = (x[: self._block] for x in of_small(self._projected[:stop, :stop]))
-        vectors, errors = rotation @ basis, rotation @ self._images[:stop, :size]
-        for value, vector, error in zip(values, vectors, errors):
-            error -= value * vector
-        norms = np.sqrt(np.einsum("ij,ij->i", errors, errors))
-        carried = rotation @ self._images[:stop, size:]
-        return Ritz(values, vectors, errors, norms, carried, self._rounding)
+    def add(self, vectors: Floats) -> Array:
+        """Store orthonormal rows, whose images must follow, and return them as stored."""
+        stored = self._basis[self._used : self._used + len(vectors)]
+        stored[...] = vectors
+        return stored
 
-    def next_vectors(self, ritz: Ritz, pairs: Ints | None = None) -> Floats:
-        """Return the rows that improve some pairs. There are none once the space is exhausted."""
-        (capacity, size), errors = (
-            self._basis.shape,
-            ritz.errors if pairs is None else ritz.errors[pairs],
+    def extend(self, images: Floats) -> Ritz:
+        """Take the images of the rows last added, and return the leading Ritz pairs."""
+        start, stop = self._used, self._used + len(images)
+        self._images[start:stop], self._carried[start:stop] = np.hsplit(images, [self._size])
+        self._used = stop
+        self._projected[start:stop, :stop] = sum(
+            images[:, panel] @ _double(self._basis[:stop, panel]).T for panel in self._panels()
         )
-        if self._used + min(len(errors), size - self._used) > capacity:
-            self._used = used = len(ritz.values)
-            self._basis[:used], self._images[:used, size:] = ritz.vectors, ritz.carried
-            np.multiply(ritz.values[:, None], ritz.vectors, out=self._images[:used, :size])
-            self._images[:used, :size] += ritz.errors
-            self._projected[:used, :used] = np.diag(ritz.values)
+        values, rotation = (x[: self._block] for x in of_small(self._projected[:stop, :stop]))
+        errors = (self._combined(rotation, -values[:, None] * rotation, x) for x in self._panels())
+        products = sum((each @ each.T for each in errors), np.zeros((len(values),) * 2))
+        return Ritz(values, rotation, products, self._rounding)
+
+    def vectors(self, ritz: Ritz, k: int) -> Floats:
+        return self._rows(np.zeros_like(ritz.rotation[:k]), ritz.rotation[:k])
+
+    def refined(self, ritz: Ritz, k: int) -> tuple[Floats, Floats, Floats]:
+        """Return the values, and the first k vectors with what they carry, half a step on."""
+        values, mixing = ritz.nystrom()
+        order = np.argsort(-values, kind="stable")
+        values, mixing = values[order], mixing[order[:k]] @ ritz.rotation
+        is_rough = ritz.is_rough[order[:k], None]
+        steps = np.divide(mixing, values[:k, None], out=np.zeros_like(mixing), where=is_rough)
+        carried = mixing @ self._carried[: self._used]
+        return values, orthonormal_rows(self._rows(steps, mixing * ~is_rough)), carried
+
+    def next_vectors(self, ritz: Ritz, pairs: Ints | slice = slice(None)) -> Floats:
+        """Return the rows that improve some pairs. There are none once the space is exhausted."""
+        rotation, capacity = ritz.rotation[pairs], len(self._basis)
+        errors = self._rows(rotation, -ritz.values[pairs, None] * rotation)
+        if self._used + min(len(errors), self._size - self._used) > capacity:
+            self._restart(ritz)
         return orthonormalise(errors, self._basis[: self._used])[: capacity - self._used]
 
+    def _restart(self, ritz: Ritz) -> None:
+        kept = len(ritz.values)
+        for rows in (self._basis, self._images, self._carried):
+            for panel in _panels(self._used, rows.shape[1]):
+                rows[:kept, panel] = ritz.rotation @ _double(rows[: self._used, panel])
+        self._projected[:kept, :kept], self._used = np.diag(ritz.values), kept
 
-def orthonormalise(rows: Floats, against: Floats | None = None) -> Floats:
-    """Return an orthonormal basis of the rows, less what lies in the span of `against`."""
+    def _rows(self, of_images: Floats, of_basis: Floats) -> Floats:
+        rows = np.empty((len(of_basis), self._size))
+        for panel in self._panels():
+            rows[:, panel] = self._combined(of_images, of_basis, panel)
+        return rows
+
+    def _combined(self, of_images: Floats, of_basis: Floats, panel: slice) -> Floats:
+        rows = of_images @ _double(self._images[: self._used, panel])
+        rows += of_basis @ _double(self._basis[: self._used, panel])
+        return rows
+
+    def _panels(self) -> list[slice]:
+        return _panels(self._used, self._size)
+
+
+def orthonormalise(rows: Floats, against: Array | None = None) -> Floats:
+    """Return an orthonormal basis of the rows, less what lies in the span of `against`.
+
+    It takes the rows' own memory.
+    """
     norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    rows = rows / np.where(norms > 0, norms, 1)[:, None]
+    rows /= np.where(norms > 0, norms, 1)[:, None]
+    panels = _panels(len(rows) + (0 if against is None else len(against)), rows.shape[1])
     for least in (1e-12, 0.25):  # Twice is enough; what shrinks the second time was noise.
         if against is not None:
-            rows -= (rows @ against.T) @ against
+            along = sum(rows[:, panel] @ _double(against[:, panel]).T for panel in panels)
+            for panel in panels:
+                rows[:, panel] -= along @ _double(against[:, panel])
         values, rotation = of_small(rows @ rows.T)
         keep = values > least
-        rows = (rotation[keep] / np.sqrt(values[keep, None])) @ rows
+        mixing = rotation[keep] / np.sqrt(values[keep, None])
+        for panel in panels:
+            rows[: len(mixing), panel] = mixing @ rows[:, panel]
+        rows = rows[: len(mixing)]
     return rows
+
+
+def _panels(height: int, width: int) -> list[slice]:
+    return spans(width, max(_PANEL_VALUES // max(height, 1), 64))
+
+
+def _double(rows: Array) -> Floats:
+    return rows.astype(np.float64, copy=False)

@@ -71,12 +71,13 @@ def _iterated(
     krylov = Krylov(order, _block(k), _BLOCKS_KEPT * _block(k), EPSILON)
     vectors = orthonormalise(np.random.default_rng(0).standard_normal((_block(k), order)))
     for step in range(_most_steps(order, k)):
-        ritz = krylov.extend(vectors, times(vectors))
+        ritz = krylov.extend(times(krylov.add(vectors)))
         values = ritz.values[:k]
         allowed = np.maximum(rounding * values, 1e-14 * values[0])
         if step > 2 and (ritz.norms[:k] <= allowed).all():
-            check(times, values, ritz.vectors[:k], 2 * rounding)  # With products made afresh.
-            return values, ritz.vectors[:k]
+            vectors = krylov.vectors(ritz, k)
+            check(times, values, vectors, 2 * rounding)  # With products made afresh.
+            return values, vectors
         vectors = krylov.next_vectors(ritz)
         if len(vectors) == 0:
             break

@@ -11,7 +11,7 @@ import numpy as np
 from streampca._math import products
 from streampca._math.arrays import Floats, Mask
 from streampca._math.eigen import Eigenpairs
-from streampca._math.krylov import Krylov, Ritz, orthonormalise
+from streampca._math.krylov import Krylov, orthonormalise
 from streampca._math.modes import Solution
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.sketch import Sketch, Sketching
@@ -24,6 +24,8 @@ from streampca._solvers import covariance, gaps, gram, sketch
 # Random vectors that ride along with a sketch. They show a mode that is too thinly spread over
 # the data to have entered it.
 _PROBES = 8
+_FLAT_STEPS = 1  # On a full space, in the average job: a flat spectrum takes many, and most none.
+_SMALLEST_ROW = np.finfo(float).tiny ** 0.5
 
 
 class _Start(NamedTuple):
@@ -62,18 +64,25 @@ class _Product(NamedTuple):
         return np.hstack([product, carried]) if light.any() else product
 
 
+class _Found(NamedTuple):
+    values: Floats
+    vectors: Floats
+    carried: Floats
+    residuals: Floats
+    unconverged: Mask
+
+
 def solve(x: Matrix, request: Request) -> Solution:
     schedule = x.passes.schedule
     reads_again = _is_on_samples(schedule.whole, *x.shape) and not schedule.keeps_loadings
     last_start = request.max_passes - reads_again - (1 if schedule.whole else 2)
-    times, ritz, unconverged = _iterate(x, request, last_start)
+    times, found = _iterate(x, request, last_start)
     scale = times.scale
-    if ritz is None:  # Nothing varies.
+    if found is None:  # Nothing varies.
         return _with_residuals(Solution.of_nothing(scale), [])
 
-    k, residuals = len(unconverged), ritz.residuals
-    values, vectors, carried = ritz.refined(k)
-    del ritz
+    values, vectors, carried, residuals, unconverged = found
+    k = len(unconverged)
     noise = np.full(len(values), 2 * request.product_rounding * values[0] * scale.total)
     pairs = Eigenpairs(values * scale.total, vectors, noise).leading(k)
     if reads_again:
@@ -87,19 +96,19 @@ def solve(x: Matrix, request: Request) -> Solution:
     return _with_residuals(solution, residuals[:k])._replace(unconverged=late)
 
 
-def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, Ritz | None, Mask]:
+def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, _Found | None]:
     """Grow the space until the modes converge, or `last_start` passes have been exceeded."""
     passes, schedule = x.passes, x.passes.schedule
     start = _from_sketch if schedule.sketches else _from_noise
     c, scale, features, vectors, images = start(x, request)
-    times, ritz = _Product(c, scale, features), None
+    times = _Product(c, scale, features)
     if scale.total == 0:
-        return times, None, np.zeros(0, bool)
+        return times, None
     size, rounding = vectors.shape[1], request.product_rounding
     krylov = Krylov(size, schedule.block, schedule.capacity, rounding, times.n_carried)
     for step in count():
-        ritz = None  # Its memory is free during the pass.
-        ritz = krylov.extend(vectors, times(vectors) if images is None else images)
+        vectors = krylov.add(vectors)  # As stored, so that no other copy waits through the pass.
+        ritz = krylov.extend(times(vectors) if images is None else images)
         k, images = scale.kept(ritz.values * scale.total), None
         excess = ritz.excess(k, request.tol)
         # One product hardly shows a mode that stands just above a flat spectrum.
@@ -107,12 +116,13 @@ def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, Ri
         if (is_clear and excess.max() <= 1) or passes.count > last_start:
             break
         # Sparse products are compiled for one width.
-        pairs = ritz.worth_expanding(excess) if is_clear and not x.problem.is_sparse else None
-        del vectors
+        pairs = (
+            ritz.worth_expanding(excess) if is_clear and not x.problem.is_sparse else slice(None)
+        )
         vectors = passes.keep(krylov.next_vectors(ritz, pairs))
         if len(vectors) == 0:
             break
-    return times, ritz, excess > 1
+    return times, _Found(*krylov.refined(ritz, k), ritz.residuals, excess > 1)
 
 
 def _is_on_samples(whole: str | None, m: int, n: int) -> bool:
@@ -123,9 +133,8 @@ def _noise(x: Matrix, request: Request, count: int) -> Floats:
     """Each sample or feature gets the same numbers, however the data is chunked."""
     on_samples = _is_on_samples(x.passes.schedule.whole, *x.shape)
     positions = x.grid.rows.positions() if on_samples else x.grid.column_positions()
-    return np.random.default_rng(request.seed).standard_normal((count, len(positions)))[
-        :, positions
-    ]
+    noise = np.random.default_rng(request.seed).standard_normal((count, len(positions)))
+    return noise.take(positions, axis=1)
 
 
 def _from_noise(x: Matrix, request: Request) -> _Start:
@@ -154,7 +163,8 @@ def _from_sketch(x: Matrix, request: Request) -> _Start:
         features = kept = scale.features.baseline.seen  # type: ignore[assignment]
         factor = scale.factor[features]
     rows = np.vstack([found.matrix, found.probed])
-    rows *= factor / np.abs(rows).max(axis=1, keepdims=True, initial=np.finfo(float).tiny ** 0.5)
+    rows /= np.maximum(rows.max(axis=1), -rows.min(axis=1)).clip(_SMALLEST_ROW)[:, None]
+    rows *= factor
     start = orthonormalise(rows)[:block]
     if len(start) < block:  # The data has few modes.
         rest = _noise(x, request, block + _PROBES)[len(start) + _PROBES :, kept] * (factor > 0)
@@ -281,7 +291,11 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
         others += whole != "columns"  # For the baseline,
     others += on_samples and not keeps_loadings  # and for the components.
     most = max((budget.max_passes - problem.reads_before - others - way.sketches) // step, 1)
-    basis = 16 * size * capacity + 16 * capacity**2
+    basis = 2 * problem.product_bytes * size * capacity + 16 * capacity**2
+    # The images and two copies of the operand; then a running total, or copies by other ways.
+    has_total = problem.has_checkpoint or main.cut.tasks > main.cut.segment_tasks
+    copies = (1.25 + problem.product_bytes / 4) if whole == "rows" and not has_total else 6
+    copies = copies * vectors + min(16 * size * capacity, 48 * cost_of.MIB)
     used = min(way.products * block, size)
     start = "from a sketch, " * way.sketches
     cost = cost_of.total_cost(
@@ -293,9 +307,10 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
         first=sketch.sketching(budget, whole, block) if whole and way.sketches else None,
         likely=way.products * step,
         held=basis + 1.5 * vectors + between,
-        driver=basis + 6 * vectors + between + 32 * n * k,
+        driver=between + max(basis + copies, 32 * n * k + (basis + copies) * on_samples),
         order=gram.order_with_components(capacity, budget) if on_samples else capacity,
         flops=way.products * (16 * block * used * size + 4 * used**3)
+        + _FLAT_STEPS * 16 * block * capacity * size
         + way.products * keeps_loadings * n * block * (used + 200),
     )
     schedule = cost.schedule._replace(
