@@ -1,16 +1,18 @@
-"""The same kernels on other array libraries: array-api-strict always, CuPy if there is a GPU."""
+"""The same kernels on other array libraries: array-api-strict, and a stand-in for CuPy."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import array_api_strict
 import dask.array as da
 import numpy as np
 import pytest
-import xarray as xr
-from helpers import SOLVERS, assert_variances, decaying, field, svd_pca
+from helpers import ROOT, SOLVERS, assert_variances, decaying, svd_pca
 from numpy.testing import assert_allclose
 
-from streampca import MissingDataError, PlanError, fit, open_data, write
+from streampca import MissingDataError, PlanError, fit
 from streampca._math import products
 from streampca._math.baseline import Baseline
 from streampca._math.moments import Moments
@@ -22,14 +24,7 @@ from streampca._matrix.slabs import slabs_of
 from streampca._run import gpu
 from streampca._store.checkpoint_formats import result_to_arrays
 
-needs_gpu = pytest.mark.skipif(gpu.absence() is not None, reason="needs a GPU and CuPy")
 RNG = np.random.default_rng(0)
-ANALYSIS = {
-    "groupby": "time.season",
-    "detrend": "time",
-    "feature_weights": "coslat",
-    "standardize": True,
-}
 
 
 @pytest.mark.parametrize("holes", ["none", "mask", "gaps"])
@@ -99,108 +94,10 @@ def test_threads_take_turns_on_the_device_and_a_failure_ends_a_turn(solver, monk
     gpu._lock.release()
 
 
-@needs_gpu
-@pytest.mark.parametrize("transposed", [False, True])
-def test_long_float32_products_lose_no_accuracy(transposed):
-    import cupy
-
-    x = cupy.random.default_rng(0).standard_normal((2**17, 2048), dtype="f4")
-    x = x * cupy.arange(1, 2049, dtype="f4") ** -0.5 + 280
-    x = cupy.ascontiguousarray(x.T) if transposed else x
-    c = x.astype(float)
-    c -= c.mean(axis=0)
-    truth = np.linalg.eigvalsh((c @ c.T if transposed else c.T @ c).get())[::-1] / (len(x) - 1)
-    model = fit(da.from_array(x, x.shape, name=False), n_components=3)
-    assert_variances(model, truth, 1e-9)
-
-
-@needs_gpu
-@pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("dtype, tol", [("f4", 1e-6), ("f8", 1e-12)])
-@pytest.mark.parametrize("shape", [(3000, 200), (200, 3000)])
-def test_cupy_blocks_stay_on_the_device(solver, dtype, tol, shape):
-    import cupy
-
-    x = decaying(*shape, offset=1e6, dtype=dtype)
-    for data in (da.from_array(cupy.asarray(x), (170, 130)), cupy.asarray(x)):
-        model = fit(data, n_components=5, solver=solver)
-        assert_variances(model, svd_pca(x)[0], 1e-6 if solver == "randomized" else tol)
-        scores, rebuilt = (
-            model.transform(data).compute().data,
-            model.reconstruct(data).compute().data,
-        )
-        assert isinstance(scores, cupy.ndarray) and isinstance(rebuilt, cupy.ndarray)
-        assert_allclose(scores.get(), model.transform(x), atol=100 * tol)
-        assert_allclose(rebuilt.get(), model.reconstruct(x), rtol=tol)
-
-
-@needs_gpu
-def test_no_block_is_copied_to_the_host(monkeypatch):
-    import cupy
-
-    from streampca._math import arrays
-
-    sizes = []
-    monkeypatch.setattr(arrays, "is_cupy_array", lambda block: sizes.append(block.size) or True)
-    fit(da.from_array(cupy.asarray(decaying(40_000, 20)), (1000, 20)))
-    assert 0 < max(sizes) <= 20 * 20
-
-
-@needs_gpu
-@pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("missing", ["drop_samples", "fill_mean"])
-@pytest.mark.filterwarnings("ignore:Dropped")
-def test_a_whole_analysis_with_chunks_moved_to_the_gpu(solver, missing):
-    data = field(96)
-    data[5, 3, 3] = data[9] = np.nan
-    options = {
-        "sample_dims": "time",
-        "n_components": 3,
-        "solver": solver,
-        "missing": missing,
-        **ANALYSIS,
-    }
-    on_cpu, on_gpu = fit(data, **options), fit(data.chunk(time=10, lon=4), device="gpu", **options)
-    xr.testing.assert_allclose(on_gpu.patterns, on_cpu.patterns, atol=1e-9)
-    xr.testing.assert_allclose(on_gpu.reconstruct(data, device="gpu"), on_cpu.reconstruct(data))
-    with pytest.raises(MissingDataError, match="infinity"):
-        fit(data.fillna(np.inf), device="gpu", **options)
-
-
-@needs_gpu
-def test_the_command_line_and_worker_processes_use_the_gpu(cli):
-    x = decaying(5000, 30, offset=280, dtype="f4")
-    write(xr.DataArray(x).chunk(dim_0=500), "x.zarr")
-    cli(
-        "fit",
-        "x.zarr",
-        "model",
-        "--device",
-        "gpu",
-        "--workers",
-        2,
-        "--scores",
-        "scores",
-        "--n-components",
-        3,
+def test_the_gpu_tests_pass_on_a_stand_in():
+    words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_gpu.py"]
+    path = os.pathsep.join([str(ROOT / "tests/stand_in"), str(ROOT)])
+    done = subprocess.run(
+        words, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
     )
-    assert_allclose(open_data("scores").var("dim_0", ddof=1), svd_pca(x)[0][:3], rtol=1e-4)
-
-
-@needs_gpu
-def test_a_dask_cuda_cluster():
-    import cupy
-    from distributed import Client
-
-    dask_cuda = pytest.importorskip("dask_cuda")
-    x = decaying(3000, 80, offset=280, dtype="f4")
-    data = da.from_array(x, (500, 80))
-    with dask_cuda.LocalCUDACluster(dashboard_address="127.0.0.1:0") as cluster, Client(cluster):
-        for solver in SOLVERS:
-            assert_variances(
-                fit(data, device="gpu", solver=solver, n_components=3), svd_pca(x)[0], 1e-6
-            )
-            model = fit(data.map_blocks(cupy.asarray), solver=solver, n_components=3)
-            assert_variances(model, svd_pca(x)[0], 1e-6)
-        scores = model.transform(data.map_blocks(cupy.asarray)).data.compute()
-    assert_allclose(scores.get(), model.transform(x), atol=1e-4)
+    assert done.returncode == 0, done.stdout[-5000:]

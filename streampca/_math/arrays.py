@@ -92,6 +92,15 @@ def column_sums(block: Array) -> Array:
     return total
 
 
+def widened_sums(block: Array) -> Array:
+    """Sum each column in float64. Runs come first, as a GPU needs many sums to keep busy."""
+    xp, (n_rows, n_columns) = namespace(block), block.shape
+    whole = n_rows - n_rows % _RUN
+    runs = xp.reshape(block[:whole, :], (whole // _RUN, _RUN, n_columns))
+    total = xp.sum(xp.sum(runs, axis=1, dtype=xp.float64), axis=0, keepdims=True)
+    return total if whole == n_rows else total + xp.sum(block[whole:, :], axis=0, dtype=xp.float64)
+
+
 def column_squares(block: Array) -> Array:
     """Sum the squares of each column to float64."""
     n_rows, n_columns = block.shape

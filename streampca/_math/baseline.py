@@ -50,13 +50,17 @@ class Baseline(NamedTuple):
 
     def remove(self, slab: Slab) -> Slab:
         """Return a dense slab of anomalies. The baseline has the slab's features only."""
+        is_one_row = slab.samples.group is None and not len(self.slope)
+        if is_one_row and slab.is_widened_on_device:
+            return slab.holding(slab.stored - namespace(slab.stored).asarray(self.mean))
         values = slab.values()
         is_ours = slab.is_copy or values is not slab.stored
-        if slab.samples.group is None and not len(self.slope):
+        if is_one_row:
             # In float32 a large mean is held as the sum of two numbers, to keep its last digits.
             high = self.mean.astype(slab.precision)
             values = minus_row(values, like(high, values), None if is_ours else slab.empty)
-            return slab.holding(values, like(np.nan_to_num(self.mean - high), values))
+            low = np.nan_to_num(self.mean - high)
+            return slab.holding(values, like(low, values) if low.any() else None)
         anomalies = values if is_ours else empty_like(values, slab.empty)
         xp = namespace(values)
         if xp is np and not len(self.slope) and (runs := _long_runs(slab)):
@@ -89,10 +93,8 @@ class Baseline(NamedTuple):
         elif samples.group is not None:
             baseline = take(baseline, samples.group, axis=0)
         if samples.covariates is not None and len(self.slope):
-            covariates, slope = (
-                like(samples.covariates - self.origin, double),
-                like(self.slope, double),
-            )
+            covariates = like(samples.covariates - self.origin, double)
+            slope = like(self.slope, double)
             baseline = baseline + (
                 covariates @ slope if len(self.slope) > 1 else covariates * slope
             )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from array_api_compat import is_cupy_array
 
 from streampca._math import csr, half
 from streampca._math.arrays import (
@@ -80,6 +81,12 @@ class Slab(NamedTuple):
         values = half.as_single(values, self.empty) if half.is_half(values) else values
         values = as_float(values, self.precision)
         return values if self.shift is None else values - self.shift
+
+    @property
+    def is_widened_on_device(self) -> bool:
+        """If so, the first operation can widen the values, which saves a sweep of the memory."""
+        stored, is_double = self.stored, self.precision == "float64" and self.shift is None
+        return is_double and is_cupy_array(stored) and stored.dtype in (np.float16, np.float32)
 
     def holding(self, values: Array, shift: Array | None = None) -> "Slab":
         """Return the slab with new values, which nothing else refers to."""
