@@ -1,6 +1,6 @@
 #!/bin/bash
 # Run a command beside a throwaway Azure Blob emulator on loopback, with a dummy key:
-#   scripts/with-azurite.sh pytest tests/test_azure.py
+#   scripts/with-azurite.sh pytest tests/test_clouds.py
 # Needs azurite-blob on the PATH, from `npm install azurite`.
 set -euo pipefail
 
@@ -11,7 +11,7 @@ azurite-blob --blobHost 127.0.0.1 --blobPort $port --location "$scratch" --silen
     --skipApiVersionCheck --disableTelemetry > "$scratch/log" 2>&1 &
 server=$!
 trap 'kill $server; wait $server || true; rm -rf "$scratch"' EXIT
-until grep -q listens "$scratch/log"; do
+until grep -qs listens "$scratch/log"; do
     ((SECONDS < 60)) || { cat "$scratch/log" >&2 && exit 1; }
     sleep 0.5
 done

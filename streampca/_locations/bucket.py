@@ -11,7 +11,7 @@ from zarr.storage import ObjectStore
 
 from streampca._errors import StorageError, require
 from streampca._locations.aws import with_aws_identity
-from streampca._locations.location import Location, Stamp
+from streampca._locations.location import Location, Stamp, expanded
 from streampca._locations.secrets import without_secrets
 
 SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
@@ -132,12 +132,25 @@ def _stamp(item: Mapping[str, Any]) -> Stamp:
 def _settings(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     given = {**options.get("client_kwargs", {}), **options}
     given.pop("client_kwargs", None)
-    if given.get("token") == "anon":  # As gcsfs has it.
-        given["anon"] = given.pop("token") == "anon"
+    if url.startswith("gs") or given.get("token") == "anon":
+        given |= _google_identity(given.pop("token", None))
     settings = {_RENAMED.get(key, key).removeprefix("aws_"): value for key, value in given.items()}
     client = dict(settings.pop("client_options", {}))
     if url.startswith("s3"):
         settings = with_aws_identity(settings)
     if str(settings.get("endpoint")).startswith("http://"):
         client.setdefault("allow_http", True)
+    if url.startswith("gs") and "endpoint" in settings:
+        settings["base_url"] = settings.pop("endpoint")
     return {"retry_config": _RETRIES, "client_options": client, **settings}
+
+
+def _google_identity(token: Any) -> dict[str, Any]:
+    """Take `token` as gcsfs does: a word, a JSON key file or an access token."""
+    if token in (None, "google_default", "cloud"):  # obstore looks in the same places.
+        return {}
+    if token == "anon":
+        return {"anon": True}
+    if str(token).endswith(".json"):
+        return {"application_credentials": str(expanded(token))}
+    return {"bearer_token": token}
