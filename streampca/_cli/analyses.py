@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import xarray as xr
-
 from streampca._api.functions import write
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
@@ -17,12 +15,11 @@ from streampca._methods.extended import extended
 from streampca._methods.hilbert import hilbert
 from streampca._methods.pop import pop
 from streampca._methods.regress import regress_with_model
-from streampca._models.analyses import real_parts
 from streampca._sources.opening import open_data
 from streampca._store.bundle import check_bundle
 from streampca._store.output import check_output
 
-_METHODS: dict[str, Any] = {each.__name__: each for each in (mca, cca, extended, hilbert, pop)}
+METHODS: dict[str, Any] = {each.__name__: each for each in (mca, cca, extended, hilbert, pop)}
 
 
 def analyse(name: str, settings: Settings) -> None:
@@ -32,8 +29,8 @@ def analyse(name: str, settings: Settings) -> None:
         for key in ("n_pcs", "lags", "padding")
         if key in COMMANDS[name].optional
     }
-    if name not in ("mca", "cca") and own["n_pcs"]:
-        own["n_pcs"] = own["n_pcs"][0] if len(own["n_pcs"]) == 1 else own["n_pcs"]
+    if len(arguments.n_pcs or ()) == 1:
+        [own["n_pcs"]] = arguments.n_pcs
     if name in ("mca", "cca"):
         (x, left), (y, right) = (
             inputs.open_for_fit(_of_side(settings, side)) for side in ("left", "right")
@@ -49,7 +46,7 @@ def analyse(name: str, settings: Settings) -> None:
         if arguments.report:
             check_page(places["report"], arguments.overwrite)
         with running(settings.cluster):
-            result = _METHODS[name](*data, **own, **options, progress=arguments.progress)
+            result = METHODS[name](*data, **own, **options, progress=arguments.progress)
         result.save(arguments.model, overwrite=arguments.overwrite, **remote(settings))
         if arguments.report:
             figure = result.plot_modes(select=arguments.level)
@@ -73,11 +70,6 @@ def regress(settings: Settings) -> None:
             figure = plots.regression(result, model._metadata.grid, arguments.level)
             write_analysis_page(places["report"], told, figure)
     print(told._replace(warnings=[]).as_text())
-
-
-def scores_of(result: Any, data: Any) -> Any:
-    scores = result.transform(data)
-    return xr.Dataset(real_parts(scores, "scores")) if scores.dtype.kind == "c" else scores
 
 
 def _of_side(settings: Settings, side: str) -> Settings:

@@ -1,4 +1,4 @@
-"""Open a command's input, with the weights and labels that its options name."""
+"""Open what a command reads: its input, with the weights and labels that it names, or a model."""
 
 from contextlib import suppress
 from dataclasses import asdict, fields
@@ -26,6 +26,18 @@ def input_paths(settings: Settings) -> list[str]:
         *filter(None, [arguments.left, arguments.right, arguments.index]),
     ]
     return expand(given, settings.input.storage_options) if given else []
+
+
+def load_model(settings: Settings) -> Any:
+    model = load(settings.arguments.model, storage_options=settings.input.storage_options)
+    if isinstance(model, Statistics):
+        raise FormatError("These are statistics, not a model. Run `streampca fit` on them first.")
+    return model
+
+
+def open_scores(settings: Settings) -> Any:
+    path, options = settings.arguments.scores, settings.input.storage_options
+    return path and open_data(path, variables="scores", storage_options=options)
 
 
 def load_statistics(settings: Settings) -> Statistics:

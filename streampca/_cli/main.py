@@ -16,6 +16,7 @@ from streampca._cli.settings import (
     SPECS,
     Command,
     Settings,
+    comma_list,
     lines,
     mode_numbers,
     paths,
@@ -116,14 +117,9 @@ def _run(name: str, values: dict[str, Any]) -> None:
         values = configured | values
     settings = Settings.of(values)
 
-    from streampca._cli import analyses, commands  # Late, so that help and typos answer at once.
+    from streampca._cli.commands import RUNNERS  # Late, so that help and typos answer at once.
 
-    if name in commands.__all__:
-        getattr(commands, name)(settings)
-    elif name == "regress":
-        analyses.regress(settings)
-    else:
-        analyses.analyse(name, settings)
+    RUNNERS[name](settings)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -193,9 +189,7 @@ def _unambiguous(arguments: Sequence[str]) -> Iterator[str]:
 
 def _as_typed(values: dict[str, Any]) -> dict[str, Any]:
     for key in values.keys() & _COMMA_LISTS:
-        values[key] = [
-            item.strip() for word in values[key] for item in word.split(",") if item.strip()
-        ]
+        values[key] = comma_list(values[key])
     for key in values.keys() & {"storage_options", "csv_options"}:
         if not all("=" in pair for pair in values[key]):
             raise PlanError(f"Write each {key[:-1].replace('_', ' ')} as KEY=VALUE.")

@@ -49,25 +49,30 @@ def lines(value: Any) -> tuple[str, ...]:
     return items
 
 
+def comma_list(value: Any) -> list[str]:
+    words = (word.strip() for each in names(value) for word in str(each).split(","))
+    return [word for word in words if word]
+
+
 def place(value: Any) -> dict[str, Any]:
     if isinstance(value, dict):
         return value
-    pairs = [pair.split("=", 1) for each in names(value) for pair in str(each).split(",")]
+    pairs = [pair.split("=", 1) for pair in comma_list(value)]
     if not all(len(pair) == 2 for pair in pairs):
         raise ValueError("names with labels, as in lat=38,lon=-9")
     return {name.strip(): label.strip() for name, label in pairs}
 
 
 def mode_numbers(value: Any) -> tuple[int, ...]:
-    return tuple(integer(1)(word) for each in names(value) for word in str(each).split(","))
+    return tuple(map(integer(1), comma_list(value)))
 
 
 def results(value: Any) -> tuple[str, ...]:
-    return tuple(word for each in names(value) for word in str(each).split(","))
+    return tuple(comma_list(value))
 
 
 def step_counts(value: Any) -> tuple[int, ...]:
-    return tuple(integer(0)(word) for each in names(value) for word in str(each).split(","))
+    return tuple(map(integer(0), comma_list(value)))
 
 
 def part(value: Any) -> tuple[int, int]:

@@ -1,0 +1,108 @@
+"""The commands that write what a saved model makes of data, or its own maps."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import xarray as xr
+
+from streampca._api import functions as api
+from streampca._cli import data as inputs
+from streampca._cli.cluster import running
+from streampca._cli.places import outputs, remote
+from streampca._cli.report import (
+    rotated_as_asked,
+)
+from streampca._cli.settings import RESULTS, Settings
+from streampca._errors import PlanError, listing
+from streampca._locations.locate import locate
+from streampca._locations.location import Location
+from streampca._models.analyses import CoupledModel, Field, Result, real_parts
+from streampca._models.model import PCAModel
+from streampca._options import checked, choice
+from streampca._store.draft import Draft
+from streampca._store.ownership import refuse_inputs
+
+
+def export(settings: Settings) -> None:
+    model, asked = _chosen_modes(settings), settings.arguments.what
+    found = _of_analysis(model, asked) if isinstance(model, Result) else _of_pca(model, asked)
+    _write(settings, found, outputs(settings, "output")["output"])
+
+
+def _of_analysis(model: Result, asked: Sequence[str] | None) -> xr.Dataset:
+    every = model.to_dataset()
+    wanted = [name for name in every if any(what in str(name) for what in asked or [""])]
+    if not wanted:
+        raise PlanError(
+            f"This {model._kind} has no {listing(asked or ())}, only {listing(every, 20)}."
+        )
+    return every[wanted]
+
+
+def _of_pca(model: Any, asked: Sequence[str] | None) -> Any:
+    names, parts = [checked("what", choice(*RESULTS), x) for x in asked or ["patterns"]], []
+    for what in names:
+        found = _variances(model) if what == "variances" else getattr(model, what)
+        found = found() if callable(found) else found
+        is_named = isinstance(found, xr.Dataset) and len(names) > 1 and what != "variances"
+        parts.append(found.rename({x: f"{what}_{x}" for x in found}) if is_named else found)
+    return xr.merge(parts, compat="override", combine_attrs="drop") if parts[1:] else parts[0]
+
+
+def _variances(model: Any) -> xr.Dataset:
+    found = [model.explained_variance, model.explained_variance_ratio]
+    found += [model.north_errors()] if isinstance(model, PCAModel) else []
+    return xr.Dataset({each.name: each for each in found})
+
+
+def transform(settings: Settings) -> None:
+    arguments, model = settings.arguments, _chosen_modes(settings)
+    if isinstance(model, CoupledModel):
+        if arguments.side is None:
+            raise PlanError(
+                "This model has two fields. Say which the input is: --side left or right."
+            )
+        model = getattr(model, arguments.side)
+
+    def scores(data: Any) -> Any:
+        if not isinstance(model, Result | Field):
+            return model.transform(data, whiten=arguments.whiten, device=settings.fit.device)
+        found = model.transform(data)  # type: ignore[union-attr]
+        return xr.Dataset(real_parts(found, "scores")) if found.dtype.kind == "c" else found
+
+    _apply(settings, model, scores)
+
+
+def reconstruct(settings: Settings) -> None:
+    model = _chosen_modes(settings)
+    if isinstance(model, Result):
+        raise PlanError("Only the model of a fit reconstructs its data. Use transform or export.")
+    _apply(settings, model, partial(model.reconstruct, device=settings.fit.device))
+
+
+def _apply(settings: Settings, model: Any, method: Callable[[Any], Any]) -> None:
+    design, fitted = model._metadata.design, list(model._metadata.grid.templates)
+    data = inputs.open_input(settings, design.label_names, fitted)
+    target = outputs(settings, "output")["output"]
+    with running(settings.cluster, Draft(target).work):
+        _write(settings, method(data), target)
+
+
+def _chosen_modes(settings: Settings) -> Any:
+    arguments, model = settings.arguments, inputs.load_model(settings)
+    if isinstance(model, Result):
+        if arguments.modes or arguments.varimax or arguments.promax or arguments.whiten:
+            raise PlanError(f"The modes of {model._kind} cannot be cut, rotated or whitened.")
+        return model
+    model = model.truncate(arguments.modes) if arguments.modes else model
+    return rotated_as_asked(model, arguments) or model
+
+
+def _write(settings: Settings, result: Any, target: Location) -> None:
+    arguments = settings.arguments
+    refuse_inputs(target, [locate(arguments.model, settings.input.storage_options).name])
+    writing: dict[str, Any] = {"overwrite": arguments.overwrite, "progress": arguments.progress}
+    api.write(result, arguments.output, **writing, **remote(settings))
+    sizes = ", ".join(f"{dim}: {size:,}" for dim, size in result.sizes.items())
+    print(f"Wrote {target.name} ({sizes})")

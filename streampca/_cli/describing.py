@@ -1,0 +1,74 @@
+"""The commands that describe a saved model."""
+
+import json
+from pathlib import PurePosixPath
+
+from streampca._api import functions as api
+from streampca._cli import data as inputs
+from streampca._cli.places import remote
+from streampca._cli.report import (
+    check_page,
+    effective_samples,
+    write_analysis_page,
+    write_page,
+)
+from streampca._cli.settings import Settings
+from streampca._labels.packing import jsonable
+from streampca._locations.locate import is_url, locate
+from streampca._models.analyses import Result
+from streampca._models.model import PCAModel
+
+
+def info(settings: Settings) -> None:
+    loaded = api.load(settings.arguments.model, **remote(settings))
+    if isinstance(loaded, Result):
+        found = {"version": 1, "kind": loaded._kind, **loaded._facts, **loaded._values}
+        print(json.dumps(jsonable(found), indent=2) if settings.arguments.json else loaded)
+        return
+    metadata, is_model = loaded._metadata, isinstance(loaded, PCAModel)
+    effective = effective_samples(
+        settings.arguments.effective_samples, loaded, inputs.open_scores(settings)
+    )
+    if not settings.arguments.json:
+        print((loaded._summary(effective) if is_model else loaded._summary()).as_text(most_rows=50))
+        return
+    found = {
+        "version": 1,
+        "kind": "model" if is_model else "statistics",
+        "source": metadata.source,
+        "n_samples": loaded.n_samples if is_model else loaded.count,
+        "n_features": metadata.grid.size,
+        "options": metadata.options,
+    }
+    if is_model:
+        errors = loaded.north_errors(effective)
+        per_mode = (
+            loaded.explained_variance,
+            loaded.explained_variance_ratio,
+            errors,
+            errors["separated"],
+        )
+        found |= {array.name: array.values.tolist() for array in per_mode}
+        found |= {
+            "total_variance": loaded.total_variance,
+            "solver": metadata.findings["solver"],
+            "warnings": metadata.findings["warnings"],
+        }
+        if metadata.grid.is_dataset and loaded._modes.components.size:
+            shares = metadata.grid.shares(loaded._modes.components).T.tolist()
+            found["field_share"] = dict(zip(map(str, metadata.grid.templates), shares))
+    print(json.dumps(found, indent=2))
+
+
+def report(settings: Settings) -> None:
+    arguments, model = settings.arguments, inputs.load_model(settings)
+    stored = PurePosixPath(locate(arguments.model, settings.input.storage_options).name)
+    beside = f"{stored.stem}.html" if is_url(arguments.model) else f"{stored.with_suffix('')}.html"
+    page = locate(arguments.report or beside, settings.input.storage_options)
+    check_page(page, arguments.overwrite)
+    if isinstance(model, Result):
+        figure = model.plot_modes(arguments.modes or 4, select=arguments.level)  # type: ignore[attr-defined]
+        write_analysis_page(page, model._summary(), figure)
+    else:
+        write_page(page, model, inputs.open_scores(settings), arguments)
+    print(page.name)
