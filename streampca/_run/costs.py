@@ -18,6 +18,7 @@ _FLOAT32_FLOPS = 55e9
 _DRIVER_FLOPS = 50e9  # In float64, on its own threads.
 
 _SLAB_BYTES = 32 * MIB  # With less, the Python for each slab would keep threads waiting.
+_SMALL_SLAB_BYTES = 2 * MIB  # For small data or little memory. It is as quick on a few threads.
 _LONGEST_SLAB = 1 << 17  # Longer float32 sums lose digits.
 _LARGE_SLAB_BYTES = 40 * MIB
 _GPU_SLAB_BYTES = 512 * MIB
@@ -280,7 +281,8 @@ def _region(
     m, n = problem.shape
     tallest, widest = (max(size, 1) for size in problem.largest_chunk)
     across = max({"rows": n, "columns": m, None: widest}[whole], 1)
-    slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else _SLAB_BYTES // min(budget.shrink, 16)
+    slab_bytes = int(min(_SLAB_BYTES, problem.n_bytes / 32)) // budget.shrink
+    slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else max(slab_bytes, _SMALL_SLAB_BYTES)
     length = max(slab_bytes // (across * problem.product_bytes), shortest_slab)
     length = length if problem.on_gpu else min(length, _LONGEST_SLAB)
     if problem.n_groups > 64 and whole != "columns":
