@@ -82,8 +82,8 @@ def _unwritten(dataset: Any) -> list[tuple[int, ...]]:
 
 class _WithHoles(Source):
     def __init__(self, source: Source, unit: Any, absent: set[tuple[int, ...]]) -> None:
-        super().__init__(source.shape, np.result_type(source.dtype, np.float32), source.unit)
-        self.dtype = self.dtype if source.dtype.kind == "f" else np.dtype(float)
+        dtype = np.result_type(source.dtype, np.float32) if source.dtype.kind == "f" else float
+        super().__init__(source.shape, dtype, source.unit)
         self.inputs, self._unit, self._absent = (source,), unit, absent
 
     def read(self, box: Box) -> Any:

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -184,51 +184,60 @@ def _reader(path: Any) -> Reader | None:
 def _open(path: Any, reader: Reader | None, options: InputOptions, is_one_of_many: bool) -> Opened:
     wanted, policy = options.wanted, options.absent_chunks
     with reading(without_secrets(str(path))):
-        if reader is None:
-            store = ZarrStore(path, options.storage_options, wanted)
-            catalog = store.catalog
-            if store.is_anndata:
-                catalog = store.catalog = read_annotated_zarr(catalog, store.group())
-        else:
-            file = File(path, options.storage_options)
-            catalog = reader(file, options)
+        place, catalog = _catalogued(path, reader, options)
         held = [name for name in wanted or () if name.strip("/") in catalog.arrays]
         names = catalog.choose(None if catalog.is_table else (is_one_of_many and held) or wanted)
-        fields, labels, versions, coords = (
-            {},
-            dict[str, Stored](),
-            list[Any](),
-            dict(catalog.coords),
-        )
+        fields, versions, labels, coords = {}, [], dict[str, Stored](), dict(catalog.coords)
         for name in names:
-            stored, subject = catalog.arrays[name], f"{name!r} in {catalog.name}"
-            require_numbers(stored.source.dtype, subject)
-            if reader is None:
-                versions.append(store.check_chunks(name, stored, policy))
-                stored = store.with_zero_fill(name, stored)
-            else:
-                versions.append(file.stamp)
-                if isinstance(stored.source, FileSource):
-                    stored = stored._replace(source=stored.source.checked(stored, subject, policy))
-            fields[name] = cf.decoded(
-                stored, options.nodata or (), subject if options.valid_range else None
-            )
+            subject = f"{name!r} in {catalog.name}"
+            stored, version = _checked(place, name, catalog.arrays[name], subject, policy)
+            bounded = subject if options.valid_range else None
+            fields[name] = cf.decoded(stored, options.nodata or (), bounded)
+            versions.append(version)
             labels |= catalog.labels_of(name)
             coords |= stored.coords or {}
         dims = {dim for field in fields.values() for dim in field.dims}
         coords = {name: coord for name, coord in coords.items() if set(coord.dims) <= dims}
         for name, stored in labels.items():
-            if reader is None and math.prod(stored.source.shape) > 1:
-                store.check_chunks(name, stored, policy)
+            if isinstance(place, ZarrStore) and math.prod(stored.source.shape) > 1:
+                place.check_chunks(name, stored, policy)
             coords[name] = cf.decoded_label(stored)
-    if catalog.is_table:  # Such as year=2001, in a partitioned table.
-        dim, size = fields["data"].dims[0], fields["data"].source.shape[0]
-        pairs = (
-            part.split("=", 1) for part in PurePosixPath(catalog.name).parent.parts if "=" in part
-        )
-        found = {k: int(x) if x.isdecimal() else unquote(x) for k, x in pairs if k not in coords}
-        coords |= {
-            key: xr.Variable(dim, np.full(size, x, None if isinstance(x, int) else object))
-            for key, x in found.items()
-        }
+    if catalog.is_table:
+        coords = coords | _partition_keys(catalog.name, fields["data"], coords)
     return Opened(catalog.name, fields, coords, digest(catalog.name, wanted, versions), catalog)
+
+
+def _catalogued(
+    path: Any, reader: Reader | None, options: InputOptions
+) -> tuple[File | ZarrStore, Catalog]:
+    if reader is not None:
+        file = File(path, options.storage_options)
+        return file, reader(file, options)
+    store = ZarrStore(path, options.storage_options, options.wanted)
+    if store.is_anndata:
+        store.catalog = read_annotated_zarr(store.catalog, store.group())
+    return store, store.catalog
+
+
+def _checked(
+    place: File | ZarrStore, name: str, stored: Stored, subject: str, policy: str
+) -> tuple[Stored, Any]:
+    """Report what an array lacks. Return it as it is to be read, and its version."""
+    require_numbers(stored.source.dtype, subject)
+    if isinstance(place, ZarrStore):
+        version = place.check_chunks(name, stored, policy)
+        return place.with_zero_fill(name, stored), version
+    if isinstance(stored.source, FileSource):
+        stored = stored._replace(source=stored.source.checked(stored, subject, policy))
+    return stored, place.stamp
+
+
+def _partition_keys(path: str, table: Stored, taken: Container[str]) -> dict[str, xr.Variable]:
+    """A partitioned table has folders such as year=2001."""
+    pairs = (part.split("=", 1) for part in PurePosixPath(path).parent.parts if "=" in part)
+    found = {key: int(x) if x.isdecimal() else unquote(x) for key, x in pairs if key not in taken}
+    dim, size = table.dims[0], table.source.shape[0]
+    return {
+        key: xr.Variable(dim, np.full(size, x, None if isinstance(x, int) else object))
+        for key, x in found.items()
+    }
