@@ -14,6 +14,7 @@ from streampca._cli.settings import Arguments
 from streampca._display.summary import Summary
 from streampca._errors import LayoutError, PlanError, require
 from streampca._locations.location import Folder, Location
+from streampca._models.applying import is_whitened
 from streampca._models.model import PCAModel
 from streampca._store.ownership import exists_error, foreign_error
 from streampca._version import VERSION
@@ -95,8 +96,7 @@ def effective_samples(given: int | None, model: Any, scores: xr.DataArray | None
 def _like_maps(scores: xr.DataArray, model: PCAModel, rotated: Any) -> xr.DataArray:
     """The maps go with scores of unit variance, and may be rotated."""
     deviation = model.explained_variance.sel(mode=scores["mode"]) ** 0.5
-    is_white = "whitened" in scores.coords and bool(scores["whitened"].all())
-    scores = scores * deviation if is_white else scores
+    scores = scores * deviation if is_whitened(scores) else scores
     if rotated is not None:
         deviation = rotated.explained_variance**0.5
         if (k := len(deviation)) > scores.sizes["mode"]:

@@ -270,10 +270,8 @@ class HilbertModel(_ComplexModel):
         """Return the complex scores of the data's analytic signal, in memory."""
         scores = self._complex_scores(data, groupby)
         dims = scores.dims[:-1]
-        axis, values = (
-            dims.index(even_time(scores, dims, "hilbert")),
-            scores.values.reshape(-1, self._k),
-        )
+        axis = dims.index(even_time(scores, dims, "hilbert"))
+        values = scores.values.reshape(-1, self._k)
         has_values = ~np.isnan(values[:, 0])
         runs = Runs.of(scores.shape[:-1], axis, np.arange(scores.shape[axis]), has_values).each()
         real, imaginary = (

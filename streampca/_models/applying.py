@@ -1,7 +1,7 @@
 """Carry labelled data to scores and back, lazily."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from streampca._labels.grid import without_stale
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
 from streampca._labels.matching import feature_numbers, table_on
 from streampca._labels.metadata import Metadata
-from streampca._labels.table import Dims, Table, coords_on
+from streampca._labels.table import Table, coords_on
 from streampca._math import filling
 from streampca._math.arrays import Floats, Ints, divide
 from streampca._math.modes import Modes
@@ -26,7 +26,7 @@ from streampca._matrix.fields import cut_alike
 from streampca._matrix.graph import with_zarr_readers
 from streampca._matrix.matrix import Matrix, precision_for
 from streampca._matrix.projection import expand
-from streampca._matrix.source import Chunks, grown_chunks
+from streampca._matrix.source import grown_chunks
 from streampca._options import FitOptions
 from streampca._run import scheduler
 
@@ -56,13 +56,8 @@ class Applier:
         if samples.group is not None and (groups := self._metadata.design.groups) is not None:
             numbers = pd.Index(groups).get_indexer(pd.Index(design.groups)).clip(0)
             samples = samples._replace(group=numbers[samples.group])
-        is_double = self._metadata.options["precision"] == "double"
-        x = Matrix(
-            cut_alike(table.chunked(), by_rows=True), samples, is_double=is_double, to_gpu=False
-        )
-        return self._scores(
-            _Input(table, x, [each.values for each in self._metadata.grid.numbers().values()])
-        )
+        features = [each.values for each in self._metadata.grid.numbers().values()]
+        return self._scores(_Input(table, self._by_rows(table, samples, False), features))
 
     def labelled_scores(
         self, values: da.Array, table: Table, samples: Samples, whiten: bool
@@ -103,24 +98,13 @@ class Applier:
 
     def reconstruct(self, data: Any, groupby: Any, device: str) -> Labelled:
         given = self._match(data, groupby, device)
-        table, scores = given.table, self._scores(given)
-        patterns = self._modes.patterns.astype(given.matrix.precision)
-        fields = {}
-        for (name, field), chunked, features in zip(
-            table.fields.items(), given.matrix.fields, given.features
-        ):
-            chunks = chunked.chunks(chunked.feature_axes)
-            values = expand(
-                scores, chunks, features, given.matrix.samples, self._modes.baseline, patterns
-            )
-            values = values.transpose(
-                np.argsort([*chunked.sample_axes, *chunked.feature_axes]).tolist()
-            )
-            rebuilt = xr.DataArray(
-                values, field.coords, field.dims, field.name, without_stale(field.attrs)
-            )
-            fields[name] = rebuilt.drop_encoding()
-        return finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
+        x, scores, baseline = given.matrix, self._scores(given), self._modes.baseline
+        patterns = self._modes.patterns.astype(x.precision)
+        arrays = [
+            expand(scores, each.chunks(each.feature_axes), features, x.samples, baseline, patterns)
+            for each, features in zip(x.fields, given.features)
+        ]
+        return self.as_given(arrays, given.table)
 
     def inverse_transform(self, scores: Any, groupby: Any) -> Labelled:
         scores, is_lazy = self.as_scores(scores)
@@ -128,23 +112,38 @@ class Applier:
         sample_dims = scores.dims[:-1]
         samples = self._metadata.design.samples(scores, sample_dims, groupby)
         patterns = self._modes.patterns[modes]
-        if "whitened" in scores.coords and scores["whitened"].all():
+        if is_whitened(scores):
             patterns = patterns * np.sqrt(self._modes.variance[modes, None])
         patterns = patterns.astype(precision_for([scores.dtype], False))
         values = self._in_chunks(with_zarr_readers(as_chunked(scores)))
         rows = math.prod(values.chunksize[:-1]) if np.isfinite(values.size) else 1
-        coords = coords_on(scores, sample_dims).drop_vars("whitened", errors="ignore").coords
 
-        grid, fields = self._metadata.grid, {}
-        for (name, each), numbers in zip(grid.templates.items(), grid.numbers().values()):
-            chunks: Chunks = grown_chunks(
-                each.shape, (1,) * each.ndim, _CHUNK_VALUES / max(rows, 1)
-            )
-            data = expand(values, chunks, numbers.values, samples, self._modes.baseline, patterns)
-            field = xr.DataArray(data, each.coords, (*sample_dims, *each.dims), name, each.attrs)
+        def rebuilt(numbers: Ints) -> da.Array:
+            chunks = grown_chunks(numbers.shape, (1,) * numbers.ndim, _CHUNK_VALUES / max(rows, 1))
+            return expand(values, chunks, numbers, samples, self._modes.baseline, patterns)
+
+        fields = [rebuilt(each.values) for each in self._metadata.grid.numbers().values()]
+        return finished(self.as_fitted(fields, scores), is_lazy, scores.encoding.get("source"))
+
+    def as_fitted(self, arrays: Sequence[da.Array], scores: xr.DataArray) -> Labelled:
+        """Label (*samples, *features) arrays like the fitted data, at the scores' samples."""
+        grid, dims, fields = self._metadata.grid, scores.dims[:-1], {}
+        coords = coords_on(scores, dims).drop_vars("whitened", errors="ignore").coords
+        for (name, each), data in zip(grid.templates.items(), arrays):
+            field = xr.DataArray(data, each.coords, (*dims, *each.dims), name, each.attrs)
             field = field.assign_coords(coords).copy(deep=True, data=data)
-            fields[name] = field.transpose(*fitted_order(field.dims, grid.dim_orders[name]))
-        return finished(grid.gather(fields), is_lazy, scores.encoding.get("source"))
+            fitted = [dim for dim in grid.dim_orders[name] if dim in field.dims]
+            fields[name] = field.transpose(..., *fitted)
+        return grid.gather(fields)
+
+    def as_given(self, arrays: Sequence[da.Array], table: Table) -> Labelled:
+        """Label (*samples, *features) arrays like the fields of a table."""
+        fields = {}
+        for (name, field), data in zip(table.fields.items(), arrays):
+            dims = (*table.sample_dims, *table.feature_dims(name))
+            rebuilt = xr.DataArray(data, field.coords, dims, field.name, without_stale(field.attrs))
+            fields[name] = rebuilt.transpose(*field.dims).drop_encoding()
+        return finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
 
     def _match(self, data: Any, groupby: Any, device: str) -> _Input:
         metadata, to_gpu = self._metadata, FitOptions(device=device).device == "gpu"
@@ -155,21 +154,20 @@ class Applier:
         samples = metadata.design.samples(table.holder, table.sample_dims, groupby)
         if to_gpu:
             scheduler.check_workers(needs_gpu=True)
-        fields, is_double = (
-            cut_alike(table.chunked(), by_rows=True),
-            metadata.options["precision"] == "double",
-        )
-        return _Input(table, Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu), features)
+        return _Input(table, self._by_rows(table, samples, to_gpu), features)
+
+    def _by_rows(self, table: Table, samples: Samples, to_gpu: bool) -> Matrix:
+        fields = cut_alike(table.chunked(), by_rows=True)
+        is_double = self._metadata.options["precision"] == "double"
+        return Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu)
 
     def _scores(self, given: _Input) -> da.Array:
         x, fills = given.matrix, self._metadata.options["missing"] == "fill_mean"
         numbers = _numbers(given)
         if self._metadata.options["missing"] == "iterate":
             return _by_least_squares(x, self._modes.take(numbers))
-        baseline, variance = (
-            self._modes.baseline.take(numbers),
-            self._modes.feature_variance[numbers],
-        )
+        baseline = self._modes.baseline.take(numbers)
+        variance = self._modes.feature_variance[numbers]
         scores = x.map(RemoveBaseline.of(baseline, variance, fills)).project(self._matrix[numbers])
         if not fills:
             return scores
@@ -251,8 +249,8 @@ def _by_least_squares(x: Matrix, modes: Modes) -> da.Array:
     )
 
 
-def fitted_order(dims: Dims, fitted: Dims) -> list[Hashable]:
-    return [*(dim for dim in dims if dim not in fitted), *(dim for dim in fitted if dim in dims)]
+def is_whitened(scores: xr.DataArray) -> bool:
+    return "whitened" in scores.coords and bool(scores["whitened"].all())
 
 
 def finished(result: Any, is_lazy: bool, source: str | None) -> Any:

@@ -8,10 +8,9 @@ import numpy as np
 import xarray as xr
 
 from streampca._errors import PlanError
-from streampca._labels.grid import without_stale
 from streampca._labels.matching import positions, table_on
 from streampca._labels.metadata import Metadata
-from streampca._labels.table import Table, coords_on
+from streampca._labels.table import Table
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
@@ -20,7 +19,7 @@ from streampca._math.stack import Stack
 from streampca._matrix import stacks
 from streampca._matrix.fields import cut_alike
 from streampca._matrix.matrix import precision_for
-from streampca._models.applying import finished, fitted_order
+from streampca._models.applying import is_whitened
 from streampca._models.model import Labelled, PCAModel
 from streampca._store.formats import lazy_model_to_dataset
 from streampca._store.output import write_result
@@ -64,32 +63,18 @@ class LazyModel(PCAModel):
 
     def reconstruct(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> Labelled:
         table, samples, held, scores = self._project(data, groupby, device)
-        fields = {}
-        for (name, field), values in zip(table.fields.items(), held):
-            dims = (*table.sample_dims, *table.feature_dims(name))
-            lazy = stacks.expand(scores, values, samples, self._stack)
-            rebuilt = xr.DataArray(lazy, field.coords, dims, field.name, without_stale(field.attrs))
-            fields[name] = rebuilt.transpose(*field.dims).drop_encoding()
-        return finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
+        arrays = [stacks.expand(scores, values, samples, self._stack) for values in held]
+        return self._applier.as_given(arrays, table)
 
     def inverse_transform(self, scores: Any, *, groupby: Any = None) -> Labelled:
-        scores, grid = self._applier.as_scores(scores)[0], self._metadata.grid
-        modes, dims = self._applier.mode_positions(scores), scores.dims[:-1]
-        is_white = "whitened" in scores.coords and scores["whitened"].all()
-        spread = np.diag(np.sqrt(self._modes.variance) if is_white else np.ones(self._stack.k))
-        values = da.asarray(scores.data) @ spread[modes].astype(
-            precision_for([scores.dtype], False)
-        )
-        samples = self._metadata.design.samples(scores, dims, groupby)
-        coords = coords_on(scores, dims).drop_vars("whitened", errors="ignore").coords
-        fields = {}
-        for name, each in grid.templates.items():
-            data = stacks.expand(values, self._stacks[name], samples, self._stack)
-            field = xr.DataArray(data, each.coords, (*dims, *each.dims), name, each.attrs)
-            fields[name] = field.assign_coords(coords).transpose(
-                *fitted_order(field.dims, grid.dim_orders[name])
-            )
-        return grid.gather(fields)
+        applier = self._applier
+        scores, sizes = applier.as_scores(scores)[0], np.sqrt(self._modes.variance)
+        spread = np.diag(sizes if is_whitened(scores) else np.ones_like(sizes))
+        spread = spread[applier.mode_positions(scores)].astype(precision_for([scores.dtype], False))
+        values = da.asarray(scores.data) @ spread
+        samples = self._metadata.design.samples(scores, scores.dims[:-1], groupby)
+        arrays = [stacks.expand(values, x, samples, self._stack) for x in self._stacks.values()]
+        return applier.as_fitted(arrays, scores)
 
     def truncate(self, k: int) -> "LazyModel":
         modes = super().truncate(k)._modes
@@ -108,10 +93,8 @@ class LazyModel(PCAModel):
         write_result(self.to_dataset(), locate(store, storage_options), overwrite, None, "model")
 
     def _signed(self, signs: Floats) -> Self:
-        flipped, rows = (
-            super()._signed(signs),
-            np.append(signs, np.ones(self._stack.height - len(signs))),
-        )
+        flipped = super()._signed(signs)
+        rows = np.append(signs, np.ones(self._stack.height - len(signs)))
         flipped._stacks = {name: (each.T * rows).T for name, each in self._stacks.items()}
         return flipped
 
@@ -132,12 +115,8 @@ class LazyModel(PCAModel):
         fields = cut_alike(table.chunked(), by_rows=False)
         precision = precision_for([x.array.dtype for x in fields], options["precision"] == "double")
         fills = options["missing"] == "fill_mean"
-        return (
-            table,
-            samples,
-            held,
-            stacks.project(fields, held, samples, self._stack, precision, fills),
-        )
+        scores = stacks.project(fields, held, samples, self._stack, precision, fills)
+        return table, samples, held, scores
 
     def _rows(self, key: str) -> list[da.Array]:
         return [each[self._stack.rows[key]] for each in self._stacks.values()]
