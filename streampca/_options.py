@@ -342,6 +342,10 @@ class FitOptions(Record):
         return 20 if self.missing == "iterate" else self.max_passes or 20
 
     @property
+    def most_rounds(self) -> int:
+        return self.max_passes or 50
+
+    @property
     def first_missing(self) -> str:
         """What the first solve does about gaps."""
         return "fill_mean" if self.missing == "iterate" else self.missing

@@ -35,7 +35,7 @@ def test_a_selection_and_a_base_period_resume_on_workers(solver, client, tmp_pat
 
 
 def test_lazy_components_take_a_selection_and_harmonics(tmp_path, monkeypatch):
-    monkeypatch.setattr("streampca._api.job.Job._has_large_components", lambda *_: True)
+    monkeypatch.setattr("streampca._api.planning.Planning._has_large_components", lambda *_: True)
     data = globe(30)
     model = fit(data, **FIT, select={"lat": slice(0, 90)}, harmonics=1, detrend="time")
     model.orient(lat=20, lon=0).save(tmp_path / "m")

@@ -10,7 +10,7 @@ import xarray as xr
 from helpers import assert_variances, calls_of, field, live, svd_pca, to_zarr
 
 from streampca import FormatError, MissingDataError, PlanError, fit, load, open_data, plan, write
-from streampca._api.job import Job
+from streampca._api.planning import Planning
 from streampca._matrix.zarr_reader import ZarrReader
 
 DATA = field(30, shape=(8, 9))
@@ -20,7 +20,7 @@ OPTIONS = {"sample_dims": "time", "n_components": 3, "solver": "gram"}
 
 def fit_lazily(data, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "_has_large_components", lambda *_: True)
+        patch.setattr(Planning, "_has_large_components", lambda *_: True)
         model = fit(data, **options)
     assert dask.is_dask_collection(model.components)
     return model

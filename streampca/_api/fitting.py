@@ -50,8 +50,7 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
         with job.running(progress) as x:
             solve = SOLVERS[job.plan.solver].solve
             if options.missing == "iterate":
-                most = options.max_passes or iterate.MOST_ROUNDS
-                solve = partial(iterate.solve, solver=solve, most_rounds=most)
+                solve = partial(iterate.solve, solver=solve, most_rounds=options.most_rounds)
             solution = solve(x, request_for(job, x))
             if solution.unconverged and job.plan._exact:
                 job.plan, reads = job.plan._exact, reads + x.passes.reads
@@ -235,10 +234,8 @@ def _model(
     if design.groups is not None and len(solution.groups) < len(design.groups):
         # A group whose samples were all left out has no mean, so the model has not seen it.
         baseline = modes.baseline._replace(mean=modes.baseline.mean[solution.groups])
-        modes, design = (
-            modes._replace(baseline=baseline),
-            replace(design, groups=design.groups[solution.groups]),
-        )
+        modes = modes._replace(baseline=baseline)
+        design = replace(design, groups=design.groups[solution.groups])
     signs = eigen.signs(modes.components, metadata.grid.canonical_order())[:, None]
     for maps in (modes.components, modes.patterns):
         maps *= signs

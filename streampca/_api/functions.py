@@ -136,11 +136,8 @@ def fit_and_score(
     whiten: bool = False,
 ) -> tuple[PCAModel, Any]:
     """Return the model and any scores, which are lazy unless the fit had them at no cost."""
-    job = (
-        None
-        if isinstance(data, Statistics)
-        else Job(data, options, checkpoint, wants_scores=wants_scores)
-    )
+    is_read = isinstance(data, Statistics)
+    job = None if is_read else Job(data, options, checkpoint, wants_scores=wants_scores)
     if job and orient:  # A mistake should show before the read.
         distances(job.metadata.grid, orient)
     if job and max(flip, default=0) > job.plan.n_components:

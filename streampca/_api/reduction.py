@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 
@@ -23,7 +22,7 @@ from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
 from streampca._labels.steps import Runs, even_time
 from streampca._math import eigen, products
-from streampca._math.arrays import EPSILON, Array, Floats, Mask
+from streampca._math.arrays import EPSILON, Array, Floats, Ints, Mask
 from streampca._math.counts import Counts
 from streampca._math.modes import Modes, Solution
 from streampca._matrix.matrix import Matrix
@@ -34,6 +33,7 @@ from streampca._run import scheduler
 from streampca._solvers import gaps, gram
 
 _LEADING_MODES = 100  # Where not all fit, and n_pcs does not say.
+_OF_IDLE_MODES = ("From mode", "n_components=")  # How the cautions that do not apply here begin.
 _SQUARES_HELD = 12  # Matrices of the short side's order, in the small problems.
 
 
@@ -133,14 +133,12 @@ class Reduction:
         modes = self.model._modes
         if self._is_wide:
             x = self._anomalies
-            operand = (self.scores @ (rows / (self.variance * self.divisor)).T)[
-                x.grid.rows.positions()
-            ]
+            operand = self.scores @ (rows / (self.variance * self.divisor)).T
+            operand = operand[x.grid.rows.positions()]
             totals = x.reduce("maps", partial(products.transpose_times, matrix=operand))
-            patterns = totals.matrix((x.shape[1], len(rows))).T[
-                :, np.argsort(x.grid.column_positions())
-            ]
-            patterns = np.ascontiguousarray(patterns) * np.sign(modes.feature_variance)
+            order = np.argsort(x.grid.column_positions())
+            patterns = totals.matrix((x.shape[1], len(rows))).T.take(order, axis=1)
+            patterns *= np.sign(modes.feature_variance)
             self.model._metadata.findings["reads"] = x.passes.reads
         else:
             patterns = rows @ modes.patterns[: rows.shape[1]]
@@ -156,28 +154,23 @@ class Reduction:
         self.model = as_model(job, x, solution, replace(job.options, n_components=1))
         values, vectors = eigen.of_small(totals.matrix((m, m)))
         r = min(int((values > 8 * EPSILON * values[0]).sum()), scale.rank, self._n_pcs or m)
-        order, squares = (
-            np.argsort(x.grid.rows.positions()),
-            values[:r] * request.scaling.restoring(scale.divisor),
-        )
+        order = np.argsort(x.grid.rows.positions())
+        squares = values[:r] * request.scaling.restoring(scale.divisor)
         self.divisor, self.variance = scale.divisor, squares / scale.divisor
         self.scores = vectors[:r, order].T * np.sqrt(squares)
-        self.is_used = gaps.has_values(x, totals)[order]
+        self.is_used = gaps.values_per_sample(x, totals)[order] > 0
 
     def _read_modes(self, progress: bool | None) -> None:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "From mode|n_components="
-            )  # Of modes that count for nothing.
+            warnings.filterwarnings("ignore", "|".join(_OF_IDLE_MODES))
             self.model = model = fit_data(self._job, progress)[0]
         notes = model._metadata.findings["warnings"]
-        notes[:] = [note for note in notes if not note.startswith(("From mode", "n_components="))]
+        notes[:] = [note for note in notes if not note.startswith(_OF_IDLE_MODES)]
         model._metadata.findings["reads"] += 1
         (m, _), self.variance = self.shape, model._modes.variance[model._modes.variance > 0]
         samples, r = self.analysis.fitted.samples, len(self.variance)
-        scores = model._applier.of_fitted(self.table, samples, self.analysis.design)[
-            ..., : max(r, 1)
-        ]
+        scores = model._applier.of_fitted(self.table, samples, self.analysis.design)
+        scores = scores[..., : max(r, 1)]
         if 32 * m * r <= self.memory:
             scores = scores.compute()
         scores = scores.reshape(m, max(r, 1)).astype(float)
@@ -185,14 +178,13 @@ class Reduction:
         if model.n_samples < m:
             self.is_used = np.asarray(~np.isnan(scores[:, 0]))
             model._metadata.findings["reads"] += isinstance(scores, da.Array)
-        weight = np.broadcast_to(
-            1.0 if samples.weight is None else samples.weight, self.table.sample_shape
-        ).ravel()
+        weight = np.ones(1) if samples.weight is None else samples.weight
+        weight = np.broadcast_to(weight, self.table.sample_shape).ravel()
         counts = Counts.full(0, 0).weighing(weight[self.is_used])
         self.divisor = counts.divisor(0, self._job.options.ddof)
         self.scores = np.nan_to_num(scores) * np.sqrt(weight)[:, None]
 
 
-def computed(*products: Array) -> tuple[Floats, ...]:
-    """Products of lazy scores share one read."""
-    return dask.compute(*products)
+def rows_of(scores: Array, rows: Ints) -> Array:
+    """A run of rows is a slice, which copies nothing and keeps lazy scores in their chunks."""
+    return scores[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else scores[rows]

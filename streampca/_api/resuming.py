@@ -42,12 +42,13 @@ def checked_key(
             stacklevel=7,
         )
     group = None if group is None else group.astype(np.int64)
-    is_one = covariates is not None and covariates.shape[-1] == 1  # As format 1 held it.
-    time = covariates[..., 0] if covariates is not None and is_one else covariates
+    if covariates is not None and covariates.shape[-1] == 1:
+        covariates = covariates[..., 0]  # As format 1 held it.
+    labels = [weights, group, covariates, *([] if weight is None else [weight])]
     key = {
         "shape": [array.shape for array in arrays],
         "chunks": digest([array.chunks for array in arrays]),
-        "weights and labels": digest(weights, group, time, *([] if weight is None else [weight])),
+        "weights and labels": digest(*labels),
     }
     key = _without_defaults(jsonable(key | options)) | {"data": data_token(version)}
     stored = _without_defaults(checkpoint.job or key)

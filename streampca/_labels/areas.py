@@ -70,11 +70,7 @@ def why_not_coslat(field: xr.DataArray) -> str | None:
     lat, lon = _flattened(lat), lon if lon is None else _flattened(lon)
     if lat.size > 1 and "units" not in lat.attrs and np.nanmax(abs(lat.values)) <= np.pi / 2 + 1e-6:
         return f"{lat.name!r} has no units and was read as degrees, though it may be radians"
-    is_rotated = any(
-        x.name == "rlat" or x.attrs.get("standard_name") == "grid_latitude"
-        for x in field.coords.values()
-    )
-    if is_rotated or (lat.ndim and not _is_rectilinear(lat, lon)):
+    if _rotated(field, "latitude") is not None or (lat.ndim and not _is_rectilinear(lat, lon)):
         return "the grid is curvilinear, rotated or unstructured"
     for coord in (x for x in (lat, lon) if x is not None and x.size > 2):
         steps = _widths(_edges(degrees(coord), coord is lon))
@@ -85,15 +81,16 @@ def why_not_coslat(field: xr.DataArray) -> str | None:
 
 def _axes(field: xr.DataArray) -> list[xr.DataArray | None]:
     """On a rotated grid, cells are regular in its own latitude and longitude."""
-    by_name = dict(field.coords) | {x.attrs.get("standard_name"): x for x in field.coords.values()}
-    rotated = [
-        by_name.get(f"grid_{kind}", by_name.get(f"r{kind[:3]}"))
-        for kind in ("latitude", "longitude")
-    ]
+    rotated = [_rotated(field, kind) for kind in ("latitude", "longitude")]
     if not any(each is None for each in rotated):
         return rotated
     found = (latitudes(field), longitudes(field))
     return [_flattened(each[0]) if len(each) == 1 else None for each in found]
+
+
+def _rotated(field: xr.DataArray, kind: str) -> xr.DataArray | None:
+    by_name = dict(field.coords) | {x.attrs.get("standard_name"): x for x in field.coords.values()}
+    return by_name.get(f"grid_{kind}", by_name.get(f"r{kind[:3]}"))
 
 
 def _flattened(coord: xr.DataArray) -> xr.DataArray:

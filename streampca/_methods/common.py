@@ -29,7 +29,7 @@ def options_of(
     return replace(options, select=select, memory_limit=memory)
 
 
-def modes_wanted(k: Any, most: int | None = None) -> int:
+def mode_count(k: Any, most: int | None = None) -> int:
     if k is None:
         return min(_USUAL_MODES, most or _USUAL_MODES)
     if (k := checked("n_components", integer(1), k)) > (most or k):

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import dask
 import numpy as np
 import xarray as xr
 
-from streampca._api.reduction import Reduction, computed
+from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import LayoutError, MissingDataError, PlanError
 from streampca._labels.matching import sample_order
 from streampca._math import eigen
 from streampca._math.arrays import Floats, Ints
-from streampca._methods.common import modes_wanted, options_of, shares_kept
+from streampca._methods.common import mode_count, options_of, shares_kept
 from streampca._models.analyses import CoupledModel
 from streampca._options import checked, integer
 
@@ -71,9 +72,7 @@ def _coupled(
     rows = _paired(a, b)
     with a.read(progress), b.read(progress):
         _require_same_samples(a, b, rows)
-        [cross] = computed(
-            a.scores.T @ (b.scores if (np.diff(rows) == 1).all() else b.scores[rows]) / a.divisor
-        )
+        [cross] = dask.compute(a.scores.T @ rows_of(b.scores, rows) / a.divisor)
         # CCA is MCA of the leading scores, whitened.
         p, q = (np.ones(len(x.variance)) for x in (a, b))
         if n_pcs:
@@ -82,12 +81,10 @@ def _coupled(
         u, singular, vt = np.linalg.svd(
             p[:, None] * cross[: len(p), : len(q)] * q, full_matrices=False
         )
-        k = modes_wanted(k, len(singular))
+        k = mode_count(k, len(singular))
         u, v = _padded(u.T[:k] * p, a), _padded(vt[:k] * q, b)
-        (left, su), (right, sv) = (
-            _side(a, u, v @ cross.T, v**2 @ b.variance),
-            _side(b, v, u @ cross, u**2 @ a.variance),
-        )
+        left, su = _side(a, u, v @ cross.T, v**2 @ b.variance)
+        right, sv = _side(b, v, u @ cross, u**2 @ a.variance)
     signs = np.tile(eigen.signs(left.components[:k], a.model._metadata.grid.canonical_order()), 3)
     for maps in (left.components, left.patterns, right.components, right.patterns):
         maps *= signs[:, None]
@@ -135,12 +132,12 @@ def _fields(
             "The fields share their sample_weights and ddof. Give those once, for both."
         )
     options = [options_of(shared, own, n_fields=2) for own in (left, right)]
-    a = Reduction(x, options[0], 3 * modes_wanted(k), n_pcs[0], least=least[0])
+    a = Reduction(x, options[0], 3 * mode_count(k), n_pcs[0], least=least[0])
     if isinstance(name := options[1].sample_weights, str):  # The first field's, for both.
         options[1] = replace(
             options[1], sample_weights=a.analysis.whole.holder[name].reset_coords(drop=True)
         )
-    return a, Reduction(y, options[1], 3 * modes_wanted(k), n_pcs[1], least=least[1])
+    return a, Reduction(y, options[1], 3 * mode_count(k), n_pcs[1], least=least[1])
 
 
 def _paired(a: Reduction, b: Reduction) -> Ints:

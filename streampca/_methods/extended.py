@@ -1,16 +1,16 @@
 """Extended EOFs: the PCA of the anomalies beside their later selves (Weare and Nasstrom, 1982)."""
 
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
+import dask
 import numpy as np
 
-from streampca._api.reduction import Reduction, computed
+from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
 from streampca._math import eigen, symmetric
 from streampca._math.arrays import EPSILON, Array, Floats, Ints
-from streampca._methods.common import modes_wanted, options_of, shares_kept
+from streampca._methods.common import mode_count, options_of, shares_kept
 from streampca._models.analyses import ExtendedModel
 from streampca._options import checked, integer
 
@@ -29,7 +29,7 @@ def extended(
     if not lags or len(set(lags)) < len(lags):
         raise PlanError("lags must be distinct numbers of steps, such as [0, 1, 2].")
     settings = options_of(options)
-    field = Reduction(data, settings, modes_wanted(n_components) * len(lags), n_pcs)
+    field = Reduction(data, settings, mode_count(n_components) * len(lags), n_pcs)
     dim = field.time_dim("extended")
     field.is_used = np.ones(field.shape[0], bool)
     _windows(field, dim, lags, settings.ddof)
@@ -38,7 +38,7 @@ def extended(
         m, width = len(windows[0]), len(lags) * len(field.variance)
         if 32 * min(m, width) ** 2 > field.memory:
             field.cut(max(int((field.memory / 32) ** 0.5) // len(lags), 1))
-        k = modes_wanted(n_components, min(m - settings.center, len(lags) * len(field.variance)))
+        k = mode_count(n_components, min(m - settings.center, len(lags) * len(field.variance)))
         solve = _between_windows if m < len(lags) * len(field.variance) else _between_lags
         values, vectors, means, total = solve(field.scores, windows, k, settings.center)
         variance = values.clip(0) / (m - settings.ddof)
@@ -71,21 +71,11 @@ def _between_lags(
     scores: Array, windows: list[Ints], k: int, center: bool
 ) -> tuple[Floats, Floats, Floats, float]:
     """The scatter is made of the scores' lagged products."""
-    lagged, pairs = (
-        [_rows(scores, rows) for rows in windows],
-        list(product(range(len(windows)), repeat=2)),
-    )
-    upper = [(i, j) for i, j in pairs if i <= j]
-    found = computed(
-        *(lagged[i].T @ lagged[j] for i, j in upper), *(x.mean(axis=0) for x in lagged)
-    )
-    blocks, means = dict(zip(upper, found)), np.concatenate(found[len(upper) :]) * center
-    scatter = np.block(
-        [
-            [blocks[i, j] if i <= j else blocks[j, i].T for j in range(len(lagged))]
-            for i in range(len(lagged))
-        ]
-    )
+    lagged, lags = [rows_of(scores, rows) for rows in windows], range(len(windows))
+    products = {(i, j): lagged[i].T @ lagged[j] for i in lags for j in lags[i:]}
+    blocks, means = dask.compute(products, [x.mean(axis=0) for x in lagged])  # In one read.
+    means = np.concatenate(means) * center
+    scatter = np.block([[blocks[i, j] if i <= j else blocks[j, i].T for j in lags] for i in lags])
     scatter -= len(windows[0]) * np.outer(means, means)
     total, leading = float(scatter.trace()), symmetric.leading(scatter, k, EPSILON)
     return leading.values, leading.vectors, means, total
@@ -106,13 +96,5 @@ def _between_windows(
     vectors = eigen.orthonormal_rows(
         np.hstack([leading.vectors @ scores[rows] for rows in windows])
     )
-    return (
-        leading.values,
-        vectors,
-        np.concatenate([scores[x].mean(axis=0) for x in windows]) * center,
-        total,
-    )
-
-
-def _rows(scores: Array, rows: Ints) -> Array:
-    return scores[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else scores[rows]
+    means = np.concatenate([scores[rows].mean(axis=0) for rows in windows]) * center
+    return leading.values, vectors, means, total

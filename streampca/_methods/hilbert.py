@@ -8,7 +8,7 @@ import scipy.linalg
 from streampca._api.reduction import Reduction
 from streampca._math import eigen
 from streampca._math.analytic import analytic_signal, turned
-from streampca._methods.common import modes_wanted, options_of, shares_kept
+from streampca._methods.common import mode_count, options_of, shares_kept
 from streampca._models.analyses import HilbertModel
 from streampca._options import checked, integer
 
@@ -24,13 +24,13 @@ def hilbert(
 ) -> HilbertModel:
     """Find travelling patterns. `padding` zeros follow each series; `options` are `fit`'s."""
     padding, settings = checked("padding", integer(0), padding), options_of(options)
-    field = Reduction(data, settings, 2 * modes_wanted(n_components), n_pcs)
+    field = Reduction(data, settings, 2 * mode_count(n_components), n_pcs)
     dim = field.time_dim("hilbert")
     with field.read(progress):
         # The transform is linear and acts along time, so it may act on the scores instead.
         signal = analytic_signal(field.held(copies=10), field.runs(dim).each(), padding)
         covariance = signal.T @ signal.conj() / field.divisor
-        r, k = len(covariance), modes_wanted(n_components, len(covariance))
+        r, k = len(covariance), mode_count(n_components, len(covariance))
         values, vectors = scipy.linalg.eigh(covariance, subset_by_index=(r - k, r - 1))
         variance, vectors = values[::-1].clip(0), vectors.T[::-1]
         as_real = np.block(

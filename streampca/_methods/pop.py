@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import dask
 import numpy as np
 
-from streampca._api.reduction import Reduction, computed
+from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
 from streampca._math.analytic import turned
 from streampca._methods.common import options_of, shares_kept
@@ -20,13 +21,14 @@ def pop(data: Any, *, n_pcs: int, progress: bool | None = None, **options: Any) 
     field = Reduction(data, settings, 4 * n_pcs, n_pcs)
     dim = field.time_dim("pop")
     with field.read(progress):
-        now, then = (field.scores[rows] for rows in field.runs(dim).windows([0, 1]))
-        if len(now) <= len(field.variance) + 1:
+        pairs = field.runs(dim).windows([0, 1])
+        if len(pairs[0]) <= len(field.variance) + 1:
             raise PlanError(
-                f"{len(now):,} pairs of neighbours along {dim!r} are too few for n_pcs={n_pcs}. "
-                "Lower it."
+                f"{len(pairs[0]):,} pairs of neighbours along {dim!r} are too few for "
+                f"n_pcs={n_pcs}. Lower it."
             )
-        step = np.linalg.solve(*computed(now.T @ now, now.T @ then))
+        now, then = (rows_of(field.scores, rows) for rows in pairs)
+        step = np.linalg.solve(*dask.compute(now.T @ now, now.T @ then))
         values, vectors = np.linalg.eig(step.T)
         order = np.lexsort((-values.imag, -abs(values).round(12)))
         values, patterns = values[order], vectors.T[order].astype(complex)

@@ -74,7 +74,8 @@ def regress_with_model(
             moments_and_products, series=series, refuses_gaps=gaps.stops_at_gaps(x, options.missing)
         )
         totals = x.reduce("regression", statistic)
-        scale, is_used = gaps.anomalies(x, totals, request, offered)[1], gaps.has_values(x, totals)
+        scale = gaps.anomalies(x, totals, request, offered)[1]
+        is_used = gaps.values_per_sample(x, totals) > 0
         if np.isnan(y[is_used]).any():
             raise MissingDataError(
                 "The index is NaN for samples that the field has. Select the others."

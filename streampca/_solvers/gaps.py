@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca._errors import MissingDataError
 from streampca._math import products
-from streampca._math.arrays import Mask
+from streampca._math.arrays import Ints, Mask
 from streampca._math.base import Base
 from streampca._math.counts import Counts
 from streampca._math.faults import GapsFound
@@ -121,19 +121,19 @@ def without_baseline(
     return x.select(columns=kept).map(remove).map(Weigh())
 
 
-def has_values(x: Matrix, totals: Totals) -> Mask:
-    found = np.zeros(x.shape[0], bool)
+def values_per_sample(x: Matrix, totals: Totals) -> Ints:
+    found = np.zeros(x.shape[0], np.min_scalar_type(x.shape[1]))
     for rows, n_values in totals.parts("values"):
-        found[rows] = n_values > 0
+        found[rows] = n_values
     return found
 
 
 def _count(x: Matrix, totals: Totals, request: Request) -> tuple[Counts, Mask]:
     """Return the counts, and which samples have a gap."""
     present = np.concatenate([part.present for _, part in totals.parts("features")])
-    n_seen, (has_value, has_gap) = np.count_nonzero(present), np.zeros((2, x.shape[0]), bool)
-    for rows, n_values in totals.parts("values"):
-        has_value[rows], has_gap[rows] = n_values > 0, (n_values > 0) & (n_values < n_seen)
+    n_values = values_per_sample(x, totals)
+    has_value = n_values > 0
+    has_gap = has_value & (n_values < np.count_nonzero(present))
     n_rows = int(has_value.sum())
     counts = Counts(present, n_rows, n_rows - int(has_gap.sum()))
     if request.missing == "drop_features":

@@ -14,7 +14,7 @@ from streampca._math.scale import Request
 from streampca._math.steps import RemoveBaseline
 from streampca._matrix.matrix import Matrix
 
-MOST_ROUNDS, USUAL_ROUNDS = 50, 12
+USUAL_ROUNDS = 12
 _SETTLED = 1e-4
 _PASSES_IN_A_ROUND = 20
 

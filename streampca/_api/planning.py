@@ -1,0 +1,194 @@
+"""Lay labelled data out as a matrix, and plan every read that its options need."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from array_api_compat import is_cupy_array
+
+from streampca._errors import PlanError
+from streampca._labels.analysis import Analysis, Part
+from streampca._labels.table import Table
+from streampca._math import filling
+from streampca._math.steps import DropGappyFeatures
+from streampca._matrix.derived import Derived
+from streampca._matrix.fields import cut_alike
+from streampca._matrix.matrix import Matrix
+from streampca._matrix.source import CHUNK_BYTES
+from streampca._options import FitOptions
+from streampca._run import scheduler
+from streampca._run.costs import Solver
+from streampca._run.plan import Plan
+from streampca._run.planner import make_plan
+from streampca._solvers import SOLVERS, iterate
+from streampca._solvers.gaps import require_samples
+from streampca._solvers.gram import LARGEST_QR
+from streampca._solvers.lazy_gram import LAZY_GRAM
+
+
+class Layout(NamedTuple):
+    table: Table
+    matrix: Matrix
+    derived: Derived
+
+
+class Planning:
+    """What does not change between the plans that a job considers."""
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        options: FitOptions,
+        solver: Solver | None,
+        *,
+        is_part: bool,
+        has_checkpoint: bool,
+        wants_scores: bool,
+        may_be_lazy: bool,
+    ) -> None:
+        self._analysis, self._options, self._is_part = analysis, options, is_part
+        self._has_checkpoint, self._wants_scores = has_checkpoint, wants_scores
+        self._fields = analysis.fitted.table.chunked()
+        self._on_gpu = options.device == "gpu" or any(is_cupy_array(x.meta) for x in self._fields)
+        self.resources = scheduler.resources(options.memory_limit, self._on_gpu)
+        self.is_lazy = may_be_lazy and not is_part and self._has_large_components()
+        self._only = LAZY_GRAM if self.is_lazy else solver
+        if self.is_lazy:
+            _refuse_for_lazy(options)
+
+    def count_samples(self) -> None:
+        """Read the data, to learn the lengths of its chunks."""
+        fields = self._fields
+        self._fields = [x._replace(array=x.array.copy().compute_chunk_sizes()) for x in fields]
+
+    def plan(self) -> tuple[Plan, Layout]:
+        analysis = self._analysis
+        layout = self.layout(analysis.fitted, self.resources.memory)
+        plan = self._planned(layout, [self._only] if self._only else list(SOLVERS.values()))
+        if self._options.missing == "iterate" and plan._schedule is not None:
+            plan = self._in_rounds(layout, plan.n_components)
+        if analysis.base is None:
+            return plan, layout
+        if (part := self.part_for(plan.solver)) is not analysis.fitted:
+            layout = self.layout(part, self.resources.memory)
+            joint = self._planned(layout, [SOLVERS[plan.solver]])
+            kept = {name: getattr(plan, name) for name in ("reason", "n_samples", "n_components")}
+            return replace(joint, **kept), layout
+        plan = replace(
+            plan,
+            reason=f"{plan.reason}; the base period is read first",
+            passes=plan.passes + 1,
+            likely_passes=plan.likely_passes + 1,
+            bytes_read=plan.bytes_read + sum(x.nbytes for x in analysis.base.table.fields.values()),
+        )
+        return plan, layout
+
+    def part_for(self, solver: str) -> Part:
+        """A solver of one read finds the base period's moments in that read."""
+        is_one_read = solver in SOLVERS and SOLVERS[solver].form is not None
+        is_one_read &= self._options.first_missing != "fill_mean"
+        analysis = self._analysis
+        return analysis.with_base if analysis.base and is_one_read else analysis.fitted
+
+    def layout(self, part: Part, memory: int) -> Layout:
+        options = self._options
+        solver = LAZY_GRAM if self.is_lazy else SOLVERS.get(options.solver)
+        # A power of two, so that a slightly different limit cuts the data the same way.
+        chunk_bytes = min(CHUNK_BYTES, 1 << int(math.log2(max(memory / 16, 1))))
+        by_rows = solver.whole == "rows" if solver and solver.whole else None
+        fields = self._fields if part is self._analysis.fitted else part.table.chunked()
+        fields = cut_alike(fields, chunk_bytes, by_rows=by_rows)
+        # cuBLAS sums a long float32 product in one run, which loses more than 1e-6.
+        is_double = options.precision == "double" or self._on_gpu
+        is_double |= bool(solver and solver.is_double)
+        matrix = Matrix(fields, part.samples, is_double=is_double, to_gpu=options.device == "gpu")
+        if options.missing == "drop_features":
+            matrix = matrix.map(DropGappyFeatures())
+        derived = Derived([x.array for x in fields], memory, is_in_segments=self._has_checkpoint)
+        return Layout(part.table, matrix, derived)
+
+    def _has_large_components(self) -> bool:
+        """Whether the modes' maps cannot be held, though the problem between samples is small."""
+        field, options, n = self._fields[0], self._options, self._analysis.grid.size
+        m = math.prod(field.array.shape[axis] for axis in field.sample_axes)
+        k = options.n_components or (1 if options.variance_fraction else m)
+        is_large = n * (32 * k + 88) > self.resources.driver_memory or n * k > LARGEST_QR
+        is_wide = m < n and m <= LAZY_GRAM.largest_order and options.solver in ("auto", "gram")
+        if is_large and is_wide and (options.missing == "drop_samples" or self._on_gpu):
+            raise PlanError(
+                f"{k:,} components of {n:,} features are too large for memory, and lazy ones take "
+                'neither missing="drop_samples" nor a GPU. Select the complete samples first, use '
+                "the CPU, or raise memory_limit."
+            )
+        return is_large and is_wide
+
+    def _in_rounds(self, layout: Layout, k: int) -> Plan:
+        """Each round holds the last one's modes, and its scores unless slabs are whole samples."""
+        m, n = layout.matrix.shape
+        if k >= min(m, n):
+            raise PlanError(
+                f'{k} modes reproduce any fills, so missing="iterate" would change none. Ask for '
+                f"fewer than {min(m, n)}."
+            )
+        most = self._options.most_rounds
+        for held in (64 * n * k, 64 * n * k + 24 * m * filling.width(k)):
+            one = self._planned(layout, list(SOLVERS.values()), held, rounds=most)
+            schedule = one._schedule
+            assert schedule is not None
+            has_rows, is_cached = schedule.whole == "rows", schedule.cached_bytes > 0
+            if has_rows:
+                break
+        usual, more = min(iterate.USUAL_ROUNDS, most), not has_rows
+        passes = one.passes if is_cached else most * (one.passes + more)
+        return replace(
+            one,
+            reason=f"{one.reason}; it is repeated until the fills settle, at most {most} times",
+            passes=passes,
+            likely_passes=one.likely_passes if is_cached else usual * (one.likely_passes + more),
+            bytes_read=one.bytes_read * passes // one.passes,
+            tasks=most * one.tasks,
+            seconds=usual * one.seconds,
+        )
+
+    def _planned(
+        self, layout: Layout, solvers: list[Solver], held: int = 0, rounds: int = 0
+    ) -> Plan:
+        _, matrix, derived = layout
+        labels = sum(values.nbytes for values in matrix.samples if values is not None)
+        problem = matrix.problem
+        # A step works on a copy of its chunk, and one that sums squares on two more in float64.
+        steps = self._options.preprocess or ()
+        copies = (problem.overread > 1 or bool(steps)) + bool(steps) + 2 * ("l2" in steps)
+        decoded = problem.chunk_bytes * problem.overread * copies
+        labels *= 1 if self._analysis.base is None else 3  # The fitted, the base, and both.
+        problem = replace(
+            problem,
+            source_bytes=max(derived.source_bytes, decoded),
+            held_bytes=derived.held_bytes + labels + held,
+            step_copies=3 * bool(rounds) + (matrix.samples.role is not None),
+            reads_before=len(derived.reductions),
+            is_part=self._is_part,
+            has_checkpoint=self._has_checkpoint,
+            reads_after=int(self._wants_scores and not self.is_lazy)
+            + min(rounds, iterate.USUAL_ROUNDS),
+        )
+        if problem.is_counted and problem.shape[0] < 2 - self._is_part:
+            require_samples(problem.shape[0], self._options.ddof)
+        # A checkpoint holds the state of one solver.
+        may_switch = not self._has_checkpoint and self._options.max_passes is None and not rounds
+        return make_plan(problem, self.resources, self._options, solvers, may_switch)
+
+
+def _refuse_for_lazy(options: FitOptions) -> None:
+    given = {
+        "base_period": options.base_period is not None,
+        'standardize="field"': options.standardize == "field",
+        f'missing="{options.missing}"': options.missing in ("drop_features", "iterate"),
+        "center=False": not options.center,
+        "sample_weights": options.sample_weights is not None,
+    }
+    if refused := [name for name, is_given in given.items() if is_given]:
+        raise PlanError(
+            f"The components are too large for memory, and lazy ones take no {refused[0]}. Select "
+            "fewer features, ask for fewer modes, or raise memory_limit."
+        )
