@@ -212,3 +212,31 @@ def test_a_table_with_several_candidates_asks_for_its_column_each_time(cli):
     cli("fit", "table.parquet", "model.zarr", "--variable", "vector")
     error = cli("transform", "model.zarr", "table.parquet", "scores.zarr", status=2).err
     assert "several candidates: 'vector', 'id'" in error
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_transform_keeps_the_ids_that_the_fit_was_given(suffix, cli):
+    x = np.random.default_rng(0).random((9, 3))
+    frame = pd.DataFrame({"vector": list(x)} if suffix == "parquet" else dict(zip("abc", x.T)))
+    for name, table in (("with", frame.assign(doc=range(100, 109))), ("without", frame)):
+        getattr(table, f"to_{suffix}")(f"{name}.{suffix}", index=False)
+    cli("fit", f"with.{suffix}", "model", "--id-column", "doc", "--scores", "first.csv")
+    assert "warning" not in cli("transform", "model", f"with.{suffix}", "again.csv").err
+    cli("transform", "model", f"without.{suffix}", "bare.csv")
+    first, again, bare = (pd.read_csv(f"{name}.csv") for name in ("first", "again", "bare"))
+    assert again["doc"].tolist() == list(range(100, 109))
+    for each in (again, bare):
+        np.testing.assert_allclose(each.iloc[:, -3:], first.iloc[:, -3:], atol=1e-12)
+
+
+def test_advice_can_be_pasted_into_the_command(cli):
+    values = np.random.default_rng(0).random((3, 5, 4))
+    values[1, 2, 2] = np.nan
+    Path("solver=x").mkdir()
+    xr.DataArray(values, dims=("band", "y", "x"), name="a").to_netcdf("solver=x/a.nc")
+    words = ["fit", "solver=x/a.nc", "model"]
+    for advice in ("--feature-dims band", "--missing drop_samples"):
+        assert advice in cli(*words, status=2).err
+        words += advice.split()
+    cli(*words)
+    assert "solver=x/b.nc" in cli("fit", "solver=x/b.nc", "other", status=2).err

@@ -34,6 +34,7 @@ def test_tables_carry_ids_or_else_file_and_row(form, cli, tmp_path):
     table = READERS[form](f"a.{form}").set_index("doc")
     assert list(table.index) == list(frame.doc) and list(table)[:2] == ["mode_1", "mode_2"]
     assert_allclose(table, fit(X).transform(X, whiten=True), atol=1e-9)
+    cli("fit", "part-*.parquet", "m", "--overwrite")
     cli("transform", "m", "part-*.parquet", f"b.{form}")
     file, row, score = READERS[form](f"b.{form}").iloc[52, :3]
     assert (file, row) == (str(tmp_path / "part-10.parquet"), 2)

@@ -82,8 +82,7 @@ def reconstruct(settings: Settings) -> None:
 
 
 def _apply(settings: Settings, model: Any, method: Callable[[Any], Any]) -> None:
-    design, fitted = model._metadata.design, list(model._metadata.grid.templates)
-    data = inputs.open_input(settings, design.label_names, fitted)
+    data = inputs.open_as_fitted(settings, model._metadata)
     target = outputs(settings, "output")["output"]
     with running(settings.cluster, Draft(target).work):
         _write(settings, method(data), target)

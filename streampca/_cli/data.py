@@ -1,7 +1,7 @@
 """Open what a command reads: its input, with the weights and labels that it names, or a model."""
 
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import xarray as xr
 from streampca._api.functions import load
 from streampca._cli.settings import Settings
 from streampca._errors import FormatError, LayoutError, PlanError
+from streampca._labels.metadata import Metadata
 from streampca._labels.table import as_table
 from streampca._locations.locate import locate
 from streampca._locations.location import Folder
@@ -61,6 +62,18 @@ def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
     if weights not in (None, "coslat"):
         options["feature_weights"] = _weights(weights, data, settings)
     return data, options
+
+
+def open_as_fitted(settings: Settings, metadata: Metadata) -> Any:
+    """Open new data for a model. A table keeps the ids that the fit was given, if it has them."""
+    grid, labels = metadata.grid, metadata.design.label_names
+    dim, *others = grid.sample_dims
+    is_table = all(each.dims == ("feature",) for each in grid.templates.values())
+    if is_table and not others and dim != "sample" and settings.input.id_column is None:
+        with suppress(LayoutError, PlanError):  # It is no table, or has no such column.
+            with_ids = settings._replace(input=replace(settings.input, id_column=str(dim)))
+            return open_input(with_ids, labels, list(grid.templates))
+    return open_input(settings, labels, list(grid.templates))
 
 
 def open_input(settings: Settings, labels: list[str], fitted: list[Any] | None = None) -> Any:

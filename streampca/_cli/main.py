@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr
+from functools import partial
 from typing import Any
 
 from streampca._cli.settings import (
@@ -67,17 +68,25 @@ _COMMA_LISTS = (
 )
 
 
+# Messages are written for Python. These options are unlikely to be the names of a user's dims.
+_KEYWORD = re.compile(
+    r"(?<![^ (])(sample_dims|feature_dims|n_components|variance_fraction|feature_weights|missing"
+    r"|solver|precision|device|concat_dim|absent_chunks)=(['\"]?)(\w+(?:\.\d+)?)\2(?![\w/])"
+)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Batch jobs often have an ASCII locale.
         sys.stdout.reconfigure(errors="replace")
     values = _parsed([*_unambiguous(arguments or sys.argv[1:])])
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    say = partial(_say, values["command"] != "run")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
             _run(values.pop("command"), _as_typed(values))
     except StreamPCAError as error:
-        print(f"streampca: error: {error}", file=sys.stderr)
+        say("error", error)
         return 2
     except KeyboardInterrupt:
         print("\nstreampca: interrupted", file=sys.stderr)
@@ -197,5 +206,8 @@ def _as_typed(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"streampca: warning: {message}", file=sys.stderr)
+def _say(as_flags: bool, kind: str, message: object) -> None:
+    text = str(message)
+    if as_flags:
+        text = _KEYWORD.sub(lambda found: f"{_flags(found[1])[0]} {found[3]}", text)
+    print(f"streampca: {kind}: {text}", file=sys.stderr)

@@ -195,6 +195,11 @@ def _sample_dims(dims: Dims, options: FitOptions, is_bare: bool) -> Dims:
     if given is None:
         if not 1 <= len(dims) <= 2:
             example = "0" if is_bare or not dims else repr("time" if "time" in dims else dims[0])
+            if "band" in dims and "time" not in dims:
+                raise LayoutError(
+                    f"The data has {len(dims)} dims ({listing(dims)}), so say which index the "
+                    "features. For the components of an image, that is feature_dims='band'."
+                )
             if dims and "time" not in dims:  # Such as a cube of spectra.
                 last = len(dims) - 1 if is_bare else repr(dims[-1])
                 example += f", or the features, as in feature_dims={last}"

@@ -137,6 +137,6 @@ def _features(file: File, kinds: dict[str, Any]) -> list[str]:
     if vectors and len(numbers + vectors) > 1:
         raise LayoutError(
             f"{file.name} holds several candidates: {listing(vectors + numbers)}. Choose with "
-            "variables= (--variable)."
+            "variables= (--variable), or name a column of ids with id_column= (--id-column)."
         )
     return numbers or vectors

@@ -39,7 +39,8 @@ def has_scores(path: Path) -> bool:
             or "obs" not in file
         ):
             raise PathExistsError(
-                f"{path} is not in AnnData's present format. Read and write it once."
+                f"{path} is not in AnnData's present format. Save it again with anndata's "
+                "read_h5ad and write_h5ad, or write the scores to another file."
             )
         return f"obsm/{KEY}" in file
 
