@@ -138,9 +138,26 @@ def _hourly_maps(k: int) -> Run:
     return run
 
 
+def _driver_steps() -> Run:
+    """What no worker shares in three reads of those maps: a wide step, then a narrow one."""
+    from streampca._math.krylov import Krylov, orthonormalise
+
+    n, k, block, rng = 721 * 1440, 20, 112, np.random.default_rng(0)
+    sketch, variances = rng.random((block, n)), 1 / np.arange(1, n + 1)
+
+    def run() -> None:
+        krylov = Krylov(n, block, 4 * block, float(np.finfo("f4").eps))
+        ritz = krylov.extend(krylov.add(orthonormalise(sketch)) * variances)
+        ritz = krylov.extend(krylov.add(krylov.next_vectors(ritz, np.arange(32))) * variances)
+        krylov.refined(ritz, k)
+
+    return run
+
+
 def scaling_suite(bench: Bench) -> None:
     cases = {f"{k} modes": partial(_hourly_maps, k) for k in (10, 20)}
     bench.compare("planning 394,000 maps of 721 × 1,440 for 512 cores", cases)
+    bench.compare("the driver's share of that fit", {"20 modes": _driver_steps})
     for name, size in {"128 workers": (128, 1, 1.0), "64 threads": (0, 64, 0.25)}.items():
         places = {"no checkpoint": None, "checkpoint": bench.folder / "scaling-checkpoint"}
         cases = {key: partial(_efficiency, *size, place) for key, place in places.items()}
