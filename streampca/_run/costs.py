@@ -15,7 +15,7 @@ _SECONDS_PER_BYTE_CENTRED = 0.3e-9
 _SECONDS_PER_BYTE_CACHED = 0.2e-9  # The system must clear fresh memory.
 _SECONDS_PER_BYTE_MERGED = 1.5e-9
 _FLOAT32_FLOPS = 55e9
-_DRIVER_FLOPS = 50e9  # In float64, on its own threads.
+DRIVER_FLOPS = 50e9  # In float64, on its own threads.
 
 _SLAB_BYTES = 32 * MIB  # With less, the Python for each slab would keep threads waiting.
 _SMALL_SLAB_BYTES = 2 * MIB  # For small data or little memory. It is as quick on a few threads.
@@ -124,7 +124,7 @@ def total_cost(
     usual = [(main[0], likely or main[1]), *runs[1:]]
     passes, likely_passes = (sum(run.cut.reads * t for run, t in each) for each in (runs, usual))
     reading = read_seconds(problem)
-    seconds = sum(run.seconds * times for run, times in usual) + flops / _DRIVER_FLOPS
+    seconds = sum(run.seconds * times for run, times in usual) + flops / DRIVER_FLOPS
     if budget.caches:
         unpacking = (
             (problem.cached_bytes < problem.value_bytes)
@@ -283,7 +283,8 @@ def _region(
     across = max({"rows": n, "columns": m, None: widest}[whole], 1)
     slab_bytes = int(min(_SLAB_BYTES, problem.n_bytes / 32)) // budget.shrink
     slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else max(slab_bytes, _SMALL_SLAB_BYTES)
-    length = max(slab_bytes // (across * problem.product_bytes), shortest_slab)
+    length = slab_bytes // (across * problem.product_bytes)
+    length = length if length > 2 * shortest_slab else shortest_slab  # That is near enough.
     length = length if problem.on_gpu else min(length, _LONGEST_SLAB)
     if problem.n_groups > 64 and whole != "columns":
         length = min(length, 2048)  # With gaps, centring builds a rows × groups matrix.

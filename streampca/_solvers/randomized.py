@@ -24,7 +24,6 @@ from streampca._solvers import covariance, gaps, gram, sketch
 # Random vectors that ride along with a sketch. They show a mode that is too thinly spread over
 # the data to have entered it.
 _PROBES = 8
-_FLAT_STEPS = 1  # On a full space, in the average job: a flat spectrum takes many, and most none.
 _SMALLEST_ROW = np.finfo(float).tiny ** 0.5
 
 
@@ -310,14 +309,16 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
         driver=between + max(basis + copies, 32 * n * k + (basis + copies) * on_samples),
         order=gram.order_with_components(capacity, budget) if on_samples else capacity,
         flops=way.products * (16 * block * used * size + 4 * used**3)
-        + _FLAT_STEPS * 16 * block * capacity * size
         + way.products * keeps_loadings * n * block * (used + 200),
     )
     schedule = cost.schedule._replace(
         block=block, capacity=capacity, keeps_loadings=keeps_loadings, sketches=way.sketches
     )
     # Storage is shared, and often slower than forecast, so reads count for more than their time.
-    return cost._replace(schedule=schedule, penalty=cost.likely_reads)
+    penalty = cost.likely_reads
+    if budget.resources.workers:  # A space that fills up keeps them all waiting for the driver.
+        penalty *= 1 + 16 * block * capacity * size / cost_of.DRIVER_FLOPS / cost.seconds
+    return cost._replace(schedule=schedule, penalty=penalty)
 
 
 RANDOMIZED = Solver("randomized", solve, costs, 16_000, is_exact=False)
