@@ -112,6 +112,22 @@ def test_memory_stays_within_the_limit_and_near_the_forecast(solver, tmp_path):
     assert peak < min(24e6, 1.5 * plan(data, **options).peak_bytes)
 
 
+@pytest.mark.parametrize("has_land", [False, True])
+@pytest.mark.parametrize("solver", ["gram", "randomized"])
+def test_a_baseline_of_many_groups_stays_within_the_forecast(solver, has_land, tmp_path):
+    x = np.random.default_rng(0).standard_normal((300, 20_000), "f4")
+    x[:, :3] *= 1000
+    x[:, 9:99] = np.nan if has_land else 1
+    stored = to_zarr(xr.DataArray(x, name="x"), tmp_path / "x.zarr", dim_0=300, dim_1=500)
+    options = {"n_components": 3, "solver": solver, "groupby": np.arange(300) % 150}
+    data = open_data(stored)
+    tracemalloc.start()
+    fit(data, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 3 * 8 * 150 * 20_000 < peak < plan(data, **options).peak_bytes
+
+
 def test_the_graph_stays_small_at_a_million_chunks(tmp_path):
     import zarr
 

@@ -37,16 +37,23 @@ class Baseline(NamedTuple):
         return ~np.isnan(self.mean[0])
 
     def take(self, features: Any) -> "Baseline":
-        mean, slope = self.mean[:, features], self.slope[:, features]
-        if not isinstance(features, slice):  # NumPy has laid them out by columns.
-            mean, slope = np.ascontiguousarray(mean), np.ascontiguousarray(slope)
-        return Baseline(mean, slope, self.origin)
+        def taken(table: Floats) -> Floats:
+            if isinstance(features, slice):
+                return table[:, features]
+            # Row by row, as indexing would lay the table out by columns and need a second copy.
+            out = np.empty((len(table), len(self.mean[0][features])), table.dtype)
+            for target, row in zip(out, table):
+                target[:] = row[features]
+            return out
+
+        return Baseline(taken(self.mean), taken(self.slope), self.origin)
 
     @staticmethod
     def side_by_side(parts: "Sequence[Baseline]", origin: Floats) -> "Baseline":
         """Join the baselines of neighbouring features, about one origin."""
-        means = [part.mean + (origin - part.origin) @ part.slope for part in parts]
-        return Baseline(np.hstack(means), np.hstack([part.slope for part in parts]), origin)
+        mean = np.hstack([part.mean for part in parts])
+        mean += np.concatenate([(origin - part.origin) @ part.slope for part in parts])
+        return Baseline(mean, np.hstack([part.slope for part in parts]), origin)
 
     def remove(self, slab: Slab) -> Slab:
         """Return a dense slab of anomalies. The baseline has the slab's features only."""

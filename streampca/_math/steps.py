@@ -27,7 +27,8 @@ class RemoveBaseline(NamedTuple):
 
     @classmethod
     def of(cls, baseline: Baseline, variance: Floats, fills: bool) -> "RemoveBaseline":
-        distance = divide(np.abs(baseline.mean), np.sqrt(variance))
+        largest = np.maximum(baseline.mean.max(axis=0), -baseline.mean.min(axis=0))
+        distance = divide(largest, np.sqrt(variance))
         return cls(baseline, fills, float(np.nan_to_num(distance).max(initial=0)))
 
     def __call__(self, slab: Slab) -> Slab:

@@ -117,7 +117,8 @@ def without_baseline(
     kept = features.baseline.seen | (not drops_empty)
     has_nan = bool(((counts or features.counts).present[kept] < x.shape[0]).any())
     variance = features.squares[kept] / scale.weight
-    remove = RemoveBaseline.of(features.baseline.take(kept), variance, has_nan)
+    baseline = features.baseline if kept.all() else features.baseline.take(kept)
+    remove = RemoveBaseline.of(baseline, variance, has_nan)
     return x.select(columns=kept).map(remove).map(Weigh())
 
 
