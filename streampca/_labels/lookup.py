@@ -34,8 +34,10 @@ def period(holder: Labelled, dims: Dims) -> list[str] | None:
     """Return the first and last date, as text that sorts as they do."""
     for name in date_names(holder, dims)[:1]:
         dates = unboxed(label_values(holder[name]), local=True).ravel()
-        if len(dates := dates[~pd.isna(dates)]):
-            texts = (str(each).replace("T", " ") for each in (dates.min(), dates.max()))
+        runs = (dates[span] for span in spans(len(dates), _PIECE))
+        known = (run[~pd.isna(run)] for run in runs)
+        if ends := [end for run in known if len(run) for end in (run.min(), run.max())]:
+            texts = (str(each).replace("T", " ") for each in (min(ends), max(ends)))
             return [text[:16].removesuffix(" 00:00") for text in texts]
     return None
 
