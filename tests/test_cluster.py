@@ -15,7 +15,7 @@ import psutil
 import pytest
 import xarray as xr
 import zarr
-from distributed import Client, LocalCluster, get_task_stream
+from distributed import Client, LocalCluster, SchedulerPlugin, get_task_stream
 from helpers import assert_variances, calls_of, cut_finely, decaying, field, svd_pca, to_zarr
 from numpy.testing import assert_allclose
 
@@ -176,6 +176,30 @@ def test_overlapping_segments_resume_bit_for_bit(
         fit(store, checkpoint=tmp_path / "b").to_dataset(), stepwise.to_dataset()
     )
     assert [call[1] for call in graphs] == [range(11), range(4, 11)]
+
+
+def test_every_overlapping_segment_is_queued_and_so_spares_a_slow_worker(
+    client, tmp_path, monkeypatch
+):
+    cut_finely(monkeypatch)
+    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 60)
+    monkeypatch.setattr("streampca._run.costs._SHARE_WORTH_PLACING", 99)
+    monkeypatch.setattr(passes, "_WORTH_OVERLAPPING", 2)
+    zarr.create_array(tmp_path / "x", data=decaying(1200, 6, dtype="f4"), chunks=(20, 6))
+    queued = set()
+
+    class Watch(SchedulerPlugin):
+        def transition(self, key, start, finish, *args, **kwargs):
+            if finish == "queued" and key[0].startswith("read-"):
+                queued.add(key[1] // 12)
+
+    client.cluster.scheduler.add_plugin(Watch(), name="watch")
+    try:
+        with dask.config.set({"streampca.segment-tasks": 12}):
+            fit(open_data(tmp_path / "x"), checkpoint=tmp_path / "state")
+    finally:
+        client.cluster.scheduler.remove_plugin("watch")
+    assert queued == set(range(5))
 
 
 def in_many_tasks(monkeypatch, path, n_features):

@@ -32,13 +32,14 @@ class Tree:
 
     def __init__(self, reading: Reading, tasks: range, check: Check | None, overlaps: bool) -> None:
         self._token, self._fan_in = uuid.uuid4().hex, reading.cut.fan_in
-        shared, self._check = TaskRef(f"pass-{self._token}"), TaskRef(f"check-{self._token}")
+        # Dask queues a group of tasks, and so spares a slow worker, only if the groups that it
+        # waits for are small. A tuple's first item names its group; strings would be lumped.
+        shared, self._check = (TaskRef((f"{name}-{self._token}", 0)) for name in ("pass", "check"))
         self.graph: dict[Any, Any] = {
             shared.key: DataNode(shared.key, reading),
             self._check.key: DataNode(self._check.key, check),
         }
         size = reading.cut.segment_tasks
-        # Dask queues a group of tasks, and so spares a slow worker, only if it waits for few.
         self.leaves = [(f"read-{self._token}-{i // size * overlaps}", i) for i in tasks]
         self.roots: dict[Any, range] = {}  # With the tasks that each covers.
         self.ends: list[Any] = []  # The keys that are done when all is.
@@ -52,7 +53,7 @@ class Tree:
                 self.places[key] = (own.index(task) + 0.5) / len(own)
             self.roots[root := self._branch(leaves)] = own
             if overlaps:
-                self.ends.append(end := f"end-{self._token}-{first}")
+                self.ends.append(end := (f"end-{self._token}-{first}", 0))
                 self.graph[end] = Task(end, nothing, TaskRef(root))
         if not overlaps:
             self.ends = [reduce(self._merged, self.roots)]
