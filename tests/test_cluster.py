@@ -15,6 +15,7 @@ import psutil
 import pytest
 import xarray as xr
 import zarr
+from dask.callbacks import Callback
 from distributed import Client, LocalCluster, SchedulerPlugin, get_task_stream
 from helpers import assert_variances, calls_of, cut_finely, decaying, field, svd_pca, to_zarr
 from numpy.testing import assert_allclose
@@ -178,28 +179,46 @@ def test_overlapping_segments_resume_bit_for_bit(
     assert [call[1] for call in graphs] == [range(11), range(4, 11)]
 
 
-def test_every_overlapping_segment_is_queued_and_so_spares_a_slow_worker(
-    client, tmp_path, monkeypatch
-):
+@pytest.fixture
+def ten_segments(tmp_path, monkeypatch):
+    """A store that is read in overlapping segments of twelve tasks."""
     cut_finely(monkeypatch)
-    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 60)
+    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 120)
     monkeypatch.setattr("streampca._run.costs._SHARE_WORTH_PLACING", 99)
     monkeypatch.setattr(passes, "_WORTH_OVERLAPPING", 2)
-    zarr.create_array(tmp_path / "x", data=decaying(1200, 6, dtype="f4"), chunks=(20, 6))
-    queued = set()
+    zarr.create_array(tmp_path / "x", data=decaying(2400, 6, dtype="f4"), chunks=(20, 6))
+    with dask.config.set({"streampca.segment-tasks": 12}):
+        yield open_data(tmp_path / "x")
+
+
+def test_reads_run_at_most_two_segments_past_the_checkpoint(ten_segments, tmp_path, monkeypatch):
+    records, ahead = calls_of(monkeypatch, Checkpoint, "record"), []
+
+    def pretask(key, *_):
+        if key[0].startswith("read-"):
+            ahead.append(key[1] // 12 - len(records))
+
+    with Callback(pretask=pretask):
+        fit(ten_segments, checkpoint=tmp_path / "state")
+    assert len(ahead) == 120 and max(ahead) == 1
+
+
+def test_segments_are_queued_in_order_and_so_spare_a_slow_worker(client, ten_segments, tmp_path):
+    queued, started = set(), []
 
     class Watch(SchedulerPlugin):
         def transition(self, key, start, finish, *args, **kwargs):
             if finish == "queued" and key[0].startswith("read-"):
                 queued.add(key[1] // 12)
+            if (start, finish) == ("queued", "processing") and key[0].startswith("read-"):
+                started.append(key[1] // 12)
 
     client.cluster.scheduler.add_plugin(Watch(), name="watch")
     try:
-        with dask.config.set({"streampca.segment-tasks": 12}):
-            fit(open_data(tmp_path / "x"), checkpoint=tmp_path / "state")
+        fit(ten_segments, checkpoint=tmp_path / "state")
     finally:
         client.cluster.scheduler.remove_plugin("watch")
-    assert queued == set(range(5))
+    assert queued == set(range(10)) and started == sorted(started)
 
 
 def in_many_tasks(monkeypatch, path, n_features):

@@ -31,6 +31,7 @@ class Work(NamedTuple):
     receivers: Mapping[Any, Callable[[Any], None]] = MappingProxyType({})  # Of results, at once.
     kept: Sequence[Any] = ()  # Left in memory where they were computed.
     places: Mapping[Any, float] = MappingProxyType({})  # From 0 to 1, along the row of workers.
+    priorities: Mapping[Any, int] = MappingProxyType({})  # On a cluster. The rest have 0.
     threads: int | None = None  # Local ones.
 
 
@@ -43,7 +44,7 @@ def run(work: Work) -> tuple[Sequence[Any], dict[Any, Any]]:
         return _run_on_cluster(client, work)
 
 
-def nothing(_: object) -> None:
+def nothing(*_: object) -> None:
     return None
 
 
@@ -67,7 +68,7 @@ def _run_on_cluster(client: Client, work: Work) -> tuple[Sequence[Any], dict[Any
     # A future pins its result in memory, so the watched tasks are followed through empty ones.
     ticks = {(f"done-{key[0]}", *key[1:]): key for key in work.watched}
     graph = {**work.graph, **{x: Task(x, nothing, TaskRef(key)) for x, key in ticks.items()}}
-    with warnings.catch_warnings(), _placing(client, work.places):
+    with warnings.catch_warnings(), _placing(client, work.places), _ranking(work.priorities):
         # Large operands are in the graph once. Scattered, they would die with their worker.
         warnings.filterwarnings("ignore", "Sending large graph")
         futures = client.get(graph, [*work.keys, *ticks, *work.receivers, *work.kept], sync=False)
@@ -90,6 +91,12 @@ def _run_on_cluster(client: Client, work: Work) -> tuple[Sequence[Any], dict[Any
     finally:
         for future in futures:  # A traceback would keep them, and so the job, alive.
             future.release()
+
+
+def _ranking(priorities: Mapping[Any, int]) -> AbstractContextManager[Any]:
+    if not priorities or "priority" in dask.get_annotations():  # The user's own.
+        return nullcontext()
+    return dask.annotate(priority=defaultdict(int, priorities).__getitem__)
 
 
 def _placing(client: Client, places: Mapping[Any, float]) -> AbstractContextManager[Any]:

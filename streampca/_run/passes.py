@@ -100,6 +100,7 @@ class Passes:
                 tasks = range(first, min(first + step, cut.tasks))
                 tree = Tree(reading, tasks, check, overlaps)
                 work = self._with_chunks(tree, reading, chunk_graph)._replace(
+                    priorities=tree.priorities,
                     watched=[] if bar.disable else tree.leaves,
                     on_done=lambda _: bar.update(share),
                     receivers={

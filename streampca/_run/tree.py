@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from functools import reduce
+from itertools import islice
 from typing import Any, Protocol
 
 from dask.task_spec import DataNode, Task, TaskRef
@@ -28,7 +29,7 @@ class Reading(Protocol):
 
 
 class Tree:
-    """If segments overlap, each has a root, and starts once the one before last has ended."""
+    """If segments overlap, each has a root, and runs beside one other at most."""
 
     def __init__(self, reading: Reading, tasks: range, check: Check | None, overlaps: bool) -> None:
         self._token, self._fan_in = uuid.uuid4().hex, reading.cut.fan_in
@@ -44,7 +45,9 @@ class Tree:
         self.roots: dict[Any, range] = {}  # With the tasks that each covers.
         self.ends: list[Any] = []  # The keys that are done when all is.
         self.places: dict[Any, float] = {}  # How far through its segment each leaf lies.
+        self.priorities: dict[Any, int] = {}  # Or Dask would put a segment before the last one.
         for first in range(0, len(tasks), size):
+            n_earlier = len(self.graph)
             leaves, own = self.leaves[first : first + size], tasks[first : first + size]
             gate = TaskRef(self.ends[-2]) if len(self.ends) > 1 else None
             for key, task in zip(leaves, own):
@@ -53,8 +56,10 @@ class Tree:
                 self.places[key] = (own.index(task) + 0.5) / len(own)
             self.roots[root := self._branch(leaves)] = own
             if overlaps:
-                self.ends.append(end := (f"end-{self._token}-{first}", 0))
-                self.graph[end] = Task(end, nothing, TaskRef(root))
+                end = (f"end-{self._token}-{first}", 0)
+                self.graph[end] = Task(end, nothing, *map(TaskRef, [root, *self.ends[-1:]]))
+                self.ends.append(end)
+                self.priorities |= dict.fromkeys(islice(self.graph, n_earlier, None), -first)
         if not overlaps:
             self.ends = [reduce(self._merged, self.roots)]
             self.roots = {self.ends[0]: tasks}
