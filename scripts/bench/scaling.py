@@ -158,7 +158,12 @@ def scaling_suite(bench: Bench) -> None:
     cases = {f"{k} modes": partial(_hourly_maps, k) for k in (10, 20)}
     bench.compare("planning 394,000 maps of 721 × 1,440 for 512 cores", cases)
     bench.compare("the driver's share of that fit", {"20 modes": _driver_steps})
-    for name, size in {"128 workers": (128, 1, 1.0), "64 threads": (0, 64, 0.25)}.items():
+    sizes = {
+        "128 workers, 1 s each": (128, 1, 1.0),
+        "128 workers, 2 s each": (128, 1, 2.0),  # Here Dask's own work weighs half as much.
+        "64 threads, 0.25 s each": (0, 64, 0.25),
+    }
+    for name, size in sizes.items():
         places = {"no checkpoint": None, "checkpoint": bench.folder / "scaling-checkpoint"}
         cases = {key: partial(_efficiency, *size, place) for key, place in places.items()}
         bench.compare(f"reads that only wait, on {name}", cases)
