@@ -232,6 +232,7 @@ def in_many_tasks(monkeypatch, path, n_features):
 
 def test_neighbouring_tasks_run_on_one_worker(client, tmp_path, monkeypatch):
     data, x = in_many_tasks(monkeypatch, tmp_path, 40)
+    monkeypatch.setattr("streampca._run.costs._MOST_FAN_IN", 2)
 
     async def stealing(dask_scheduler, action):
         await getattr(dask_scheduler.extensions["stealing"], action)()
@@ -245,6 +246,8 @@ def test_neighbouring_tasks_run_on_one_worker(client, tmp_path, monkeypatch):
     ran = sorted((x["key"][1], x["worker"]) for x in stream.data if x["key"][0].startswith("read"))
     first, second = sorted(client.nthreads())
     assert [worker for _, worker in ran] == [first] * 8 + [second] * 8
+    merged_on = [x["worker"] for x in stream.data if x["key"][0].startswith("merge")]
+    assert sorted(merged_on) == [first] * 8 + [second] * 7
     assert len(stream.data) - 2 == plan(data).tasks  # Two nodes only hold what tasks share.
 
 

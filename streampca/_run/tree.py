@@ -44,7 +44,7 @@ class Tree:
         self.leaves = [(f"read-{self._token}-{i // size * overlaps}", i) for i in tasks]
         self.roots: dict[Any, range] = {}  # With the tasks that each covers.
         self.ends: list[Any] = []  # The keys that are done when all is.
-        self.places: dict[Any, float] = {}  # How far through its segment each leaf lies.
+        self.places: dict[Any, float] = {}  # How far through its segment each task lies.
         self.priorities: dict[Any, int] = {}  # Or Dask would put a segment before the last one.
         for first in range(0, len(tasks), size):
             n_earlier = len(self.graph)
@@ -72,6 +72,7 @@ class Tree:
     def _merged(self, *parts: Any) -> Any:
         key = (f"merge-{self._token}", len(self.graph))
         self.graph[key] = Task(key, merge, self._check, *map(TaskRef, parts))
+        self.places[key] = self.places[parts[0]]  # Or Dask would move both to a less busy worker.
         return key
 
 
