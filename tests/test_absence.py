@@ -189,7 +189,7 @@ def test_odd_paths_and_flags_get_a_message(cli, tmp_path):
     for model in ("~nosuchuser/m", "loop", "m" * 300):
         assert "Check the" in cli("fit", "x.npy", model, status=2).err
     assert "free there" in cli("demo", "--size", "1e300", status=2).err
-    assert "variance_fraction=0.9" in cli("plan", "x.npy", "--n-components", 0.9, status=2).err
+    assert "--variance-fraction 0.9" in cli("plan", "x.npy", "--n-components", 0.9, status=2).err
     (tmp_path / "s.partial").mkdir()
     (tmp_path / "s.partial/streampca-unfinished.json").touch()
     cli("fit", "--variables", "data", "x.npy", "m", "--scores", "s")
