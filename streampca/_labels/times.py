@@ -68,7 +68,7 @@ def year_share(dates: NDArray[Any]) -> NDArray[np.float64]:
     """Return how much of its own year has elapsed at each date."""
     if (dates := unboxed(dates, local=True)).dtype != object:
         years = dates.astype("M8[Y]")
-        start, stop = microseconds(years), microseconds(years + 1)
+        start, stop = microseconds(years), microseconds(years + np.timedelta64(1, "Y"))
     else:
         years, index = np.unique_inverse([date.year for date in dates.flat])
         like = {"calendar": dates.flat[0].calendar, "has_year_zero": dates.flat[0].has_year_zero}

@@ -13,6 +13,9 @@ from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, FileSource
 
+# From 3.1 pandas always reads floats exactly, and warns of this option.
+_IS_OLD_PANDAS = [int(part) for part in pd.__version__.split(".")[:2]] < [3, 1]
+_EXACT_FLOATS = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else {}
 MOST_BYTES = 1 << 30
 _SETTINGS = (
     "sep",
@@ -76,7 +79,7 @@ def _frame(file: File, options: InputOptions) -> pd.DataFrame:
             converters={options.id_column: str} if options.id_column else None,
             skipinitialspace=True,
             low_memory=False,
-            float_precision="round_trip",
+            **_EXACT_FLOATS,
             **settings,
         )
     except UnicodeError:
