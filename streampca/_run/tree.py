@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Callable
 from functools import reduce
-from itertools import islice
 from typing import Any, Protocol
 
 from dask.task_spec import DataNode, Task, TaskRef
@@ -47,19 +46,20 @@ class Tree:
         self.places: dict[Any, float] = {}  # How far through its segment each task lies.
         self.priorities: dict[Any, int] = {}  # Or Dask would put a segment before the last one.
         for first in range(0, len(tasks), size):
-            n_earlier = len(self.graph)
             leaves, own = self.leaves[first : first + size], tasks[first : first + size]
             gate = TaskRef(self.ends[-2]) if len(self.ends) > 1 else None
             for key, task in zip(leaves, own):
                 chunks = map(TaskRef, reading.keys(task))
                 self.graph[key] = Task(key, _read, gate, self._check, shared, task, *chunks)
                 self.places[key] = (own.index(task) + 0.5) / len(own)
+            if overlaps:
+                self.priorities |= dict.fromkeys(leaves, -first)
             self.roots[root := self._branch(leaves)] = own
             if overlaps:
                 end = (f"end-{self._token}-{first}", 0)
                 self.graph[end] = Task(end, nothing, *map(TaskRef, [root, *self.ends[-1:]]))
                 self.ends.append(end)
-                self.priorities |= dict.fromkeys(islice(self.graph, n_earlier, None), -first)
+                self.priorities[end] = -first
         if not overlaps:
             self.ends = [reduce(self._merged, self.roots)]
             self.roots = {self.ends[0]: tasks}
@@ -73,6 +73,8 @@ class Tree:
         key = (f"merge-{self._token}", len(self.graph))
         self.graph[key] = Task(key, merge, self._check, *map(TaskRef, parts))
         self.places[key] = self.places[parts[0]]  # Or Dask would move both to a less busy worker.
+        if parts[0] in self.priorities:
+            self.priorities[key] = self.priorities[parts[0]]
         return key
 
 
