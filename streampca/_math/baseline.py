@@ -37,16 +37,14 @@ class Baseline(NamedTuple):
         return ~np.isnan(self.mean[0])
 
     def take(self, features: Any) -> "Baseline":
-        def taken(table: Floats) -> Floats:
-            if isinstance(features, slice):
-                return table[:, features]
-            # Row by row, as indexing would lay the table out by columns and need a second copy.
-            out = np.empty((len(table), len(self.mean[0][features])), table.dtype)
-            for target, row in zip(out, table):
-                target[:] = row[features]
-            return out
-
-        return Baseline(taken(self.mean), taken(self.slope), self.origin)
+        if isinstance(features, slice):
+            return Baseline(self.mean[:, features], self.slope[:, features], self.origin)
+        width = len(self.mean[0][features])
+        mean, slope = (np.empty((len(x), width), x.dtype) for x in (self.mean, self.slope))
+        # Row by row, as indexing would lay a table out by columns and need a second copy.
+        for target, row in zip([*mean, *slope], [*self.mean, *self.slope]):
+            target[:] = row[features]
+        return Baseline(mean, slope, self.origin)
 
     @staticmethod
     def side_by_side(parts: "Sequence[Baseline]", origin: Floats) -> "Baseline":

@@ -282,7 +282,8 @@ def _region(
     tallest, widest = (max(size, 1) for size in problem.largest_chunk)
     across = max({"rows": n, "columns": m, None: widest}[whole], 1)
     slab_bytes = int(min(_SLAB_BYTES, problem.n_bytes / 32)) // budget.shrink
-    slab_bytes *= problem.is_direct  # Gathering chunks that Dask computes would only hold more.
+    if not problem.is_direct:  # Gathering chunks that Dask computes would only hold more.
+        slab_bytes = _SMALL_SLAB_BYTES
     slab_bytes = _GPU_SLAB_BYTES if problem.on_gpu else max(slab_bytes, _SMALL_SLAB_BYTES)
     length = slab_bytes // (across * problem.product_bytes)
     length = length if length > 2 * shortest_slab else shortest_slab  # That is near enough.
