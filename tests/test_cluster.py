@@ -179,16 +179,23 @@ def test_overlapping_segments_resume_bit_for_bit(
     assert [call[1] for call in graphs] == [range(11), range(4, 11)]
 
 
+def in_many_tasks(monkeypatch, path, n_features, n_tasks=16):
+    cut_finely(monkeypatch)
+    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: n_tasks)
+    monkeypatch.setattr("streampca._run.costs._SHARE_RETURNED", 99)
+    x = decaying(20 * n_tasks, n_features, dtype="f4")
+    zarr.create_array(path / "x", data=x, chunks=(20, n_features))
+    return open_data(path / "x"), x
+
+
 @pytest.fixture
 def ten_segments(tmp_path, monkeypatch):
     """A store that is read in overlapping segments of twelve tasks."""
-    cut_finely(monkeypatch)
-    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 120)
+    data, _ = in_many_tasks(monkeypatch, tmp_path, 6, n_tasks=120)
     monkeypatch.setattr("streampca._run.costs._SHARE_WORTH_PLACING", 99)
     monkeypatch.setattr(passes, "_WORTH_OVERLAPPING", 2)
-    zarr.create_array(tmp_path / "x", data=decaying(2400, 6, dtype="f4"), chunks=(20, 6))
     with dask.config.set({"streampca.segment-tasks": 12}):
-        yield open_data(tmp_path / "x")
+        yield data
 
 
 def test_reads_run_at_most_two_segments_past_the_checkpoint(ten_segments, tmp_path, monkeypatch):
@@ -221,18 +228,10 @@ def test_segments_are_queued_in_order_and_so_spare_a_slow_worker(client, ten_seg
     assert queued == set(range(10)) and started == sorted(started)
 
 
-def in_many_tasks(monkeypatch, path, n_features):
-    cut_finely(monkeypatch)
-    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 16)
-    monkeypatch.setattr("streampca._run.costs._SHARE_RETURNED", 99)
-    x = decaying(320, n_features, dtype="f4")
-    zarr.create_array(path / "x", data=x, chunks=(20, n_features))
-    return open_data(path / "x"), x
-
-
-def test_neighbouring_tasks_run_on_one_worker(client, tmp_path, monkeypatch):
+@pytest.mark.parametrize("fan_in, merges", [(2, (8, 7)), (8, (2, 1))])
+def test_neighbouring_tasks_run_on_one_worker(fan_in, merges, client, tmp_path, monkeypatch):
     data, x = in_many_tasks(monkeypatch, tmp_path, 40)
-    monkeypatch.setattr("streampca._run.costs._MOST_FAN_IN", 2)
+    monkeypatch.setattr("streampca._run.costs._MOST_FAN_IN", fan_in)
 
     async def stealing(dask_scheduler, action):
         await getattr(dask_scheduler.extensions["stealing"], action)()
@@ -247,7 +246,7 @@ def test_neighbouring_tasks_run_on_one_worker(client, tmp_path, monkeypatch):
     first, second = sorted(client.nthreads())
     assert [worker for _, worker in ran] == [first] * 8 + [second] * 8
     merged_on = [x["worker"] for x in stream.data if x["key"][0].startswith("merge")]
-    assert sorted(merged_on) == [first] * 8 + [second] * 7
+    assert sorted(merged_on) == [first] * merges[0] + [second] * merges[1]
     assert len(stream.data) - 2 == plan(data).tasks  # Two nodes only hold what tasks share.
 
 
