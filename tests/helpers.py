@@ -2,7 +2,10 @@
 
 import subprocess
 import sys
+import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -154,3 +157,15 @@ def calls_of(monkeypatch, owner, name):
 def without_cache(monkeypatch):
     """Plan as if the data did not fit in memory."""
     monkeypatch.setattr("streampca._run.planner._may_cache", lambda _: False)
+
+
+@contextmanager
+def traced():
+    """Yield an object whose `peak`, after the block, is the most bytes that the block held."""
+    memory = SimpleNamespace()
+    tracemalloc.start()
+    try:
+        yield memory
+        memory.peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

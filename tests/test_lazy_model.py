@@ -1,13 +1,11 @@
 """Components that are too large for memory."""
 
-import tracemalloc
-
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import assert_variances, calls_of, field, live, svd_pca, to_zarr
+from helpers import assert_variances, calls_of, field, live, svd_pca, to_zarr, traced
 
 from streampca import FormatError, MissingDataError, PlanError, fit, load, open_data, plan, write
 from streampca._api.planning import Planning
@@ -79,11 +77,9 @@ def test_the_command_streams_it_in_two_reads_within_the_limit(cli, tmp_path, mon
     to_zarr(xr.DataArray(x, name="x"), "x.zarr", dim_1=10_000)
     reads = calls_of(monkeypatch, ZarrReader, "__getitem__")
     options = {"n_components": 3, "memory_limit": "40MB"}
-    tracemalloc.start()
-    fit(open_data("x.zarr"), **options).save("first")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 40e6 and len(reads) == 2 * 40
+    with traced() as memory:
+        fit(open_data("x.zarr"), **options).save("first")
+    assert memory.peak < 40e6 and len(reads) == 2 * 40
     cli(
         "fit",
         "x.zarr",

@@ -1,7 +1,5 @@
 """The planner, and bad input to a fit."""
 
-import tracemalloc
-
 import dask.array as da
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from helpers import (
     field,
     svd_pca,
     to_zarr,
+    traced,
     without_cache,
 )
 
@@ -105,11 +104,9 @@ def test_memory_stays_within_the_limit_and_near_the_forecast(solver, tmp_path):
         to_zarr(xr.DataArray(x, name="x"), tmp_path / "x.zarr", dim_0=chunks[0], dim_1=chunks[1])
     )
     options = {"n_components": 3, "solver": solver, "memory_limit": "24MB"}
-    tracemalloc.start()
-    fit(data, **options)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < min(24e6, 1.5 * plan(data, **options).peak_bytes)
+    with traced() as memory:
+        fit(data, **options)
+    assert memory.peak < min(24e6, 1.5 * plan(data, **options).peak_bytes)
 
 
 @pytest.mark.parametrize("has_land", [False, True])
@@ -121,11 +118,9 @@ def test_a_baseline_of_many_groups_stays_within_the_forecast(solver, has_land, t
     stored = to_zarr(xr.DataArray(x, name="x"), tmp_path / "x.zarr", dim_0=300, dim_1=500)
     options = {"n_components": 3, "solver": solver, "groupby": np.arange(300) % 150}
     data = open_data(stored)
-    tracemalloc.start()
-    fit(data, **options)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert 3 * 8 * 150 * 20_000 < peak < plan(data, **options).peak_bytes
+    with traced() as memory:
+        fit(data, **options)
+    assert 3 * 8 * 150 * 20_000 < memory.peak < plan(data, **options).peak_bytes
 
 
 def test_the_graph_stays_small_at_a_million_chunks(tmp_path):

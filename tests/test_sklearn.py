@@ -1,14 +1,12 @@
 """The scikit-learn estimator."""
 
-import tracemalloc
-
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import assert_up_to_sign, decaying
+from helpers import assert_up_to_sign, decaying, traced
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -126,8 +124,6 @@ def test_transform_uses_the_attributes():
 def test_a_memory_map_is_never_copied_whole(tmp_path):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f2", (400_000, 50))
     x[:] = np.tile(decaying(4000, 50), (100, 1))
-    tracemalloc.start()
-    PCA(2).fit_transform(x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes * 0.75
+    with traced() as memory:
+        PCA(2).fit_transform(x)
+    assert memory.peak < x.nbytes * 0.75

@@ -1,14 +1,13 @@
 """Iterators of batches."""
 
 import gc
-import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 import xarray as xr
-from helpers import assert_variances, calls_of, decaying, field, svd_pca
+from helpers import assert_variances, calls_of, decaying, field, svd_pca, traced
 from numpy.testing import assert_allclose
 
 from streampca import LayoutError, MissingDataError, PlanError, accumulate, fit, merge, plan
@@ -58,12 +57,9 @@ def test_too_many_features_give_a_sketch_in_bounded_memory(request):
     request.addfinalizer(gc.enable)
     basis = decaying(20, 4000, power=2, dtype="f4")
     scores = np.random.default_rng(0).standard_normal((5000, 20), "f4")
-    tracemalloc.start()
-    with pytest.warns(UserWarning, match="this is a sketch") as caught:
+    with traced() as memory, pytest.warns(UserWarning, match="this is a sketch") as caught:
         model = fit((x @ basis for x in np.split(scores, 100)), n_components=3, memory_limit="60MB")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 60e6 and caught[0].filename == __file__
+    assert memory.peak < 60e6 and caught[0].filename == __file__
     expected = svd_pca(scores @ np.linalg.qr(basis.T.astype(float))[1].T)[0]
     assert_allclose(model.explained_variance, expected[:3], rtol=1e-5)
     assert "error_bound" in model.to_dataset() and "sketch" in repr(model)
