@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import dask
 import dask.array as da
@@ -210,6 +211,14 @@ def test_reads_run_at_most_two_segments_past_the_checkpoint(ten_segments, tmp_pa
     assert len(ahead) == 120 and max(ahead) == 1
 
 
+def test_a_scheduler_without_callbacks_gives_no_partial_result(ten_segments, tmp_path):
+    with (
+        dask.config.set(scheduler=lambda graph, keys, **_: dask.get(graph, keys, callbacks=[])),
+        pytest.raises(StreamPCAError, match="did not report its finished tasks"),
+    ):
+        fit(ten_segments, checkpoint=tmp_path / "state")
+
+
 def test_segments_are_queued_in_order_and_so_spare_a_slow_worker(client, ten_segments, tmp_path):
     queued, started = set(), []
 
@@ -226,6 +235,48 @@ def test_segments_are_queued_in_order_and_so_spare_a_slow_worker(client, ten_seg
     finally:
         client.cluster.scheduler.remove_plugin("watch")
     assert queued == set(range(10)) and started == sorted(started)
+
+
+@contextmanager
+def losing_every_worker(client, kind, after):
+    """Kill the workers, as a walltime does, once so many tasks of a kind are done. List those."""
+    finished, pids = [], client.run(os.getpid).values()
+
+    class Walltime(SchedulerPlugin):
+        def transition(self, key, start, finish, *args, **kwargs):
+            if (start, finish) == ("processing", "memory") and key[0].startswith(kind):
+                finished.append(key[1])
+                for pid in pids if len(finished) == after else ():
+                    os.kill(pid, signal.SIGKILL)
+
+    client.cluster.scheduler.add_plugin(Walltime(), name="walltime")
+    try:
+        yield finished
+    finally:
+        client.cluster.scheduler.remove_plugin("walltime")
+    client.wait_for_workers(2)
+    assert not set(pids) & set(client.run(os.getpid).values())
+
+
+@pytest.mark.parametrize("checkpoint, progress", [("state", False), (None, True)])
+def test_new_workers_redo_at_most_two_segments(
+    checkpoint, progress, client, ten_segments, tmp_path
+):
+    options = {"checkpoint": checkpoint and tmp_path / checkpoint, "progress": progress}
+    clean = fit(ten_segments)
+    with losing_every_worker(client, "read-", after=90) as reads:
+        model = fit(ten_segments, **options)
+    assert 120 < len(reads) <= 120 + 2 * 12
+    xr.testing.assert_equal(model.to_dataset(), clean.to_dataset())
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_new_workers_do_not_write_finished_chunks_again(progress, client, tmp_path):
+    x = da.random.default_rng(0).random((200, 3), chunks=(1, 3))
+    with losing_every_worker(client, "write-", after=150) as writes:
+        write(xr.DataArray(x), tmp_path / "out.zarr", progress=progress)
+    assert max(map(writes.count, writes[:75])) == 1  # The driver may not have heard of the rest.
+    assert_allclose(open_data(tmp_path / "out.zarr"), x, rtol=0)
 
 
 @pytest.mark.parametrize("fan_in, merges", [(2, (8, 7)), (8, (2, 1))])

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 from dask.optimization import cull
 
 from streampca._math.arrays import Floats
-from streampca._run.execution import Work, run
+from streampca._run.execution import Segment, Work, run
 from streampca._run.plan import Cut, Schedule
 from streampca._run.progress import progress_bar
+from streampca._run.scheduler import current_client
 from streampca._run.tree import Check, Reading, Tree, merge
 
 # Segments this long are for many threads, most of which would wait for the slowest at each end.
@@ -82,13 +83,14 @@ class Passes:
         done, total = (journal and journal.recall("pass", number)) or (0, None)
         share = n_bytes * cut.reads // cut.tasks
         # Dask would compute the chunks of every segment at once, as nothing holds those back.
-        overlaps = bool(journal) and not reading.keys(0) and cut.segment_tasks >= _WORTH_OVERLAPPING
+        overlaps = not reading.keys(0) and _WORTH_OVERLAPPING <= cut.segment_tasks < cut.tasks
+        overlaps &= bool(journal or current_client())  # Workers may die, and lose what they hold.
         is_stepwise = self.schedule.holds_segments or (journal and not overlaps)
         step, arrived = cut.segment_tasks if is_stepwise else cut.tasks, {}
 
-        def receive(tasks: range, part: Any) -> None:
+        def receive(leaves: list[Any], part: Any) -> None:
             nonlocal done, total
-            arrived[tasks.start] = tasks.stop, part
+            arrived[leaves[0][1]] = leaves[-1][1] + 1, part
             while done in arrived:
                 done, part = arrived.pop(done)
                 total = part if total is None else merge(check, total, part)
@@ -97,20 +99,22 @@ class Passes:
 
         with progress_bar(label, share * cut.tasks, share * done, self._progress) as bar:
             for first in range(done, cut.tasks, step):
-                tasks = range(first, min(first + step, cut.tasks))
-                tree = Tree(reading, tasks, check, overlaps)
+                tree = Tree(reading, range(first, min(first + step, cut.tasks)), check)
+                keys = [] if overlaps else [tree.join_roots()]
                 work = self._with_chunks(tree, reading, chunk_graph)._replace(
-                    priorities=tree.priorities,
+                    keys=keys,
                     watched=[] if bar.disable else tree.leaves,
                     on_done=lambda _: bar.update(share),
-                    receivers={
-                        x: partial(receive, own) for x, own in tree.roots.items() if overlaps
-                    },
+                    segments=[
+                        Segment(leaves, root, partial(receive, leaves))
+                        for root, leaves in tree.roots.items()
+                        if overlaps
+                    ],
                 )
                 parts, kept = run(work)
                 self._cache |= kept
                 if not overlaps:
-                    receive(tasks, parts[0])
+                    receive(tree.leaves, parts[0])
                 del parts
         return total
 
@@ -127,4 +131,4 @@ class Passes:
         places = {}
         if reading.cut.is_placed and len(kept) == len(readers):
             places = tree.places | {key: tree.places[readers[key]] for key in kept}
-        return Work(graph, tree.ends, kept=kept, places=places, threads=self.schedule.threads)
+        return Work(graph, kept=kept, places=places, threads=self.schedule.threads)

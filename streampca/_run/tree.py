@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from dask.task_spec import DataNode, Task, TaskRef
 
 from streampca._run.blas import in_task
-from streampca._run.execution import nothing
 from streampca._run.plan import Cut
 
 Check = Callable[[Any], None]  # Raises as soon as a partial result dooms the job.
@@ -28,9 +27,9 @@ class Reading(Protocol):
 
 
 class Tree:
-    """If segments overlap, each has a root, and runs beside one other at most."""
+    """Each segment has a root. The order of all merges is fixed by the cut."""
 
-    def __init__(self, reading: Reading, tasks: range, check: Check | None, overlaps: bool) -> None:
+    def __init__(self, reading: Reading, tasks: range, check: Check | None) -> None:
         self._token, self._fan_in = uuid.uuid4().hex, reading.cut.fan_in
         # Dask queues a group of tasks, and so spares a slow worker, only if the groups that it
         # waits for are small. A tuple's first item names its group; strings would be lumped.
@@ -40,29 +39,20 @@ class Tree:
             self._check.key: DataNode(self._check.key, check),
         }
         size = reading.cut.segment_tasks
-        self.leaves = [(f"read-{self._token}-{i // size * overlaps}", i) for i in tasks]
-        self.roots: dict[Any, range] = {}  # With the tasks that each covers.
-        self.ends: list[Any] = []  # The keys that are done when all is.
+        self.leaves = [(f"read-{self._token}", i) for i in tasks]
+        self.roots: dict[Any, list[Any]] = {}  # With the leaves of each.
         self.places: dict[Any, float] = {}  # How far through its segment each task lies.
-        self.priorities: dict[Any, int] = {}  # Or Dask would put a segment before the last one.
         for first in range(0, len(tasks), size):
-            leaves, own = self.leaves[first : first + size], tasks[first : first + size]
-            gate = TaskRef(self.ends[-2]) if len(self.ends) > 1 else None
-            for key, task in zip(leaves, own):
-                chunks = map(TaskRef, reading.keys(task))
-                self.graph[key] = Task(key, _read, gate, self._check, shared, task, *chunks)
-                self.places[key] = (own.index(task) + 0.5) / len(own)
-            if overlaps:
-                self.priorities |= dict.fromkeys(leaves, -first)
-            self.roots[root := self._branch(leaves)] = own
-            if overlaps:
-                end = (f"end-{self._token}-{first}", 0)
-                self.graph[end] = Task(end, nothing, *map(TaskRef, [root, *self.ends[-1:]]))
-                self.ends.append(end)
-                self.priorities[end] = -first
-        if not overlaps:
-            self.ends = [reduce(self._merged, self.roots)]
-            self.roots = {self.ends[0]: tasks}
+            leaves = self.leaves[first : first + size]
+            for position, key in enumerate(leaves):
+                chunks = map(TaskRef, reading.keys(key[1]))
+                self.graph[key] = Task(key, _read, self._check, shared, key[1], *chunks)
+                self.places[key] = (position + 0.5) / len(leaves)
+            self.roots[self._branch(leaves)] = leaves
+
+    def join_roots(self) -> Any:
+        """Add the merges of a running total, and return the key of the last."""
+        return reduce(self._merged, self.roots)
 
     def _branch(self, keys: list[Any]) -> Any:
         if len(keys) <= self._fan_in:
@@ -73,8 +63,6 @@ class Tree:
         key = (f"merge-{self._token}", len(self.graph))
         self.graph[key] = Task(key, merge, self._check, *map(TaskRef, parts))
         self.places[key] = self.places[parts[0]]  # Or Dask would move both to a less busy worker.
-        if parts[0] in self.priorities:
-            self.priorities[key] = self.priorities[parts[0]]
         return key
 
 
@@ -99,7 +87,7 @@ def _halves(items: Any) -> tuple[Any, Any]:
     return items[: len(items) // 2], items[len(items) // 2 :]
 
 
-def _read(_gate: None, check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
+def _read(check: Check | None, reading: Reading, task: int, *chunks: Any) -> Any:
     with in_task():
         result = reading(task, *chunks)
     if check and result is not None:

@@ -204,7 +204,7 @@ def _write_chunks(
     with progress_bar(
         "writing", share * n_chunks, share * (n_chunks - len(chunks)), progress
     ) as bar:
-        run(Work(graph, keys, [] if bar.disable else keys, lambda _: bar.update(share)))
+        run(Work(graph, writes=keys, on_done=lambda _: bar.update(share)))
     if lost := pending():
         raise StorageError(
             f"{len(lost):,} chunks that the workers wrote are not in {work.name}. Write to a "
