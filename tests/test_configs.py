@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from streampca._api import functions
 from streampca._cli.cluster import job_settings
 from streampca._cli.config import read_config
 from streampca._cli.settings import Cluster, Settings
+from streampca._store import output
 
 PLAIN = (
     "input: data.zarr\nmodel: model.zarr\nsample_dims: [time]\ntol: 0.000001\nmemory_limit: "
@@ -92,6 +94,24 @@ def test_jobs_whose_workers_never_come_are_an_error(cli, expected, monkeypatch):
     monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 1)
     monkeypatch.setattr("sys.executable", "/absent/python")
     assert "before their workers joined" in cli("run", "configs/slurm.yaml", status=2).err
+
+
+def test_scores_being_written_count_as_saved_work(cli, expected, cluster, monkeypatch):
+    """Or a run would be given up as stalled after three walltimes of writing them."""
+    monkeypatch.setattr("streampca._cli.cluster._queue", lambda _: nullcontext(cluster))
+    watches, seen, write_chunks = [], [], output._write_chunks
+    monkeypatch.setattr(
+        "streampca._cli.cluster.kept_up", lambda *given: nullcontext(watches.append(given[-1]))
+    )
+
+    def observed(*arguments):
+        seen.append(watches[0]())
+        write_chunks(*arguments)
+        seen.append(watches[0]())
+
+    monkeypatch.setattr(output, "_write_chunks", observed)
+    cli("run", "configs/slurm.yaml")
+    assert len(seen) == 2 and seen[0] != seen[1]
 
 
 @pytest.mark.parametrize("kind", ["slurm", "pbs", "lsf"])

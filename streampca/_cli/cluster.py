@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -27,8 +27,8 @@ _CONNECT_SECONDS = 5
 
 
 @contextmanager
-def running(cluster: Cluster, saved: Location | None = None) -> Iterator[None]:
-    """`saved` is where the job keeps what it has done."""
+def running(cluster: Cluster, *saved: Location | None) -> Iterator[None]:
+    """`saved` lists the places where the job keeps what it has done."""
     with ExitStack() as stack:
         if cluster.scheduler or cluster.scheduler_file:
             client = stack.enter_context(_join(cluster))
@@ -57,10 +57,10 @@ def running(cluster: Cluster, saved: Location | None = None) -> Iterator[None]:
             ) from None
 
 
-def _saved_keys(place: Location | None) -> set[str]:
+def _saved_keys(places: Sequence[Location | None]) -> list[set[str]]:
     with suppress(StorageError):
-        return set(place.listing() if place else ())
-    return set()
+        return [set(place.listing()) for place in places if place]
+    return []
 
 
 def _join(cluster: Cluster) -> Client:
