@@ -4,10 +4,13 @@ import os
 import shlex
 import shutil
 import subprocess
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
+import dask
 import pytest
+from distributed import get_client
 from helpers import ROOT, assert_variances, field, live, svd_pca, to_zarr
 
 from streampca import PlanError, load, open_data
@@ -20,6 +23,10 @@ from streampca._store import output
 PLAIN = (
     "input: data.zarr\nmodel: model.zarr\nsample_dims: [time]\ntol: 0.000001\nmemory_limit: "
     "8000000000\n"
+)
+ONE_JOB = shlex.split(
+    "fit results/demo/data.zarr model.zarr --sample-dims time --n-components 4 "
+    "--jobqueue slurm --workers 1 --job-memory 900MB"
 )
 needs_slurm = pytest.mark.skipif(
     "STREAMPCA_TEST_SLURM" not in os.environ, reason="run under scripts/with-slurm.sh"
@@ -72,21 +79,47 @@ def test_a_job_that_slurm_refuses_is_an_error(cli, expected):
     assert "invalid partition" in cli("run", "configs/slurm.yaml", status=2).err.lower()
 
 
+def slurm_jobs(states):
+    return set(subprocess.check_output(["squeue", "-h", "-o%i", "-t", states], text=True).split())
+
+
+def end_the_job():
+    """As SLURM does at the walltime, once the job's worker has joined."""
+    client = get_client()
+    client.wait_for_workers(1, timeout=60)
+    [job], workers = slurm_jobs("running"), client.nthreads().keys()
+    subprocess.run(["scancel", job], check=True)
+    while workers & client.nthreads().keys():
+        time.sleep(0.1)
+
+
 @needs_slurm
-def test_a_run_outlives_its_jobs(cli, expected, monkeypatch):
-    """SLURM ends the first jobs, as it does at their walltime, once a worker has joined."""
-    monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 1)
-    fit_data, seen = functions.fit_data, []
+def test_a_run_outlives_its_job_and_the_next_keeps_its_place(cli, expected, monkeypatch):
+    """The next is still queued when Dask gives up on the lost worker."""
+    monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 0.5)
+    fit_data, before = functions.fit_data, slurm_jobs("all")
+    monkeypatch.setattr(functions, "fit_data", lambda *given: end_the_job() or fit_data(*given))
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "6s"}):
+        cli(*ONE_JOB, "--job-directives=--begin=now+8")
+    assert len(slurm_jobs("all") - before) == 2
+    assert_variances(load("model.zarr"), expected, 1e-6)
 
-    def after_the_walltime(*arguments):
-        seen.extend(subprocess.check_output(["squeue", "-h", "-o", "%i"], text=True).split())
-        subprocess.run(["scancel", *seen], check=True)
-        return fit_data(*arguments)
 
-    monkeypatch.setattr(functions, "fit_data", after_the_walltime)
-    cli("run", "configs/slurm.yaml")
-    assert seen
-    assert_variances(load("results/slurm/model.zarr"), expected, 1e-6)
+@needs_slurm
+@pytest.mark.parametrize("queue_is_slow_to_tell", [False, True])
+def test_jobs_that_save_nothing_are_an_error(queue_is_slow_to_tell, cli, expected, monkeypatch):
+    monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 0.5)
+    if queue_is_slow_to_tell:
+        monkeypatch.setattr("streampca._cli.watchdog._is_over", lambda *_: False)
+
+    def getting_nowhere(*_):
+        for _ in range(5):
+            end_the_job()
+        pytest.fail("Jobs were submitted without end.")
+
+    monkeypatch.setattr(functions, "fit_data", getting_nowhere)
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "2s"}):
+        assert "3 slurm jobs ended" in cli(*ONE_JOB, status=2).err
 
 
 @needs_slurm

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 import dask
@@ -146,11 +147,19 @@ def _queue(cluster: Cluster) -> Iterator[Any]:
             await super().close()
             self.status = Status.closed  # The cluster asserts this of jobs still referred to.
 
+    class Queue(kind):  # type: ignore[misc, valid-type]
+        numbers = count()
+
+        def new_worker_spec(self) -> dict[str, Any]:
+            # Dask would reuse a lost worker's name, then cancel the new job for that loss.
+            [spec] = super().new_worker_spec().values()
+            return {f"streampca-{next(self.numbers)}": spec}
+
     async def submitted() -> None:
         await started
 
     try:
-        started = kind(
+        started = Queue(
             **job_settings(cluster), job_cls=Job, scheduler_options={"dashboard_address": ":0"}
         )
     except (ValueError, RuntimeError) as error:

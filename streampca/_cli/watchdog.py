@@ -29,7 +29,9 @@ def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -
             jobs |= {name: job.job_id for name, job in dict(cluster.workers).items() if job.job_id}
             present = {x["name"] for x in list(cluster.scheduler_info["workers"].values())}
             joined |= present
-            for name in [x for x in jobs if x not in present and _is_over(kind, jobs[x])]:
+            absent = jobs.keys() - present
+            # Dask cancels the job of a lost worker, maybe before the queue says that it is over.
+            for name in [x for x in absent if _is_over(kind, jobs[x]) or x not in cluster.workers]:
                 now, _ = progress(), jobs.pop(name)
                 stillborn = 0 if name in joined or present else stillborn + 1
                 stalled, saved = 1 if now != saved else stalled + 1, now
