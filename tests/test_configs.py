@@ -123,6 +123,37 @@ def test_jobs_that_save_nothing_are_an_error(queue_is_slow_to_tell, cli, expecte
 
 
 @needs_slurm
+@pytest.mark.parametrize("n_refusals", [2, 99])
+def test_a_refused_replacement_is_tried_again_then_an_error(n_refusals, cli, expected, monkeypatch):
+    """As when the controller is down for a moment, or an account's hours run out."""
+    from dask_jobqueue.slurm import SLURMJob
+
+    monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 0.5)
+    fit_data, job_script = functions.fit_data, SLURMJob.job_script
+    queues = {}
+
+    def script(job):
+        time.sleep(0.6)  # An answer may take longer than a poll.
+        queue = queues.setdefault(job, "absent" if len(queues) < n_refusals else "compute")
+        return job_script(job).replace("#SBATCH", f"#SBATCH -p {queue}\n#SBATCH", 1)
+
+    def on_the_next_worker(*given):
+        monkeypatch.setattr(SLURMJob, "job_script", script)
+        end_the_job()
+        get_client().wait_for_workers(1, timeout=40)
+        return fit_data(*given)
+
+    monkeypatch.setattr(functions, "fit_data", on_the_next_worker)
+    if n_refusals == 2:
+        cli(*ONE_JOB)
+        assert [*queues.values()] == ["absent", "absent", "compute"]
+        assert_variances(load("model.zarr"), expected, 1e-6)
+    else:
+        said = cli(*ONE_JOB, status=2).err.lower()
+        assert "3 new ones were refused" in said and "invalid partition" in said
+
+
+@needs_slurm
 def test_jobs_whose_workers_never_come_are_an_error(cli, expected, monkeypatch):
     monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 1)
     monkeypatch.setattr("sys.executable", "/absent/python")

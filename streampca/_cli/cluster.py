@@ -19,7 +19,7 @@ from distributed.client import FutureCancelledError
 from distributed.comm import CommClosedError
 
 from streampca._cli.settings import Cluster
-from streampca._cli.watchdog import kept_up
+from streampca._cli.watchdog import kept_up, refusals
 from streampca._errors import PathNotFoundError, PlanError, StorageError, require
 from streampca._locations.location import Location, expanded
 from streampca._locations.secrets import without_secrets
@@ -133,15 +133,16 @@ def _queue(cluster: Cluster) -> Iterator[Any]:
             f"jobqueue={cluster.jobqueue} needs {command}, which is not on the PATH. Run on a "
             "login node."
         )
-    refusals: list[str] = []
 
     class Job(kind.job_cls):  # type: ignore[name-defined]
+        refusal: str | None = None
+
         async def start(self) -> None:
             try:
                 await super().start()
-            except RuntimeError as error:  # Dask would only log it, and leave us waiting.
-                refusals.append(str(error).rpartition("stderr:")[2].strip())
-                self.status = Status.failed
+            except (RuntimeError, ValueError, OSError) as error:  # Dask would only log it.
+                self.refusal = str(error).rpartition("stderr:")[2].strip()
+                self.status = Status.running  # Dask asserts this of every job that it starts.
 
         async def close(self) -> None:
             await super().close()
@@ -167,9 +168,9 @@ def _queue(cluster: Cluster) -> Iterator[Any]:
     with started:
         started.scale(jobs=cluster.workers or 1)
         started.sync(submitted)
-        if refusals:
+        if refused := refusals(started):
             raise PlanError(
-                f"{cluster.jobqueue} refused the job: {refusals[0]}. Check queue, account and "
-                "job_memory."
+                f"{cluster.jobqueue} refused the job: {refused.popitem()[1]}. Check queue, "
+                "account and job_memory."
             )
         yield started

@@ -24,7 +24,8 @@ def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -
     is_done, failures = threading.Event(), list[str]()
 
     def watch() -> None:
-        jobs, joined, stillborn, stalled, saved = dict[Any, Any](), set[Any](), 0, 0, progress()
+        jobs, joined, saved = dict[str, str](), set[str](), progress()
+        stillborn = stalled = n_refused = 0
         while not is_done.wait(POLL_SECONDS):
             jobs |= {name: job.job_id for name, job in dict(cluster.workers).items() if job.job_id}
             present = {x["name"] for x in list(cluster.scheduler_info["workers"].values())}
@@ -37,7 +38,16 @@ def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -
                 stalled, saved = 1 if now != saved else stalled + 1, now
                 joined.discard(name)
                 cluster.sync(cluster.scale_down, [name])
-            if stillborn >= _TRIES * n_jobs:
+            # A refusal may pass, and does no harm while other jobs run or wait their turn.
+            if refused := refusals(cluster):
+                cluster.sync(cluster.scale_down, list(refused))
+            n_refused = 0 if jobs else n_refused + len(refused)
+            if n_refused >= _TRIES * n_jobs:
+                failures.append(
+                    f"No {kind} job is left, and {n_refused} new ones were refused: "
+                    f"{refused.popitem()[1]}. With a checkpoint, the same command resumes."
+                )
+            elif stillborn >= _TRIES * n_jobs:
                 failures.append(
                     f"{stillborn} {kind} jobs ended before their workers joined. Read their logs: "
                     "the nodes must see this Python and reach this host, perhaps by interface."
@@ -63,6 +73,11 @@ def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -
     finally:
         is_done.set()
         thread.join()
+
+
+def refusals(cluster: Any) -> dict[str, str]:
+    """Return what the queue said of each job that it would not take, by the job's name."""
+    return {name: job.refusal for name, job in dict(cluster.workers).items() if not job.job_id}
 
 
 def _is_over(kind: str, job_id: str) -> bool:
