@@ -36,7 +36,6 @@ def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -
                 now, _ = progress(), jobs.pop(name)
                 stillborn = 0 if name in joined or present else stillborn + 1
                 stalled, saved = 1 if now != saved else stalled + 1, now
-                joined.discard(name)
                 cluster.sync(cluster.scale_down, [name])
             # A refusal may pass, and does no harm while other jobs run or wait their turn.
             if refused := refusals(cluster):
