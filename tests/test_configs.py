@@ -68,7 +68,7 @@ def test_slurm(cli, expected, as_batch_job):
     else:
         cli("run", "configs/slurm.yaml")
     assert_variances(load("results/slurm/model.zarr"), expected, 1e-6)
-    assert subprocess.check_output(["squeue", "--noheader", "--states", "PENDING,RUNNING"]) == b""
+    assert slurm_jobs("pending,running") == set()
 
 
 @needs_slurm
