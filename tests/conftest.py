@@ -33,10 +33,13 @@ def cluster():
 
 @pytest.fixture
 def client(cluster):
+    import dask
     from distributed import Client
 
-    with Client(cluster) as connected:
-        connected.wait_for_workers(2)
+    # Dask closes for good a worker that is away 15 s after any death, even one in an earlier test.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"})
+    with patient, Client(cluster) as connected:
+        connected.wait_for_workers(2, timeout=60)
         yield connected
 
 
