@@ -4,7 +4,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from streampca._errors import PlanError
@@ -18,12 +18,12 @@ _STATUS = {  # A command, and the words by which it says that a job is over. So 
 }
 
 
-@contextmanager
-def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -> Iterator[None]:
+def kept_up(
+    cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]
+) -> AbstractContextManager[None]:
     """`progress` returns something that changes whenever work has been saved."""
-    is_done, failures = threading.Event(), list[str]()
 
-    def watch() -> None:
+    def watch(is_done: threading.Event) -> str | None:
         jobs, joined, saved = dict[str, str](), set[str](), progress()
         stillborn = stalled = n_refused = 0
         while not is_done.wait(POLL_SECONDS):
@@ -42,26 +42,37 @@ def kept_up(cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]) -
                 cluster.sync(cluster.scale_down, list(refused))
             n_refused = 0 if jobs else n_refused + len(refused)
             if n_refused >= _TRIES * n_jobs:
-                failures.append(
+                return (
                     f"No {kind} job is left, and {n_refused} new ones were refused: "
                     f"{refused.popitem()[1]}. With a checkpoint, the same command resumes."
                 )
-            elif stillborn >= _TRIES * n_jobs:
-                failures.append(
+            if stillborn >= _TRIES * n_jobs:
+                return (
                     f"{stillborn} {kind} jobs ended before their workers joined. Read their logs: "
                     "the nodes must see this Python and reach this host, perhaps by interface."
                 )
-            elif stalled >= _TRIES * n_jobs:
-                failures.append(
+            if stalled >= _TRIES * n_jobs:
+                return (
                     f"{stalled} {kind} jobs ended with no work saved between them. Raise walltime "
                     "or job_memory, or give a checkpoint, from which new jobs go on."
                 )
-            if failures:
-                return signal.pthread_kill(waiting, signal.SIGTERM)
             cluster.scale(jobs=n_jobs)
         return None
 
-    waiting, thread = threading.get_ident(), threading.Thread(target=watch, daemon=True)
+    return _stopped_by(watch)
+
+
+@contextmanager
+def _stopped_by(watch: Callable[[threading.Event], str | None]) -> Iterator[None]:
+    """Run `watch` beside the command, and raise the failure that it returns, if any."""
+    is_done, failures = threading.Event(), list[str]()
+
+    def report() -> None:
+        if failure := watch(is_done):
+            failures.append(failure)
+            signal.pthread_kill(waiting, signal.SIGTERM)
+
+    waiting, thread = threading.get_ident(), threading.Thread(target=report, daemon=True)
     thread.start()
     try:
         yield
