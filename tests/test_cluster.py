@@ -17,11 +17,12 @@ import pytest
 import xarray as xr
 import zarr
 from dask.callbacks import Callback
-from distributed import Client, LocalCluster, SchedulerPlugin, get_task_stream
+from distributed import Client, LocalCluster, SchedulerPlugin, get_client, get_task_stream
 from helpers import assert_variances, calls_of, cut_finely, decaying, field, svd_pca, to_zarr
 from numpy.testing import assert_allclose
 
-from streampca import StreamPCAError, fit, open_data, plan, write
+from streampca import StreamPCAError, fit, load, open_data, plan, write
+from streampca._api import functions
 from streampca._math import lapack, symmetric
 from streampca._run import passes
 from streampca._store.checkpoint import Checkpoint
@@ -112,6 +113,45 @@ def test_a_signal_closes_the_workers_we_started(number, tmp_path):
     assert len(children) >= 2
     psutil.wait_procs(children, timeout=5)
     assert not [child for child in children if child.is_running() and child.status() != "zombie"]
+    assert [path.name for path in tmp_path.iterdir()] == ["x.zarr"]
+
+
+@pytest.fixture
+def fit_after_a_death(cli, monkeypatch):
+    """Run a command whose only worker process is killed as the fit starts."""
+    zarr.create_array("x.zarr", data=decaying(60, 5), chunks=(20, 5))
+    monkeypatch.setattr("streampca._cli.watchdog.POLL_SECONDS", 0.1)
+    fit_data = functions.fit_data
+
+    def run(prepare=lambda nanny: None, status=0):
+        def after_a_death(*given):
+            client = get_client()
+            [nanny], workers = client.cluster.workers.values(), client.nthreads().keys()
+            prepare(nanny)
+            os.kill(nanny.pid, signal.SIGKILL)
+            while workers & client.nthreads().keys():
+                time.sleep(0.01)
+            client.wait_for_workers(1, timeout=60)
+            return fit_data(*given)
+
+        monkeypatch.setattr(functions, "fit_data", after_a_death)
+        return cli("fit", "x.zarr", "model.zarr", "--workers", 1, status=status)
+
+    return run
+
+
+def test_a_worker_that_is_slow_to_restart_is_waited_for(fit_after_a_death):
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "10ms"}):
+        fit_after_a_death()
+    assert_variances(load("model.zarr"), svd_pca(decaying(60, 5))[0])
+
+
+def test_workers_that_cannot_restart_are_an_error(fit_after_a_death, tmp_path):
+    def breaking(nanny):
+        nanny.process.worker_kwargs["scheduler_ip"] = "unusable://"
+
+    with dask.config.set({"streampca.worker-wait": 3}):
+        assert "none came back in 3 s" in fit_after_a_death(breaking, status=2).err
     assert [path.name for path in tmp_path.iterdir()] == ["x.zarr"]
 
 
@@ -254,7 +294,7 @@ def losing_every_worker(client, kind, after):
         yield finished
     finally:
         client.cluster.scheduler.remove_plugin("walltime")
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=60)
     assert not set(pids) & set(client.run(os.getpid).values())
 
 

@@ -19,7 +19,7 @@ from distributed.client import FutureCancelledError
 from distributed.comm import CommClosedError
 
 from streampca._cli.settings import Cluster
-from streampca._cli.watchdog import kept_up, refusals
+from streampca._cli.watchdog import awaiting_restarts, kept_up, refusals
 from streampca._errors import PathNotFoundError, PlanError, StorageError, require
 from streampca._locations.location import Location, expanded
 from streampca._locations.secrets import without_secrets
@@ -41,6 +41,8 @@ def running(cluster: Cluster, *saved: Location | None) -> Iterator[None]:
                 stack.enter_context(
                     kept_up(started, cluster.jobqueue, cluster.workers or 1, progress)
                 )
+            else:
+                stack.enter_context(awaiting_restarts(started))
         else:
             with dask.config.set(num_workers=cluster.threads):
                 yield

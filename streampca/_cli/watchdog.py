@@ -1,13 +1,17 @@
-"""Keep a batch cluster at its size: replace jobs that end, and give up if that cannot help."""
+"""Keep a cluster that a command started at its size, and give up if no worker can come."""
 
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+import dask
+
 from streampca._errors import PlanError
+from streampca._run.scheduler import worker_wait
 
 POLL_SECONDS = 10.0
 _TRIES = 3  # For each job.
@@ -18,10 +22,32 @@ _STATUS = {  # A command, and the words by which it says that a job is over. So 
 }
 
 
+@contextmanager
+def awaiting_restarts(cluster: Any) -> Iterator[None]:
+    """Let local workers restart however slowly, but not leave the command with none for ever."""
+    seconds = worker_wait()
+
+    def watch(is_done: threading.Event) -> str | None:
+        last_seen = time.monotonic()
+        while not is_done.wait(POLL_SECONDS):
+            if cluster.scheduler_info["workers"]:
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > seconds:
+                return (
+                    f"Every worker process ended, and none came back in {seconds} s. If memory ran "
+                    "out, use fewer workers. With a checkpoint, the same command resumes."
+                )
+        return None
+
+    # Dask would close for good a worker that is away, for any reason, 15 s after it was lost.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "52w"}), _stopped_by(watch):
+        yield
+
+
 def kept_up(
     cluster: Any, kind: str, n_jobs: int, progress: Callable[[], Any]
 ) -> AbstractContextManager[None]:
-    """`progress` returns something that changes whenever work has been saved."""
+    """Replace batch jobs that end. What `progress` returns changes whenever work is saved."""
 
     def watch(is_done: threading.Event) -> str | None:
         jobs, joined, saved = dict[str, str](), set[str](), progress()

@@ -47,9 +47,15 @@ def resources(memory_limit: int | None, on_gpu: bool = False) -> Resources:
     return Resources(memory, max(here, memory), threads, max(len(workers), 1), segment_tasks)
 
 
+def worker_wait() -> float:
+    """Return the seconds for which a cluster may have no worker."""
+    seconds: float = dask.config.get("streampca.worker-wait", 600)
+    return seconds
+
+
 def _await_worker(client: Client) -> None:
     """Only a worker can tell its memory, and an adaptive cluster starts none until it has work."""
-    seconds = dask.config.get("streampca.worker-wait", 600)
+    seconds = worker_wait()
     try:
         client.submit(int, pure=False).result(seconds)
     except TimeoutError:
