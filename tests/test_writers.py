@@ -155,6 +155,31 @@ def test_our_netcdf_is_replaced_until_the_user_adds_to_it():
         write(SCORES, "out.nc", overwrite=True)
 
 
+LITTER = [".DS_Store", "mode/._zarr.json", "mode/c/THUMBS.DB", "__MACOSX/a/b", "Desktop.ini"]
+
+
+@pytest.mark.parametrize("save", [MODEL.save, lambda *a, **k: write(SCORES, *a, **k)])
+def test_what_a_desktop_leaves_is_nobodys(save, place):
+    locate(place).put(".DS_Store", b"icons")
+    save(place)
+    before = locate(place).stamps(), locate(place).entries()
+    for key in LITTER:
+        locate(place).put(key, b"icons")
+    assert (locate(place).stamps(), locate(place).entries()) == before
+    save(place, overwrite=True)
+    assert not any(Path(place, key).exists() for key in LITTER)
+    locate(place).put(".ipynb_checkpoints/notes.ipynb", b"mine")
+    with pytest.raises(FileExistsError, match="never replaced"):
+        save(place, overwrite=True)
+
+
+def test_a_checkpoint_that_a_desktop_has_shown_is_used_and_removed(cli):
+    to_zarr(DATA, "data.zarr", time=10)
+    locate("state").put(".DS_Store", b"icons")
+    cli("fit", "data.zarr", "model", "--sample-dims", "time", "--checkpoint", "state")
+    assert not Path("state").exists()
+
+
 def test_a_folder_of_partial_files_is_the_users():
     Path("out").mkdir()
     Path("out/download.partial").write_text("mine")

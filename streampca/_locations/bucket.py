@@ -11,7 +11,13 @@ from zarr.storage import ObjectStore
 
 from streampca._errors import StorageError, require
 from streampca._locations.aws import with_aws_identity
-from streampca._locations.location import Location, Stamp, expanded
+from streampca._locations.location import (
+    Location,
+    Stamp,
+    expanded,
+    is_desktop_file,
+    without_desktop_files,
+)
 from streampca._locations.secrets import without_secrets
 
 SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
@@ -91,7 +97,8 @@ class Bucket(Location):
         # Consoles and sync tools leave an empty key for each folder, which obstore names as one.
         folders = {str(parent) for x in found for parent in PurePosixPath(x["path"]).parents}
         found = [x for x in found if x["size"] or x["path"].rstrip("/") not in folders]
-        return {item["path"][len(prefix) + bool(prefix) :]: _stamp(item) for item in found}
+        start = len(prefix) + bool(prefix)
+        return without_desktop_files({item["path"][start:]: _stamp(item) for item in found})
 
     def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
         with suppress(StorageError):  # Reading a bucket and listing it are separate rights.
@@ -108,7 +115,8 @@ class Bucket(Location):
             if next(self._store.list(path, chunk_size=1), None)
         ]
         paths = [*folders, *(item["path"] for item in found["objects"])]
-        return sorted(path.rpartition("/")[2] for path in paths if path)
+        names = [path.rpartition("/")[2] for path in paths if path]
+        return sorted(name for name in names if not is_desktop_file(name))
 
     def remove(self, keys: Iterable[str]) -> None:
         """GCS and Azure object to a key that is gone already."""

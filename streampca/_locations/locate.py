@@ -14,7 +14,13 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipS
 
 from streampca._errors import MissingExtraError, PlanError, StorageError
 from streampca._locations.bucket import SCHEMES, Bucket
-from streampca._locations.location import Folder, Location, Stamp
+from streampca._locations.location import (
+    Folder,
+    Location,
+    Stamp,
+    is_desktop_file,
+    without_desktop_files,
+)
 from streampca._locations.secrets import without_secrets
 
 StoreLike = str | os.PathLike[str] | Store
@@ -114,7 +120,9 @@ class OtherStore(Location):
     def listing(self, prefix: str = "") -> dict[str, Stamp]:
         folder = prefix + "/" * bool(prefix)
         keys = self._call("list", _collect, self._store.list_prefix(folder))
-        return {key.lstrip("/").removeprefix(folder): Stamp() for key in keys}
+        return without_desktop_files(
+            {key.lstrip("/").removeprefix(folder): Stamp() for key in keys}
+        )
 
     def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
         """zarr's interface has none, but a bucket behind fsspec does."""
@@ -125,11 +133,13 @@ class OtherStore(Location):
                 files = type(store.fs)(**store.fs.storage_options | {"asynchronous": False})
                 found = files.find(f"{store.path}/{prefix}".rstrip("/"), detail=True)
                 tags = {key: info.get("ETag") or info["etag"] for key, info in found.items()}
-                return {key: Stamp(found[key]["size"], tag) for key, tag in tags.items()}
+                stamps = {key: Stamp(found[key]["size"], tag) for key, tag in tags.items()}
+                return without_desktop_files(stamps)
         return None
 
     def entries(self, prefix: str = "") -> list[str]:
-        return sorted(set(self._call("list", _collect, self._store.list_dir(prefix))) - {""})
+        names = set(self._call("list", _collect, self._store.list_dir(prefix)))
+        return sorted(name for name in names if name and not is_desktop_file(name))
 
     def remove(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -1,6 +1,7 @@
 """A place that holds keys and bytes: a folder here, or a prefix of a remote store."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -17,6 +18,24 @@ from streampca._errors import StorageError, StreamPCAError
 from streampca._locations.secrets import cause_of
 
 TEMPORARY = ".partial"  # Ends the name of whatever is still being written, by us or by zarr.
+_DESKTOP_FILE = re.compile(
+    r"\.DS_Store|\._.*|__MACOSX|\.AppleDouble|\.localized|\.apdisk|Icon\r"  # macOS
+    r"|\.Spotlight-V100|\.fseventsd"
+    r"|(eh)?thumbs(_vista)?\.db(:encryptable)?|desktop\.ini|.*:Zone\.Identifier"  # Windows
+    r"|\.directory|@eaDir"  # KDE and Synology
+    r"|~\$.+|\.~lock\..+#"  # An office program has the file of that name open.
+    r"|\.(nfs|fuse_hidden)[0-9a-f]{16,}",  # A file that was removed while it was open.
+    re.IGNORECASE,
+)
+
+
+def is_desktop_file(name: str) -> bool:
+    """Whether a system leaves a file or folder of this name unasked, and nobody would miss it."""
+    return _DESKTOP_FILE.fullmatch(name) is not None
+
+
+def without_desktop_files(stamps: Mapping[str, "Stamp"]) -> dict[str, "Stamp"]:
+    return {key: x for key, x in stamps.items() if not any(map(is_desktop_file, key.split("/")))}
 
 
 class Stamp(NamedTuple):
@@ -54,11 +73,11 @@ class Location(ABC):
 
     @abstractmethod
     def listing(self, prefix: str = "") -> dict[str, Stamp]:
-        """Return every key under a folder of this place, relative to that folder."""
+        """Return every key under a folder of this place, relative to it, but no desktop file."""
 
     @abstractmethod
     def entries(self, prefix: str = "") -> list[str]:
-        """Return the names directly in a folder of this place."""
+        """Return the names directly in a folder of this place, but no desktop file."""
 
     @abstractmethod
     def remove(self, keys: Iterable[str]) -> None: ...
@@ -132,6 +151,8 @@ class Folder(Location):
 
         def walk(folder: str, key: str) -> None:
             for entry in os.scandir(folder):
+                if is_desktop_file(entry.name):
+                    continue
                 if entry.is_dir():
                     walk(entry.path, f"{key}{entry.name}/")
                 else:
@@ -149,7 +170,8 @@ class Folder(Location):
     def entries(self, prefix: str = "") -> list[str]:
         with self.failing_to("list"):
             folder = self.path / prefix
-            return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+            names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+        return sorted(name for name in names if not is_desktop_file(name))
 
     def remove(self, keys: Iterable[str]) -> None:
         with self.failing_to("write"):
