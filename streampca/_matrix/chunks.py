@@ -19,8 +19,9 @@ from streampca._math.slab import Samples
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field, ravel_chunk
 from streampca._matrix.graph import plain_origin
+from streampca._matrix.limits import require_few_chunks
 from streampca._matrix.slabs import overlaps
-from streampca._matrix.source import Box, Loaded, Source
+from streampca._matrix.source import Box, Loaded, Source, unmasked
 
 _GUESSED_CHUNK_VALUES = 16 << 20  # For chunks of unknown length: Dask's usual 128 MiB.
 
@@ -36,6 +37,8 @@ class ChunkGrid:
                 tuple(guess if math.isnan(size) else size for size in along)
                 for along in sample_chunks
             )
+        for field in fields:
+            require_few_chunks(field.array.npartitions, field.array.shape)
         self.rows = Axis(sample_chunks)
         self.columns = [Axis(field.chunks(field.feature_axes)) for field in fields]
         self.widths: Ints = np.concatenate([axis.sizes for axis in self.columns])
@@ -81,7 +84,7 @@ class ChunkGrid:
         box = self._in_array_order(field, rows, self.columns[field].box(chunk))
         if isinstance(source, Source):
             return source.load(box)
-        return Loaded((np.asarray(source[box]),))
+        return Loaded((unmasked(source[box]),))
 
     def chunk(self, i: int, j: int, computed: Array = None, count: int = 1) -> Array:
         """Return a chunk in 2-D as a task has computed it, or else read `count` of them, down."""

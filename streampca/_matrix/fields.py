@@ -13,7 +13,7 @@ from dask.base import tokenize
 from streampca._errors import LayoutError
 from streampca._math.arrays import Array
 from streampca._matrix.graph import plain_origin
-from streampca._matrix.source import CHUNK_BYTES, Chunks, Source, as_dask
+from streampca._matrix.source import CHUNK_BYTES, Chunks, Source, as_dask, unmasked
 
 _MOST_FEATURES_BY_ROWS = 4096
 
@@ -43,10 +43,8 @@ def ravel_chunk(block: Array, sample_axes: tuple[int, ...], feature_axes: tuple[
         if len(sample_axes) == len(feature_axes):
             return scipy.sparse.csr_array(block.T if sample_axes == (1,) else block)
         block = block.toarray()
-    if isinstance(block, np.ma.MaskedArray):
-        block = np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
     if not is_cupy_array(block):
-        block = np.asarray(block)
+        block = unmasked(block)
     shape = [math.prod(block.shape[axis] for axis in axes) for axes in (sample_axes, feature_axes)]
     return block.transpose(*sample_axes, *feature_axes).reshape(shape)
 

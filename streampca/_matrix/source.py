@@ -9,8 +9,10 @@ import dask.array as da
 import numpy as np
 from array_api_compat import is_cupy_array
 from dask.array.core import normalize_chunks
+from numpy.typing import NDArray
 
 from streampca._math.arrays import Array, dense, shifted
+from streampca._matrix.limits import chunk_counts
 
 CHUNK_BYTES = 32 << 20
 Chunks = tuple[tuple[int, ...], ...]
@@ -46,6 +48,7 @@ class Source:
         self.inputs: tuple[Any, ...] = ()  # The sources, or the locations of files, that it reads.
         self.loaded_bytes: float = self.dtype.itemsize  # For a value; 0 if a read costs nothing.
         self.overread: float = 1  # Values decoded for each one returned.
+        self.notes: Sequence[str] = ()  # What was said when it was opened.
         self.reads_runs = False  # Whether many chunks cost less in one read, and no more memory.
 
     def read(self, box: Box) -> Array:
@@ -99,7 +102,14 @@ class ChunkedSource(ArraySource):
         return self._chunks
 
     def read(self, box: Box) -> Array:
-        return np.asarray(self.array[box])
+        return unmasked(self.array[box])
+
+
+def unmasked(block: Any) -> NDArray[Any]:
+    """Return a NumPy array, with NaN for any masked values."""
+    if isinstance(block := np.asanyarray(block), np.ma.MaskedArray):
+        return np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
+    return np.asarray(block)
 
 
 def grown_chunks(
@@ -110,6 +120,7 @@ def grown_chunks(
         units = max(math.ceil(shape[axis] / chunk[axis]), 1)
         pieces = math.ceil(units / max(values // math.prod(chunk), 1))
         chunk[axis] = max(min(chunk[axis] * math.ceil(units / pieces), shape[axis]), 1)
+    chunk_counts(shape, chunk)
     return normalize_chunks(tuple(chunk), tuple(shape))
 
 
