@@ -54,9 +54,17 @@ def layers(array: da.Array) -> dict[str, Layer]:
             [x.func if isinstance(x, partial) else x for x in holds],
             layer.get(name) if name.startswith("original-") else None,
             parents == {f"original-{name}"}
-            and name.startswith(("open_dataset-", "from-zarr-", "xarray-", "streampca-")),
+            and name.startswith(("open_dataset-", "from-zarr-", "xarray-", "streampca-"))
+            and _only_slices(layer),
         )
     return found
+
+
+def _only_slices(layer: Any) -> bool:
+    """Whether its tasks call Dask's own getter, and with no lock that a direct read would drop."""
+    task = getattr(layer, "task", None)
+    is_getter = isinstance(task, Task) and getattr(task.func, "__module__", "") == "dask.array.core"
+    return is_getter and not task.kwargs.get("lock")  # type: ignore[union-attr]
 
 
 def _wrapped(origin: Any) -> tuple[Any, Callable[[Any], Any]] | None:
@@ -103,11 +111,13 @@ def plain_source(array: da.Array) -> Source | None:
 def with_zarr_readers(array: da.Array) -> da.Array:
     """Return the same values, read from any zarr array through a `ZarrReader`."""
 
-    def reading(origin: Any) -> Any:
+    def reading(origin: Any, masks_fill: bool = False) -> Any:
         if isinstance(origin, zarr.Array):
-            return ZarrReader(origin)
-        inside = _wrapped(origin)
-        return inside[1](new) if inside and (new := reading(inside[0])) is not None else None
+            return ZarrReader.of(origin, masks_fill=masks_fill)
+        if (inside := _wrapped(origin)) is None:
+            return None
+        masks_fill |= type(origin).__module__.startswith("xarray.coding")  # It decodes lazily.
+        return None if (new := reading(inside[0], masks_fill)) is None else inside[1](new)
 
     readers = {name: reading(layer.origin) for name, layer in layers(array).items()}
     changed = {name: {name: new} for name, new in readers.items() if new is not None}

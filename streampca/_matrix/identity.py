@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import dask.array as da
+import h5py
+import netCDF4
 import numpy as np
 import scipy.sparse
 import zarr
@@ -30,6 +32,7 @@ class Identity:
     def __init__(self, arrays: Sequence[da.Array]) -> None:
         self.inputs: dict[str, Input] = {}
         self.zarr_arrays: dict[str, Any] = {}
+        self.sources: list[Any] = []  # The objects through which `inputs` are read.
         self.is_known = True  # Whether `inputs` is all that is read.
         self._in_memory: list[Array] = []
         self._has_stamps = True
@@ -43,7 +46,7 @@ class Identity:
             ]
             # Dask names an array at random if it cannot hash the source, which hides its recipe.
             held = (each for layer in every for each in layer.holds)
-            self._has_stamps &= not any(type(x).__module__.startswith("h5py.") for x in held)
+            self._has_stamps &= not any(isinstance(x, h5py.Dataset) for x in held)
             # With no values to start from, some function must be loading them.
             self.is_known &= any(found) or len(array.dask.layers) == 1
 
@@ -74,9 +77,12 @@ class Identity:
         module = getattr(source, "__module__", None) or ""
         if found := _input_of(source):
             self.inputs[found.name] = found
+            self.sources.append(source)
             if isinstance(source, zarr.Array | ZarrReader):
                 self.zarr_arrays[found.name] = source
-            elif module.startswith("h5py."):
+            elif isinstance(source, netCDF4.Variable):  # It may be open for writing.
+                self._has_stamps = False
+            elif isinstance(source, h5py.Dataset):
                 self._has_stamps &= is_settled_hdf5(source)
         elif _is_in_memory(source):
             self._in_memory.append(source)
@@ -125,8 +131,21 @@ def _input_of(source: Any) -> Input | None:
         location = locate_input(source.store)
         return None if location is None else Input(location, source.path)
     with suppress(AttributeError, TypeError, OSError):
-        is_hdf5 = type(source).__module__.startswith("h5py.")
-        opened = source.file if is_hdf5 else source.datastore.ds  # xarray's netCDF engines.
-        path = opened.filepath() if hasattr(opened, "filepath") else opened.filename
+        path = source.file.filename if isinstance(source, h5py.Dataset) else netcdf_of(source)[0]
         return Input(Folder(path)) if Path(path).is_file() else None
     return None
+
+
+def netcdf_of(source: Any) -> tuple[str, str]:
+    """Return the file and the path of a variable of netCDF4, or of xarray's netCDF engines."""
+    if isinstance(source, netCDF4.Variable):
+        group, name = source.group(), source.name
+    else:
+        group, name = source.datastore.ds, source.variable_name
+    if hasattr(group, "filepath"):
+        return group.filepath(), f"{group.path}/{name}"
+    is_nested = hasattr(group, "groups")  # h5netcdf has groups, and SciPy has none.
+    root = group
+    while is_nested and root.parent is not None:
+        root = root.parent
+    return root.filename, f"{group.name}/{name}" if is_nested else name
