@@ -3,6 +3,7 @@
 Each field carries a reader that takes a Python value or the text a user typed.
 """
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +13,8 @@ from typing import Any, Self
 from streampca._errors import PlanError, listing
 
 Reader = Callable[[Any], Any]
+_LARGEST_COUNT = 10**12
+_MOST_LABELS = 10_000_000  # In a range that a condition spells out.
 _MAY_BE_EMPTY = ("select", "base_period", "preprocess", "covariates")
 # The options that statistics keep from their read, and that no later fit can change.
 OF_THE_READ = (
@@ -27,12 +30,18 @@ OF_THE_READ = (
 )
 
 
-def integer(least: int) -> Reader:
+def integer(least: int, most: int = _LARGEST_COUNT) -> Reader:
     def read(value: Any) -> int:
-        if isinstance(value, str) and value.strip().replace("_", "").isdecimal():
+        if (
+            isinstance(value, str)
+            and len(value) < 99
+            and value.strip().replace("_", "").isdecimal()
+        ):
             value = int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
             raise ValueError(f"a whole number, at least {least}")
+        if int(value) > most:
+            raise ValueError(f"at most {most:,}")
         return int(value)
 
     return read
@@ -41,7 +50,7 @@ def integer(least: int) -> Reader:
 def number(value: Any) -> float:
     try:
         return float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError("a number") from None
 
 
@@ -112,6 +121,8 @@ def conditions(value: Any) -> dict[str, Any]:
 
     def read(condition: Any) -> Any:
         if isinstance(condition, Iterable) and not isinstance(condition, str | Mapping):
+            if isinstance(condition, range) and len(condition[: _MOST_LABELS + 1]) > _MOST_LABELS:
+                raise ValueError(f"a slice, where there are over {_MOST_LABELS:,} labels")
             is_times = getattr(getattr(condition, "dtype", None), "kind", "") in ("M", "m")
             condition = getattr(condition, "values", condition)
             if getattr(condition, "ndim", 1) == 0:
@@ -157,6 +168,8 @@ def byte_size(value: Any) -> int:
         size = parse_bytes(value) if isinstance(value, str) else float(value)
     except (TypeError, ValueError, OverflowError):
         size = 0
+    if 2**60 < size < math.inf:
+        raise ValueError("at most 1 EiB")
     if not 1 <= size < math.inf or (isinstance(value, str) and not any(map(str.isdigit, value))):
         raise ValueError("a size in bytes, or one such as 8GB or 512 MiB")
     return int(size)
@@ -218,10 +231,10 @@ class InputOptions(Record):
         None, mapping, "how to read CSV, such as 'sep=;' decimal=, skiprows=1", "KEY=VALUE"
     )
     absent_chunks: str = option(
-        "warn",
-        choice("warn", "raise", "ignore"),
-        "what to do about chunks that zarr or HDF5 lacks",
-        "warn|raise|ignore",
+        "auto",
+        choice("auto", "raise", "warn", "ignore"),
+        "chunks that zarr or HDF5 lacks: auto refuses them, unless they mean missing",
+        "auto|raise|warn|ignore",
     )
     storage_options: Any = option(
         None, mapping, "a setting for URLs, such as anon=true; may be repeated", "KEY=VALUE"
@@ -230,6 +243,17 @@ class InputOptions(Record):
     @property
     def wanted(self) -> list[str] | None:
         return self.variables and [str(name) for name in self.variables]
+
+    def remembered(self) -> dict[str, Any]:
+        """Return those that were given, as JSON values. A model never holds storage options."""
+        found = {}
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if spec.name == "nodata" and value is not None:
+                found[spec.name] = [x if math.isfinite(x) else str(x) for x in value]
+            elif spec.name != "storage_options" and value != spec.default:
+                found[spec.name] = value
+        return json.loads(json.dumps(found, default=list))
 
 
 @dataclass(frozen=True)
@@ -270,7 +294,7 @@ class FitOptions(Record):
     detrend: str | None = option(
         None, text, "remove a linear trend along this coordinate", "COORDINATE"
     )
-    harmonics: int | None = option(None, integer(0), "remove this many annual harmonics", "N")
+    harmonics: int | None = option(None, integer(0, 500), "remove this many annual harmonics", "N")
     covariates: Any = option(None, names, "remove what these sample coordinates explain", "NAME")
     base_period: Any = option(
         None,
@@ -302,9 +326,12 @@ class FitOptions(Record):
         None, fraction, "randomized: largest relative residual; iterate: largest change", "TOL"
     )
     max_passes: int | None = option(
-        None, integer(2), "randomized: most passes (default: 20); iterate: most rounds (50)", "N"
+        None,
+        integer(2, 10_000),
+        "randomized: most passes (default: 20); iterate: most rounds (50)",
+        "N",
     )
-    seed: int = option(0, integer(0), "randomized: seed of the starting vectors", "N")
+    seed: int = option(0, integer(0, 2**128 - 1), "randomized: seed of the starting vectors", "N")
     memory_limit: int | None = option(
         None, byte_size, "memory for this process, or for each worker, such as 8GB", "SIZE"
     )

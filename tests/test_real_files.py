@@ -102,7 +102,11 @@ def test_anndata(name):
 @pytest.mark.filterwarnings("ignore:Both zarr.json")
 def test_foreign_zarr(name, variable):
     path = real_file(f"zarr/{name}.zarr")
-    data = open_data(path, variables=variable)
+    if name == "zarrs_v2_fill_null":
+        with pytest.raises(MissingDataError, match="2 of 3 chunks"):
+            open_data(path)
+    told = {"absent_chunks": "ignore"} if name == "zarrs_v2_fill_null" else {}
+    data = open_data(path, variables=variable, **told)
     expected = zarr.open_array(path if data.name == "data" else path / data.name, mode="r")[:]
     assert_array_equal(data, expected)
     check_fit(data.squeeze(), expected.squeeze())
@@ -124,8 +128,9 @@ def test_packed_satellite_data():
 def test_what_cannot_be_fitted_says_why():
     for name in ("rarr_fill_inf", "rarr_float16"):
         path = real_file(f"zarr/{name}.zarr")
-        assert_array_equal(open_data(path), zarr.open_array(path, mode="r")[:])
+        data = open_data(path, absent_chunks="ignore")
+        assert_array_equal(data, zarr.open_array(path, mode="r")[:])
         with pytest.raises(MissingDataError, match="infinity"):
-            fit(open_data(path), sample_dims=0)
+            fit(data, sample_dims=0)
     with pytest.raises(FormatError, match="pcodec"):
         fit(open_data(real_file("zarr/zarrs_v3_pcodec.zarr")))

@@ -145,7 +145,7 @@ def test_zeros_stay_zeros_and_declared_fills_do_not(version, tmp_path):
         else {"dimension_names": ["t", "y"]}
     )
     zarr.create_array(tmp_path / "a.zarr", name="x", data=x, zarr_format=version, **named)
-    assert_array_equal(open_data(tmp_path / "a.zarr"), x)
+    assert_array_equal(open_data(tmp_path / "a.zarr", nodata=np.nan if version == 2 else None), x)
     for dtype in ("i2", "f4"):
         masked = xr.DataArray(np.where(x < 0, np.nan, x), name="x")
         masked.to_zarr(
@@ -271,7 +271,7 @@ def test_unusable_inputs_name_their_cause(tmp_path):
         ("folder", {}, "give a pattern"),
         ("two.nc", {}, "two.nc holds several variables: 'u', 'v'"),
         ("two.nc", {"variables": "w"}, "no variable 'w'. It has 'u', 'v'"),
-        ("two.nc", {"variables": "u", "absent_chunks": "skip"}, "one of 'warn'"),
+        ("two.nc", {"variables": "u", "absent_chunks": "skip"}, "one of 'auto'"),
     ]:
         with pytest.raises(StreamPCAError, match=text):
             open_data(tmp_path / name, **options)

@@ -17,14 +17,14 @@ IDS = [f"{i:03}" for i in range(30)]
 
 @pytest.mark.parametrize("form", ["frame", "parquet", "csv"])
 def test_booleans_are_features_and_the_rest_is_named(form, tmp_path):
-    frame = FRAME.assign(flag=FRAME.a > 5, user_id=range(30), kind="text")
+    frame = FRAME.assign(flag=FRAME.a > 5, kind="text")
     if form != "frame":
         getattr(frame, f"to_{form}")(tmp_path / f"t.{form}")
     with pytest.warns(UserWarning) as said:
         model = fit(frame if form == "frame" else open_data(tmp_path / f"t.{form}"))
     assert_variances(model, svd_pca(frame.drop(columns="kind"))[0])
     texts = " ".join(str(each.message) for each in said)
-    assert "Left out the columns 'kind'" in texts and "'user_id' is a feature" in texts
+    assert "Left out the columns 'kind'" in texts
 
 
 @pytest.mark.parametrize("form", ["parquet", "csv"])
@@ -36,12 +36,6 @@ def test_an_id_column_and_excluded_ones(form, tmp_path):
     assert_array_equal(fit(data, sample_weights="w").transform(data)["doc"], IDS)
     with pytest.raises(LayoutError, match="no column 'dog'.*Did you mean 'doc'"):
         open_data(tmp_path / f"t.{form}", id_column="dog")
-
-
-def test_a_spoiled_column_is_named():
-    with pytest.warns(UserWarning) as said:
-        fit(FRAME.assign(c=["n.d.", *map(str, range(29))]))
-    assert "'c' would be numeric but for values such as 'n.d.'" in str(said[-1].message)
 
 
 def test_columns_match_by_name_in_every_container():

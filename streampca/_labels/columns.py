@@ -1,7 +1,7 @@
 """Which columns of a table are features, and what to say of the rest."""
 
-import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,12 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels import doubts
 
-_ID = re.compile(r"(.*[ _.])?(id|idx|index)|unnamed: 0", re.IGNORECASE)
+_WAYS_FOR_A_FRAME = (
+    "If it only labels samples, drop it or make it the index. If it is a feature, name the "
+    'features with select={"feature": [...]}.'
+)
 
 
 def numeric_columns(dtypes: pd.Series) -> tuple[pd.Index, str]:
@@ -33,22 +37,21 @@ def require_columns(names: Iterable[Any], known: Iterable[Any], table: str) -> N
         )
 
 
-def notes_on(features: Iterable[Any], others: Iterable[Any], way_out: str) -> list[str]:
-    notes, ids = [], [name for name in features if _ID.fullmatch(str(name))]
+def notes_on(others: Iterable[Any]) -> list[str]:
     if others := list(others):
-        notes.append(f"Left out the columns {listing(others)}, which do not hold plain numbers.")
-    if ids:
-        notes.append(
-            f"The column {listing(ids)} is a feature. If it only names samples, {way_out}."
-        )
-    return notes
+        return [f"Left out the columns {listing(others)}, which do not hold plain numbers."]
+    return []
+
+
+def vector_labels(name: object, width: int) -> list[str]:
+    return [f"{name}[{i}]" for i in range(width)]
 
 
 def spoiled(column: pd.Series) -> str | None:
     """Return a value that keeps a column of numbers from being read as such."""
     text = column.dropna().head(10_000).astype(str).str.strip()
     is_numeric = text.str.fullmatch(
-        r"[-+−(]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.,]?([eE][-+]?\d+)? ?[%)€]?"
+        r"[<>]? ?[-+−(]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.,]?([eE][-+]?\d+)? ?[%)€]?"
     )
     if len(text) == 0 or is_numeric.mean() < 0.5:
         return None
@@ -56,12 +59,15 @@ def spoiled(column: pd.Series) -> str | None:
     return str(bad.iloc[0]) if len(bad) else None
 
 
-def from_frame(frame: pd.DataFrame, way_out: str = "make it the index") -> xr.DataArray:
-    """The encoding's "notes" say what was left out."""
+def from_frame(frame: pd.DataFrame, way_out: str = _WAYS_FOR_A_FRAME) -> xr.DataArray:
+    """The encoding's "notes" say what was left out, and the features carry any doubts."""
     if not frame.columns.is_unique:
         repeated = frame.columns[frame.columns.duplicated()]
         raise LayoutError(f"The table repeats the column {listing(repeated)}. Rename one.")
     frame = frame.set_axis(frame.columns.to_flat_index(), axis=1).infer_objects()
+    if swapped := [x for x, dtype in frame.dtypes.items() if not getattr(dtype, "isnative", True)]:
+        frame = frame.astype({name: frame.dtypes[name].newbyteorder() for name in swapped})
+    frame, found = _with_plain_numbers(frame)
     columns, dtype = numeric_columns(frame.dtypes)
     name, others = frame.index.name, [label for label in frame.columns if label not in columns]
     dim = name if isinstance(name, str) and name not in ("feature", "mode") else "sample"
@@ -76,11 +82,83 @@ def from_frame(frame: pd.DataFrame, way_out: str = "make it the index") -> xr.Da
         if isinstance(level, str) and level not in (*coords, "feature", "mode"):
             coords[level] = (dim, frame.index.get_level_values(level).to_numpy())
     values = frame[columns].to_numpy(dtype, na_value=np.nan)
-    array = xr.DataArray(values, {**coords, "feature": columns.to_numpy()}, (dim, "feature"))
-    array.encoding["notes"] = notes_on(columns, others, way_out) + [
-        f"The column {label!r} would be numeric but for values such as {value!r}. Convert it, as "
-        'with pandas.to_numeric(errors="coerce").'
-        for label in others
-        if frame[label].dtype.kind == "O" and (value := spoiled(frame[label]))
-    ]
+    found += doubts.of_labels(frame.head(doubts.LOOKED_AT)[columns], way_out)
+    coords["feature"] = ("feature", columns.to_numpy(), doubts.as_attrs(found))
+    array = xr.DataArray(values, coords, (dim, "feature"))
+    array.encoding["notes"] = notes_on(others)
     return array
+
+
+def from_dask_frame(frame: Any) -> xr.DataArray:
+    """Only its first rows are looked at, and only if their types leave something open."""
+    columns, dtype = numeric_columns(frame.dtypes)
+    is_plain = all(getattr(each, "kind", "O") in "fbM" for each in frame.dtypes)
+    head = frame.dtypes.to_frame().T[:0] if is_plain else frame.partitions[0].compute()
+    head = head.head(doubts.LOOKED_AT)
+    plain, found = _with_plain_numbers(head)
+    if lazy_only := [
+        name
+        for name in head
+        if name not in columns and (name not in plain or plain[name].dtype.kind == "f")
+    ]:
+        raise LayoutError(
+            f"The column {listing(lazy_only)} holds vectors or decimals, which a Dask table cannot "
+            "give. Open its files with open_data, or drop the column."
+        )
+    found += doubts.of_labels(head[list(columns)], _WAYS_FOR_A_FRAME)
+    values = frame[list(columns)].astype(dtype).to_dask_array()
+    features = {"feature": ("feature", columns.to_numpy(), doubts.as_attrs(found))}
+    array = xr.DataArray(values, features, ("sample", "feature"))
+    array.encoding["notes"] = notes_on(frame.columns.difference(columns))
+    return array
+
+
+def _with_plain_numbers(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[doubts.Doubt]]:
+    """Spread vectors over columns, and convert decimals. Doubt numbers that would be left out."""
+    found, vectors = list[doubts.Doubt](), {}
+    kinds = {name: getattr(dtype, "kind", "O") for name, dtype in frame.dtypes.items()}
+    numbers = [name for name, kind in kinds.items() if kind in "fiub"]
+    for name in (name for name, kind in kinds.items() if kind in "OU"):
+        column = frame[name]
+        first = next(iter(column.dropna()), None)
+        if isinstance(first, Decimal):
+            frame = frame.copy(deep=False)
+            frame[name] = column.astype(float)
+        elif isinstance(first, list | tuple | np.ndarray):
+            if (block := _stacked(column)) is not None:
+                vectors[name] = pd.DataFrame(
+                    block, frame.index, vector_labels(name, block.shape[1])
+                )
+            elif np.asarray(first[:1]).dtype.kind == "f":
+                found.append(doubts.left_out(name, "vectors of unequal length", "Pad or drop them"))
+        elif isinstance(first, str) and doubts.VECTOR_AS_TEXT.match(first):
+            way_out = "Parse them into lists, or save the table as Parquet"
+            found.append(doubts.left_out(name, "vectors saved as text", way_out))
+        elif value := spoiled(column):
+            way_out = 'Convert it, as with pandas.to_numeric(errors="coerce")'
+            found.append(doubts.left_out(name, f"numbers among text such as {value!r}", way_out))
+    if vectors and len(candidates := [*vectors, *numbers]) > 1:
+        found.append(
+            doubts.Doubt(
+                None,
+                f"The table holds vectors and other numbers: {listing(candidates)}. Keep the "
+                "column of vectors or the others, and make any ids the index.",
+            )
+        )
+    if vectors:
+        frame = pd.concat([frame.drop(columns=list(vectors)), *vectors.values()], axis=1)
+    return frame, found
+
+
+def _stacked(column: pd.Series) -> Any:
+    """Return vectors of one length as rows, with NaN for an absent one; or else None."""
+    is_there = column.notna().to_numpy()
+    try:
+        rows = np.stack(column[is_there].tolist())
+    except (ValueError, TypeError):
+        return None
+    if rows.ndim != 2 or rows.dtype.kind not in "fiub":
+        return None
+    block = np.full((len(column), rows.shape[1]), np.nan, np.result_type(rows.dtype, np.float32))
+    block[is_there] = rows
+    return block

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from streampca._labels import doubts
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims, Picked, Table, coords_on
 from streampca._math.arrays import Floats, Ints, divide
@@ -47,6 +48,7 @@ class Grid:
             coords = coords_on(field, dims).compute().copy(deep=True)
             for coord in coords.variables.values():  # xarray may have moved this to the encoding.
                 coord.attrs |= {key: x for key, x in coord.encoding.items() if key == "bounds"}
+                coord.attrs.pop(doubts.KEY, None)
             attrs = field.attrs | {k: x for k, x in field.encoding.items() if k == "cell_measures"}
             shape = tuple(field.sizes[dim] for dim in dims)
             templates[name] = template(shape, dims, coords.drop_encoding().coords, attrs)

@@ -8,6 +8,7 @@ from typing import Any
 
 import dask
 import dask.array as da
+import netCDF4
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -15,10 +16,13 @@ import xarray as xr
 from array_api_compat import is_cupy_array
 
 from streampca._errors import LayoutError, PlanError, listing
-from streampca._labels.columns import from_frame, notes_on, numeric_columns
+from streampca._labels import provenance
+from streampca._labels.columns import from_dask_frame, from_frame
+from streampca._labels.periods import with_midpoints
 from streampca._math.arrays import Array
 from streampca._math.digest import digest
 from streampca._matrix.source import ArraySource, Box, Source, as_dask
+from streampca._matrix.vouching import require_whole_netcdf
 from streampca._run.scheduler import current_client
 
 Labelled = xr.DataArray | xr.Dataset
@@ -54,17 +58,20 @@ class _Backed(Source):
 def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
     """Return the data in xarray, whether it came with no labels, and whether it is lazy."""
     if isinstance(data, xr.DataArray):
-        return data, False, data.chunks is not None
+        return _with_native_labels(data), False, data.chunks is not None
     if isinstance(data, Mapping | list | tuple) and not isinstance(data, xr.Dataset):
         data = _as_dataset(data)
     if isinstance(data, xr.Dataset):
-        return data, False, any(field.chunks is not None for field in data.data_vars.values())
+        is_lazy = any(field.chunks is not None for field in data.data_vars.values())
+        return with_midpoints(_with_native_labels(data)), False, is_lazy
     if "anndata" in sys.modules and isinstance(data, sys.modules["anndata"].AnnData):
         if data.X is None:
             raise LayoutError("The AnnData has no X. Pass one of its layers.")
         array, is_lazy = _as_array(data.X)
         coords = table_coords({"obs": data.obs, "var": data.var})
-        return xr.DataArray(array, coords, ("obs", "var"), "X"), False, is_lazy
+        cells = xr.DataArray(array, coords, ("obs", "var"), "X")
+        cells.encoding = provenance.of_cells(data.X, data.X, data.obs_names, "log1p" in data.uns)
+        return cells, False, is_lazy
     if hasattr(data, "to_pandas") and hasattr(data, "schema"):  # polars or Arrow
         data = data.to_pandas()
     if isinstance(data, np.ndarray) and data.dtype.names and data.ndim == 1:
@@ -74,15 +81,21 @@ def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
     if "dask.dataframe" in sys.modules and isinstance(
         data, sys.modules["dask.dataframe"].DataFrame
     ):
-        columns, dtype = numeric_columns(data.dtypes)
-        values = data[list(columns)].astype(dtype).to_dask_array()
-        array = xr.DataArray(values, {"feature": columns}, ("sample", "feature"))
-        array.encoding["notes"] = notes_on(columns, data.columns.difference(columns), "drop it")
-        return array, False, True
+        return from_dask_frame(data), False, True
     if isinstance(data, str) or hasattr(data, "__fspath__"):
         raise LayoutError("The data is a path. Open it first, with streampca.open_data(path).")
     array, is_lazy = _as_array(data)
     return xr.DataArray(array).rename(None), True, is_lazy
+
+
+def _with_native_labels(data: Any) -> Any:
+    """pandas can index no other byte order."""
+    swapped = {
+        name: (coord.dims, coord.values.astype(coord.dtype.newbyteorder()), coord.attrs)
+        for name, coord in data.coords.items()
+        if not getattr(coord.dtype, "isnative", True)
+    }
+    return data.assign_coords(swapped) if swapped else data
 
 
 def _as_dataset(data: Any) -> Any:
@@ -140,7 +153,13 @@ def _as_array(data: Any) -> tuple[Any, bool]:
         return data, False
     if is_cupy_array(data):
         return data, False
+    if isinstance(data, netCDF4.Variable):
+        require_whole_netcdf(data)
+        return data[...], False  # Its masks become NaN.
     try:
+        is_list = isinstance(data, list | tuple)
+        if is_list and any(isinstance(item, np.ma.MaskedArray) for item in data):
+            return np.ma.array(data), False
         return np.asarray(data), False
     except (ValueError, TypeError, RuntimeError) as error:
         raise LayoutError(f"The data cannot be read as one array: {error}") from None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled
+from streampca._labels.periods import midpoint_names, midpoint_of
 from streampca._labels.table import Dims
 from streampca._labels.times import are_boxed_dates, are_dates, calendar_of, label_values, unboxed
 from streampca._math.arrays import spans
@@ -23,6 +24,7 @@ def date_names(holder: Labelled, dims: Dims) -> list[str]:
         str(name)
         for name, coord in holder.coords.items()
         if set(coord.dims) <= set(dims)
+        and name not in midpoint_names(holder)
         and coord.dtype.kind in "MO"
         and are_dates(label_values(coord))
     ]
@@ -107,6 +109,9 @@ def look_up(name: str, holder: Labelled, option: str) -> xr.DataArray:
             f"{option}={name!r} needs the coordinate {base!r}, and the data has {listing(known)}."
             f"{suggestion(base, known) or ' Add it with assign_coords.'}"
         )
+    if base in known and (midpoints := midpoint_of(base)) in known:
+        found = look_up(f"{midpoints}.{part}" if part else midpoints, holder, option)
+        return found if part else found.rename(base)
     try:
         if name not in known and are_boxed_dates(dates := label_values(holder[base])):
             local = xr.DataArray(unboxed(dates, local=True), dims=holder[base].dims)

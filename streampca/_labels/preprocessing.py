@@ -24,4 +24,4 @@ def preprocess(table: Table, steps: Sequence[str] | None, precision: str) -> Tab
         dtype = precision_for([field.dtype], precision == "double")
         fields[name] = field.copy(False, with_steps(as_chunked(field), steps, features, dtype))
         fields[name].attrs = {key: x for key, x in field.attrs.items() if key != "units"}
-    return table.holding(fields, lambda others: others)
+    return table.with_fields(fields)

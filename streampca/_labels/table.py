@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels import provenance, undecoded
 from streampca._labels.geography import latitudes, longitudes
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
 from streampca._math.arrays import Ints
 from streampca._matrix.fields import Field
-from streampca._matrix.graph import with_zarr_readers
+from streampca._matrix.graph import layers
+from streampca._matrix.limits import require_shape
+from streampca._matrix.source import Source
+from streampca._matrix.vouching import vouched
 from streampca._options import FitOptions
 
 Dims = tuple[Hashable, ...]
@@ -41,6 +45,7 @@ class Table:
     is_bare: bool
     is_lazy: bool
     picked: Mapping[Hashable, Picked] = dataclasses.field(default_factory=dict)
+    notes: Sequence[str] = ()  # All that was said of the data on its way here.
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -51,7 +56,7 @@ class Table:
     ) -> "Table":
         """Return the table of new fields. `change` is applied to a Dataset's other variables."""
         for name, each in fields.items():
-            each.encoding = dict(self.fields[name].encoding)
+            each.encoding = self.fields[name].encoding | each.encoding
         holder: Labelled = next(iter(fields.values()))
         if isinstance(self.holder, xr.Dataset):
             names = [name for name in self.fields if name in self.holder.data_vars]
@@ -59,13 +64,17 @@ class Table:
             holder = holder.assign({name: fields[name].variable for name in names})
         return replace(self, fields=fields, holder=holder)
 
+    def with_fields(self, fields: dict[Hashable, xr.DataArray]) -> "Table":
+        is_same = all(fields[name] is field for name, field in self.fields.items())
+        return self if is_same else self.holding(fields, lambda others: others)
+
     def feature_dims(self, name: Hashable) -> Dims:
         return tuple(dim for dim in self.fields[name].dims if dim not in self.sample_dims)
 
     def chunked(self) -> list[Field]:
         return [
             Field(
-                with_zarr_readers(as_chunked(field)),
+                vouched(as_chunked(field)),
                 field.get_axis_num(self.sample_dims),
                 field.get_axis_num(self.feature_dims(name)),
             )
@@ -86,10 +95,9 @@ def coords_on(holder: Labelled, dims: Iterable[Hashable]) -> xr.Dataset:
 
 def as_table(data: Any, options: FitOptions) -> Table:
     holder, is_bare, is_lazy = as_labelled(data)
-    for note in holder.encoding.get("notes", ()):
-        warnings.warn(note, stacklevel=6)
+    notes = list(holder.encoding.get("notes", ()))
     if isinstance(data, list | tuple) and is_bare and holder.ndim > 2:  # type: ignore[operator]
-        _check_list(len(data), options)
+        notes += _check_list(len(data), options)
     if isinstance(holder, xr.Dataset):
         fields = _data_variables(holder, options)
     else:
@@ -107,13 +115,29 @@ def as_table(data: Any, options: FitOptions) -> Table:
         fields = {
             name: holder if isinstance(holder, xr.DataArray) else holder[name] for name in fields
         }
-    fields = _with_samples(fields, sample_dims)
-    table = Table(fields, sample_dims, holder, isinstance(holder, xr.Dataset), is_bare, is_lazy)
+    varying = _with_samples(fields, sample_dims)
+    if static := [name for name in fields if name not in varying]:
+        notes.append(f"Left out {listing(static)}, which do not vary along {listing(sample_dims)}.")
+    table = Table(varying, sample_dims, holder, isinstance(holder, xr.Dataset), is_bare, is_lazy)
     check_fields(table)
-    return table
+    for note in notes:
+        warnings.warn(note, stacklevel=6)
+    table = replace(table, notes=[*_said_at_opening(varying.values()), *notes])
+    return table.with_fields({name: undecoded.masked(x) for name, x in varying.items()})
 
 
-def _check_list(length: int, options: FitOptions) -> None:
+def _said_at_opening(fields: Iterable[xr.DataArray]) -> list[str]:
+    """That still holds after arithmetic, when only the graph shows it."""
+    notes: list[str] = []
+    for field in fields:
+        notes += field.encoding.get(provenance.SAID, ())
+        if field.chunks is not None:
+            origins = (layer.origin for layer in layers(as_chunked(field)).values())
+            notes += [note for x in origins if isinstance(x, Source) for note in x.notes]
+    return list(dict.fromkeys(notes))
+
+
+def _check_list(length: int, options: FitOptions) -> list[str]:
     advice = "If they are batches of samples, pass iter(batches)."
     if options.sample_dims is None and options.feature_dims is None:
         raise LayoutError(
@@ -121,9 +145,8 @@ def _check_list(length: int, options: FitOptions) -> None:
             "give sample_dims=0."
         )
     if options.sample_dims == (0,):
-        warnings.warn(
-            f"Took the list's {length:,} arrays for as many samples. {advice}", stacklevel=7
-        )
+        return [f"Took the list's {length:,} arrays for as many samples. {advice}"]
+    return []
 
 
 def _fixed_coords(holder: Labelled, sample_dims: Dims) -> dict[Hashable, xr.Variable]:
@@ -156,6 +179,11 @@ def check_fields(table: Table) -> None:
                 raise LayoutError(
                     f"{subject} has no features: {dim!r} is empty. Check the selection."
                 )
+    n_features = sum(
+        math.prod(field.sizes[dim] for dim in table.feature_dims(name))
+        for name, field in table.fields.items()
+    )
+    require_shape(math.prod(table.sample_shape), n_features)
 
 
 def describing_names(attributes: Iterable[dict[Any, Any]]) -> set[str]:
@@ -247,9 +275,4 @@ def _with_samples(
                 f"{name!r} lacks the sample dim {listing(lacking)}. Leave the variable out, or "
                 "broadcast it."
             )
-    if static:
-        warnings.warn(
-            f"Left out {listing(static)}, which do not vary along {listing(sample_dims)}.",
-            stacklevel=5,
-        )
     return {name: field for name, field in fields.items() if name not in static}

@@ -10,6 +10,7 @@ import pandas as pd
 import scipy.sparse
 
 from streampca._errors import FormatError, require
+from streampca._labels import provenance
 from streampca._labels.inputs import table_coords
 from streampca._matrix.source import CHUNK_BYTES, ArraySource, Box, Chunks, Source, grown_chunks
 from streampca._options import InputOptions
@@ -27,7 +28,9 @@ class _Compressed(Source):
         self, group: Any, is_by_rows: bool, file: File | None, parts: dict[str, Any]
     ) -> None:
         m, n = shape = group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
-        super().__init__(shape, group["data"].dtype, (1, n) if is_by_rows else (m, 1))
+        dtype = group["data"].dtype.newbyteorder("=")  # SciPy takes no other order, nor float16.
+        dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else dtype
+        super().__init__(shape, dtype, (1, n) if is_by_rows else (m, 1))
         self.density = group["data"].shape[0] / max(self.shape[0] * self.shape[1], 1)
         self._is_by_rows, self._file, self._path, self._parts = is_by_rows, file, group.name, parts
         self.inputs = (file.input,) if file else tuple(parts.values())
@@ -39,12 +42,13 @@ class _Compressed(Source):
     def read(self, box: Box) -> Any:
         (lines, across), file = box if self._is_by_rows else box[::-1], self._file
         with (
-            reading(file.name if file else self._path),
+            file.reading() if file else reading(self._path),
             open_hdf5(file) if file else nullcontext() as opened,
         ):
             parts = opened[self._path] if opened else self._parts
             starts = parts["indptr"][lines.start : lines.stop + 1].astype(np.int64)
             data, indices = (parts[name][int(starts[0]) : int(starts[-1])] for name in _PARTS[:2])
+            data = data.astype(self.dtype, copy=False)
             shape = (lines.stop - lines.start, self.shape[self._is_by_rows])
             kind = np.int32 if max(len(data), *shape) < 2**31 else np.int64
             edges = (starts - starts[0]).astype(kind)
@@ -57,16 +61,24 @@ class _Compressed(Source):
 def read_h5ad(file: File, options: InputOptions) -> Catalog:
     with open_hdf5(file) as opened:
         return _catalog(
-            file.name, opened, file, lambda path: stored_dataset(file, opened[path]).source
+            file.name,
+            opened,
+            file,
+            options.wanted,
+            lambda path: stored_dataset(file, opened[path]).source,
         )
 
 
-def read_annotated_zarr(catalog: Catalog, root: Any) -> Catalog:
-    return _catalog(catalog.name, root, None, lambda path: catalog.arrays[path].source)
+def read_annotated_zarr(catalog: Catalog, root: Any, wanted: list[str] | None) -> Catalog:
+    return _catalog(catalog.name, root, None, wanted, lambda path: catalog.arrays[path].source)
 
 
 def _catalog(
-    name: str, root: Any, file: File | None, source_at: Callable[[str], Source]
+    name: str,
+    root: Any,
+    file: File | None,
+    wanted: list[str] | None,
+    source_at: Callable[[str], Source],
 ) -> Catalog:
     groups = [x for x in ("layers", "obsm") if hasattr(root.get(x), "keys")]
     tables, arrays = {x: _table(root, x) for x in ("obs", "var", "raw/var") if x in root}, {}
@@ -87,9 +99,13 @@ def _catalog(
                 for dim, key in (("obs", "obs"), ("var", features))
                 if key in tables
             }
-            arrays[path] = Stored(
-                ("obs", "var" if features else "feature"), {}, source, (), table_coords(own)
-            )
+            encoding = {}
+            if path in (wanted or ["X"]) and source.dtype.kind in "fiu":
+                names = tables["obs"].index if "obs" in tables else None
+                is_marked = path == "X" and "uns/log1p" in root
+                encoding = provenance.of_cells(node, root.get("X"), names, is_marked)
+            dims = ("obs", "var" if features else "feature")
+            arrays[path] = Stored(dims, {}, source, (), table_coords(own), encoding)
     return Catalog(name, arrays, default="X" if "X" in arrays else None)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from streampca._errors import LayoutError, MissingDataError, listing, suggestion
+from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.table import describing_names, is_bounds
 from streampca._matrix.source import Source
 
@@ -23,6 +22,7 @@ class Stored(NamedTuple):
     source: Source
     fills: tuple[Any, ...] = ()  # Values that the format, not an attribute, marks as missing.
     coords: Mapping[str, xr.Variable] | None = None  # If it has other labels than the catalog's.
+    encoding: Mapping[str, Any] | None = None  # What a model should know of it besides.
 
 
 @dataclass
@@ -112,27 +112,3 @@ class Catalog:
 
 def nameless_dims(ndim: int) -> tuple[str, ...]:
     return tuple(f"dim_{axis}" for axis in range(ndim))
-
-
-def report_absent(
-    absent: Sequence[Any], unit: Sequence[int], stored: Stored, subject: str, fate: str, policy: str
-) -> None:
-    """`absent` holds the index of each chunk that is not stored."""
-    if not absent:
-        return
-    shape = stored.source.shape
-    total = math.prod(math.ceil(size / step) for size, step in zip(shape, unit))
-    places = (
-        ", ".join(
-            f"{d} {i * n}:{min((i + 1) * n, size)}"
-            for d, i, n, size in zip(stored.dims, index, unit, shape)
-        )
-        for index in absent[:3]
-    )
-    text = (
-        f"{len(absent):,} of {total:,} chunks of {subject} are absent, first at "
-        f'[{"], [".join(places)}]. {fate} If the fill is meant, pass absent_chunks="ignore".'
-    )
-    if policy == "raise":
-        raise MissingDataError(text)
-    warnings.warn(text, stacklevel=5)

@@ -7,9 +7,10 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import FormatError, PlanError, listing, size_text
+from streampca._labels import doubts
 from streampca._labels.columns import from_frame, require_columns, spoiled
 from streampca._matrix.source import Box
-from streampca._options import InputOptions
+from streampca._options import InputOptions, checked, integer
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, FileSource
 
@@ -28,7 +29,10 @@ _SETTINGS = (
     "comment",
 )
 _PASS = "Pass csv_options (--csv-options)"
-ID_ADVICE = "pass id_column= (--id-column) or exclude= (--exclude)"
+ID_ADVICE = (
+    "If it only labels samples, pass id_column= (--id-column) or exclude= (--exclude). If it is a "
+    "feature, name the features with variables= (--variables)."
+)
 
 
 class _Values(FileSource):
@@ -36,7 +40,8 @@ class _Values(FileSource):
         super().__init__(file, values.shape, values.dtype)
         self._values, self.loaded_bytes = values, 0
 
-    def read_file(self, box: Box) -> Any:
+    def read(self, box: Box) -> Any:
+        """The file was read whole, so it may change or go."""
         return self._values[box]
 
 
@@ -44,11 +49,19 @@ def read_csv(file: File, options: InputOptions) -> Catalog:
     frame, key = _frame(file, options), options.id_column
     named = [*(options.wanted or ()), *map(str, options.exclude or ())]
     require_columns([*named, *filter(None, [key])], frame.columns, file.name)
-    key = key or next((name for name in frame.columns[:1] if name == "Unnamed: 0"), None)
+    if key is None and frame.columns[0] == "Unnamed: 0":
+        key = "Unnamed: 0"
+    elif "Unnamed: 0" in frame.columns[:1] and key != "Unnamed: 0":
+        named.append("Unnamed: 0")
     if key is not None:  # pandas and R write row names under no heading.
         frame = frame.set_index(key).rename_axis(None if key == "Unnamed: 0" else key)
     kept = options.wanted or [name for name in frame.columns if name not in named]
     for name in (name for name in kept if name != key and frame[name].dtype.kind == "O"):
+        if doubts.VECTOR_AS_TEXT.match(str(next(iter(frame[name].dropna()), ""))):
+            raise FormatError(
+                f"The column {name!r} of {file.name} holds vectors as text. Save the table as "
+                "Parquet, with a column of lists; or exclude the column."
+            )
         if (value := spoiled(frame[name])) or options.wanted:
             raise FormatError(
                 f"The column {name!r} of {file.name} holds text, such as "
@@ -58,6 +71,8 @@ def read_csv(file: File, options: InputOptions) -> Catalog:
             )
     array = from_frame(frame[[name for name in kept if name != key]], ID_ADVICE)
     coords = {str(name): coord.variable.to_base_variable() for name, coord in array.coords.items()}
+    if options.wanted:  # Then nothing is in doubt.
+        coords["feature"].attrs.clear()
     [dim, _] = dims = tuple(map(str, array.dims))
     rest = (name for name in frame.columns if name not in (*kept, *coords, "mode"))
     coords |= {name: xr.Variable(dim, frame[name].to_numpy()) for name in rest}
@@ -76,6 +91,7 @@ def _frame(file: File, options: InputOptions) -> pd.DataFrame:
     try:
         frame = pd.read_csv(
             file.local_path("CSV"),
+            index_col=False if _has_trailing_separators(file, settings) else None,
             converters={options.id_column: str} if options.id_column else None,
             skipinitialspace=True,
             low_memory=False,
@@ -99,11 +115,19 @@ def _frame(file: File, options: InputOptions) -> pd.DataFrame:
     return frame
 
 
+def _has_trailing_separators(file: File, settings: dict[str, Any]) -> bool:
+    """If rows are longer than the header, as R's are, pandas takes their first value for a name."""
+    head = pd.read_csv(file.name, nrows=100, dtype=str, na_filter=False, **settings)
+    is_longer = not isinstance(head.index, pd.RangeIndex)
+    return is_longer and bool((head.iloc[:, -1].str.strip() == "").all())
+
+
 def _setting(key: str, value: Any) -> Any:
     if key not in _SETTINGS:
         raise PlanError(f"csv_options has no key {key!r}. It takes {listing(_SETTINGS)}.")
-    if key in ("skiprows", "header") and isinstance(value, str):
-        return int(value) if value.isdecimal() else None
+    if key in ("skiprows", "header") and isinstance(value, str | int):
+        is_none = key == "header" and str(value).lower() in ("none", "null", "false")
+        return None if is_none else checked(key, integer(0, 1_000_000), value)
     return "\t" if key == "sep" and value in ("tab", "\\t") else value
 
 

@@ -2,10 +2,10 @@
 
 import math
 import zlib
-from importlib.util import find_spec
 from operator import mul
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,14 +15,8 @@ from streampca._sources.files import File
 _DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for its filters.
 
 
-def can_inflate(file: File) -> bool:
-    return file.is_local and find_spec("h5py") is not None
-
-
 def read_deflated(file: File, path: str, shape: tuple[int, ...], box: Box) -> NDArray[Any] | None:
     """Return the values, or None unless they are all stored as shuffled and deflated numbers."""
-    import h5py
-
     try:
         opened = h5py.File(file.name, "r")
     except OSError:  # netCDF's copy of the library may hold it, and can say what else is wrong.
@@ -49,10 +43,15 @@ def read_deflated(file: File, path: str, shape: tuple[int, ...], box: Box) -> ND
     values = np.empty([span.stop - span.start for span in box], dtype.newbyteorder("="))
     n_bytes, is_shuffled = math.prod(unit) * dtype.itemsize, _SHUFFLE in filters
     for index, in_chunk, in_box in overlaps_in(box, unit):
-        raw, target = (
-            np.frombuffer(_decompress(stored[index][1], n_bytes), np.uint8),
-            values[in_box],
-        )
+        try:
+            raw, target = (
+                np.frombuffer(_decompress(stored[index][1], n_bytes), np.uint8),
+                values[in_box],
+            )
+        except Exception:  # The library can tell damage from an edge chunk that is stored as it is.
+            return None
+        if len(raw) != n_bytes:
+            return None
         if is_shuffled and target.shape == unit and target.flags.c_contiguous and dtype.isnative:
             _unshuffle(raw, target)
         else:

@@ -1,5 +1,6 @@
 """Find the files that a path, a pattern or a list means, here or in a bucket."""
 
+import errno
 import fnmatch
 import glob
 import io
@@ -15,11 +16,21 @@ from zarr.abc.store import Store
 from streampca._errors import FormatError, PathNotFoundError, PlanError, StreamPCAError
 from streampca._locations.bucket import SCHEMES, Bucket
 from streampca._locations.locate import StorageOptions, is_url
-from streampca._locations.location import Folder, Input, Stamp, expanded, file_stamp
+from streampca._locations.location import (
+    Folder,
+    Input,
+    Stamp,
+    expanded,
+    file_stamp,
+    is_desktop_file,
+)
 from streampca._locations.secrets import cause_of, without_secrets
+from streampca._matrix.changes import Pin
 from streampca._matrix.source import Box, Source
+from streampca._matrix.unwritten import Holes
 
 _PATTERN = re.compile(r"[*?[]")
+TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 _SIGNATURES = {  # A file's first bytes, the suffixes that go with them, and what to say otherwise.
     b"PK\x03\x04": ((".zip", ".npz"), "It is a zip archive. Unzip it, and open what is inside."),
     b"\x1f\x8b": ((".gz",), "It is compressed with gzip. Decompress it first."),
@@ -48,10 +59,21 @@ def expand(source: Any, options: StorageOptions) -> list[Any]:
             raise PathNotFoundError(f"{path} does not exist. Check the path.")
         is_there = os.path.exists(path)  # noqa: PTH110
         matches = [path] if is_there else glob.glob(str(path), recursive=True)  # noqa: PTH207
-        found = [Folder(match).name for match in sorted(map(str, matches), key=natural_key)]
+        matches = [x for x in map(str, matches) if is_there or not is_desktop_file(Path(x).name)]
+        found = [_absolute(match) for match in sorted(matches, key=natural_key)]
     if not found:
         raise PathNotFoundError(f"No file matches {without_secrets(text)}. Check the pattern.")
     return found
+
+
+def _absolute(path: str) -> str:
+    """A link to a file keeps its own name: in a cache of blobs, only that tells the format."""
+    resolved = Folder(path)
+    return (
+        str(Folder(Path(path).parent).path / Path(path).name)
+        if resolved.path.is_file()
+        else resolved.name
+    )
 
 
 def natural_key(name: str) -> list[Any]:
@@ -69,9 +91,23 @@ def _expand_url(pattern: str, options: StorageOptions) -> list[str]:
         found = [
             f"{above}/{name}".lstrip("/")
             for above in found
-            for name in fnmatch.filter(bucket.entries(above), part)
+            for name in fnmatch.filter(_entries(bucket, above), part)
         ]
     return sorted((f"{folder}/{path}" for path in dict.fromkeys(found)), key=natural_key)
+
+
+def _entries(bucket: Bucket, folder: str) -> list[str]:
+    names = bucket.entries(folder)
+    for log in TABLE_LOGS.keys() & set(names):
+        raise versioned_table(f"{bucket.name}/{folder}".rstrip("/"), TABLE_LOGS[log])
+    return names
+
+
+def versioned_table(folder: str, kind: str) -> FormatError:
+    return FormatError(
+        f"{folder} is {kind} table, whose folder also holds deleted and replaced rows. Read it "
+        "with its own library and pass that, or export it to plain Parquet."
+    )
 
 
 class File:
@@ -80,17 +116,33 @@ class File:
     def __init__(self, path: str, options: StorageOptions) -> None:
         self.name = without_secrets(path, options) if is_url(path) else path
         self._bucket: Bucket | None = None
-        if not is_url(path):
-            self.stamp: Stamp = file_stamp(Path(path).stat())
-            return
-        if not _in_bucket(path):
-            raise FormatError(f"Only zarr can be read from {self.name}. Download the file first.")
-        folder, _, self._key = path.rpartition("/")
-        self._bucket = Bucket(folder, options)
-        stamp = self._bucket.stamp(self._key)
-        if stamp is None:
+        if is_url(path):
+            if not _in_bucket(path):
+                raise FormatError(
+                    f"Only zarr can be read from {self.name}. Download the file first."
+                )
+            folder, _, self._key = path.rpartition("/")
+            self._bucket = Bucket(folder, options)
+        self.pin = Pin(self.input.name, self._find_stamp)
+        if self.pin.version is None:
             raise PathNotFoundError(f"Nothing is at {self.name}. Check the address.")
-        self.stamp = stamp
+        self.stamp: Stamp = self.pin.version
+
+    def _find_stamp(self) -> Stamp | None:
+        if self._bucket is not None:
+            return self._bucket.stamp(self._key)
+        with suppress(FileNotFoundError):
+            return file_stamp(Path(self.name).stat())
+        return None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Name the file in any failure, and refuse values that come from another version of it."""
+        with reading(self.name):
+            try:
+                yield
+            finally:
+                self.pin.check()
 
     @property
     def is_local(self) -> bool:
@@ -172,6 +224,8 @@ def _advice(name: str, error: Exception) -> str:
         or _is_locked(name)
     ):
         return "Another program has it open for writing. Close it there, or wait."
+    if getattr(error, "errno", None) == errno.EMFILE:
+        return "Raise the limit on open files, as with ulimit -n."
     if isinstance(error, PermissionError):
         return "Check its permissions."
     if isinstance(error, TypeError | AttributeError | NameError | AssertionError):
@@ -200,12 +254,12 @@ class FileSource(Source):
         super().__init__(shape, dtype, unit)
         self.file, self.inputs = file, (file.input,)
 
-    def checked(self, stored: Any, subject: str, absent_chunks: str) -> Source:
-        """Report what was never written, and return a source in which that is missing."""
-        return self
+    def check(self, subject: str, absent_chunks: str) -> Holes | None:
+        """Refuse what cannot be vouched for. Return the chunks that are to be taken as missing."""
+        return None
 
     def read(self, box: Box) -> Any:
-        with reading(self.file.name):
+        with self.file.reading():
             return self.read_file(box)
 
     def read_file(self, box: Box) -> Any:

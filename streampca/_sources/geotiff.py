@@ -40,6 +40,13 @@ class _Bands(FileSource):
 
 def read_geotiff(file: File, options: InputOptions) -> Catalog:
     rioxarray = require("rioxarray", "geotiff", "Reading GeoTIFF")
+    with _open(file) as raster:
+        if raster.subdatasets:
+            raise FormatError(
+                f"{file.name} holds {len(raster.subdatasets):,} pages, which may be times, "
+                "depths or unrelated images. Split them into files, as with gdal_translate -sds, "
+                "and give those with concat_dim; or save the stack as .npy."
+            )
     with _open(file) as raster, rioxarray.open_rasterio(file.name, lock=False) as labelled:
         bands = [i for i, kind in zip(raster.indexes, raster.colorinterp) if kind.name != "alpha"]
         source, names = _Bands(file, raster, bands), [raster.descriptions[i - 1] for i in bands]
@@ -51,11 +58,9 @@ def read_geotiff(file: File, options: InputOptions) -> Catalog:
             key: value for key, value in labelled.attrs.items() if not isinstance(value, tuple)
         }
         attrs["grid_mapping"] = labelled.rio.grid_mapping
-        if "scales" in labelled.attrs or "offsets" in labelled.attrs:
-            raise FormatError(
-                f"The bands of {file.name} are packed with different scales. Unpack them first, "
-                "as with gdal_translate -unscale -ot Float32."
-            )
+        if "scales" in labelled.attrs or "offsets" in labelled.attrs:  # They differ between bands.
+            for key, values in (("scale_factor", raster.scales), ("add_offset", raster.offsets)):
+                attrs[key] = np.array([values[i - 1] for i in bands]).reshape(-1, 1, 1)
         notes = [
             f"Took band {i} of {file.name} for a mask, as it is marked alpha."
             for i in raster.indexes

@@ -18,7 +18,7 @@ def cell_area(catalog: Catalog, name: str, field: xr.DataArray, token: str) -> x
     token, attrs = digest(token, "cell area"), {"standard_name": "cell_area"}
     measure = catalog.beside(name, measure_name(field.attrs))
     if measure and all(field.sizes.get(d) == n for d, n in zip(measure.dims, measure.source.shape)):
-        area = cf.decoded(measure, ())
+        area = cf.decoded(measure, cf.decoding_of(measure))
         return xr.Variable(area.dims, as_dask(area.source, token), area.attrs | attrs)
     axes, labels = [*latitudes(field)[:1], *longitudes(field)[:1]], catalog.labels_of(name)
     found = [

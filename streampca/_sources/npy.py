@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from streampca._matrix.source import Box
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._sources.files import File, FileSource
+
+_MOST_MAPS = (
+    64  # Each holds a file descriptor while any view of it lives. Further reads are copied.
+)
+_maps: "WeakSet[Any]" = WeakSet()
 
 
 class Mapped(FileSource):
@@ -24,6 +30,9 @@ class Mapped(FileSource):
 
     def read_file(self, box: Box) -> Any:
         whole = np.memmap(self.file.name, self.dtype, "r", self._offset, self.shape, self._order)  # type: ignore[call-overload]
+        if len(_maps) >= _MOST_MAPS:
+            return np.array(whole[box])
+        _maps.add(whole.base)
         return np.asarray(whole[box])
 
 

@@ -1,52 +1,36 @@
 """`open_data`: find the files, choose the variables, decode them, and join a series."""
 
-import math
 import os
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Container, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import xarray as xr
 
-from streampca._errors import FormatError, LayoutError, PlanError, listing
+from streampca._errors import LayoutError, PlanError, listing
+from streampca._labels import periods, provenance
 from streampca._labels.areas import CELL_AREA
 from streampca._labels.inputs import combined, require_numbers
-from streampca._locations.locate import StorageOptions, StoreLike, is_url
+from streampca._locations.locate import StorageOptions, StoreLike
 from streampca._locations.secrets import without_secrets
 from streampca._math.digest import digest
 from streampca._matrix.source import as_dask
 from streampca._options import InputOptions
 from streampca._sources import cf
-from streampca._sources.anndata import read_annotated_zarr, read_h5ad, read_npz
+from streampca._sources.anndata import read_annotated_zarr
 from streampca._sources.catalog import Catalog, Stored
-from streampca._sources.csv import read_csv
-from streampca._sources.files import File, FileSource, expand, natural_key, reading
-from streampca._sources.geotiff import read_geotiff
-from streampca._sources.grib import read_grib
-from streampca._sources.hdf5 import read_hdf5
+from streampca._sources.files import File, FileSource, expand, reading
+from streampca._sources.holes import WithHoles, note_on
 from streampca._sources.measures import cell_area
-from streampca._sources.netcdf import read_netcdf
-from streampca._sources.npy import read_npy
-from streampca._sources.parquet import parquet_parts, read_parquet
+from streampca._sources.parquet import read_parquet, refuse_versioned_table
+from streampca._sources.readers import Reader, files_in
 from streampca._sources.series import Opened, join
 from streampca._sources.zarr_stores import ZarrStore
 
-Reader = Callable[[File, InputOptions], Catalog]
-_BY_SUFFIX: dict[str, Reader] = {
-    **dict.fromkeys([".nc", ".nc3", ".nc4", ".cdf", ".netcdf"], read_netcdf),
-    **dict.fromkeys([".h5", ".hdf5", ".he5", ".hdf"], read_hdf5),
-    **dict.fromkeys([".grib", ".grib2", ".grb", ".grb2"], read_grib),
-    **dict.fromkeys([".tif", ".tiff"], read_geotiff),
-    **dict.fromkeys([".parquet", ".pq"], read_parquet),
-    **dict.fromkeys([".csv", ".tsv"], read_csv),
-    ".h5ad": read_h5ad,
-    ".npy": read_npy,
-    ".npz": read_npz,
-}
-_ZARR_KEYS = ("zarr.json", ".zarray", ".zgroup")
+_MOST_NOTES = 12  # Each file of a long series may have its own.
 
 
 def open_data(
@@ -59,7 +43,7 @@ def open_data(
     id_column: str | None = None,
     exclude: str | Sequence[str] | None = None,
     csv_options: Mapping[str, Any] | None = None,
-    absent_chunks: str = "warn",
+    absent_chunks: str = "auto",
     storage_options: StorageOptions = None,
 ) -> Any:
     """Open a store, a file or a series of them lazily, with missing values as NaN.
@@ -81,18 +65,24 @@ def open_data(
         For a table: the column that names samples, those that are not features, and settings
         of `pandas.read_csv`.
     absent_chunks
-        "warn", "raise" or "ignore", for chunks that a zarr store or an HDF5 file lacks.
+        For chunks that a zarr store or an HDF5 file lacks. "auto" refuses them unless they mean
+        missing, and "raise" even then. "ignore" reads the fill value there; "warn" says so too.
     storage_options
         Endpoint, credentials and the like, for a URL.
     """
     options = InputOptions.pick(locals())
-    paths = [file for path in expand(source, storage_options) for file in _parts(path)]
+    paths = [file for path in expand(source, storage_options) for file in files_in(path)]
+    if len(paths) > 1:
+        refuse_versioned_table(path for path, reader in paths if reader is read_parquet)
     files = [_open(path, reader, options, len(paths) > 1) for path, reader in paths]
     series: dict[tuple[str, ...], list[Opened]] = {}
     for file in files:
         series.setdefault(tuple(file.fields), []).append(file)
     joined = [join(each, concat_dim) for each in series.values()]
-    parts = [_as_dataset(each, options) for each in joined]
+    notes = list(dict.fromkeys(note for file in files for note in file.catalog.notes))
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [f"There are {len(notes) - _MOST_NOTES:,} more notes on other files."]
+    parts = [_as_dataset(each, options, notes) for each in joined]
     dataset = parts[0] if len(parts) == 1 else _merged(parts)
     is_table = files[0].catalog.is_table
     for name in () if is_table else options.wanted or ():
@@ -102,7 +92,7 @@ def open_data(
         raise PlanError(
             "id_column, exclude and csv_options are for tables. Use variables or select."
         )
-    for note in list(dict.fromkeys(x for file in files for x in file.catalog.notes))[:5]:
+    for note in notes:
         warnings.warn(note, stacklevel=2)
     names = [name for each in series for name in each]
     is_one = len(names) == 1 and (is_table or variables is None or isinstance(variables, str))
@@ -112,7 +102,7 @@ def open_data(
     return result
 
 
-def _as_dataset(opened: Opened, options: InputOptions) -> xr.Dataset:
+def _as_dataset(opened: Opened, options: InputOptions, notes: list[str]) -> xr.Dataset:
     # Options at their defaults stay out of the name, which checkpoints record.
     later = [
         options.concat_dim,
@@ -122,10 +112,16 @@ def _as_dataset(opened: Opened, options: InputOptions) -> xr.Dataset:
         not options.valid_range,
     ]
     said = [options.nodata, *[later] * any(later)]
-    fields = {
-        name: xr.Variable(x.dims, as_dask(x.source, digest(opened.token, name, *said)), x.attrs)
-        for name, x in opened.fields.items()
-    }
+    fields = {}
+    for name, x in opened.fields.items():
+        x.source.notes = notes
+        encoding = {
+            **(x.encoding or {}),
+            provenance.OPTIONS: options.remembered(),
+            provenance.SAID: notes,
+        }
+        values = as_dask(x.source, digest(opened.token, name, *said))
+        fields[name] = xr.Variable(x.dims, values, x.attrs, encoding)
     try:
         dataset = xr.Dataset(fields, {k: v for k, v in opened.coords.items() if k not in fields})
     except ValueError as error:
@@ -147,64 +143,30 @@ def _merged(parts: list[xr.Dataset]) -> xr.Dataset:
     return combined(fields)
 
 
-def _parts(path: Any) -> list[tuple[Any, Reader | None]]:
-    """Return files with their readers, or a zarr store with None. A folder may be one table."""
-    if not isinstance(path, str) or is_url(path) or not Path(path).is_dir():
-        return [(path, _reader(path))]
-    folder = Path(path)
-    if not any((folder / key).exists() for key in _ZARR_KEYS):
-        tables = (x for suffix in ("parquet", "pq") for x in folder.rglob(f"*.{suffix}"))
-        if next(tables, None):
-            return [(file, read_parquet) for file in parquet_parts(path)]
-        if arrays := sorted(map(str, folder.glob("*.npy")), key=natural_key):
-            return [(file, read_npy) for file in arrays]
-    return [(path, None)]
-
-
-def _reader(path: Any) -> Reader | None:
-    if not isinstance(path, str):
-        return None
-    suffixes = [suffix.lower() for suffix in PurePosixPath(without_secrets(path)).suffixes]
-    if suffixes[-2:] in ([".csv", ".gz"], [".tsv", ".gz"]):
-        return read_csv
-    if suffixes and suffixes[-1] in _BY_SUFFIX:
-        return _BY_SUFFIX[suffixes[-1]]
-    if is_url(path) or suffixes[-1:] == [".zip"]:
-        return None
-    with reading(path):
-        head = File(path, None).head(4)
-    if head.startswith((b"CDF", b"\x89HDF", b"GRIB")):
-        return read_grib if head == b"GRIB" else read_netcdf
-    raise FormatError(
-        f"The format of {path} is not known. Give a zarr store or .zip, or a file that ends in "
-        f"{', '.join(_BY_SUFFIX)}."
-    )
-
-
 def _open(path: Any, reader: Reader | None, options: InputOptions, is_one_of_many: bool) -> Opened:
-    wanted, policy = options.wanted, options.absent_chunks
+    wanted = options.wanted
     with reading(without_secrets(str(path))):
         place, catalog = _catalogued(path, reader, options)
         held = [name for name in wanted or () if name.strip("/") in catalog.arrays]
         names = catalog.choose(None if catalog.is_table else (is_one_of_many and held) or wanted)
         fields, versions, labels, coords = {}, [], dict[str, Stored](), dict(catalog.coords)
         for name in names:
-            subject = f"{name!r} in {catalog.name}"
-            stored, version = _checked(place, name, catalog.arrays[name], subject, policy)
-            bounded = subject if options.valid_range else None
-            fields[name] = cf.decoded(stored, options.nodata or (), bounded)
+            fields[name], version = _field(place, catalog, name, options)
             versions.append(version)
             labels |= catalog.labels_of(name)
-            coords |= stored.coords or {}
+            coords |= catalog.arrays[name].coords or {}
         dims = {dim for field in fields.values() for dim in field.dims}
         coords = {name: coord for name, coord in coords.items() if set(coord.dims) <= dims}
         for name, stored in labels.items():
-            if isinstance(place, ZarrStore) and math.prod(stored.source.shape) > 1:
-                place.check_chunks(name, stored, policy)
+            if isinstance(place, ZarrStore):
+                place.check_labels(name, stored)
             coords[name] = cf.decoded_label(stored)
+        if periods.are_of_periods(field.attrs for field in fields.values()):
+            coords |= cf.midpoints(catalog, names[0], labels, coords)
     if catalog.is_table:
         coords = coords | _partition_keys(catalog.name, fields["data"], coords)
-    return Opened(catalog.name, fields, coords, digest(catalog.name, wanted, versions), catalog)
+    where = place.input.name if isinstance(place, File) and place.is_local else catalog.name
+    return Opened(catalog.name, fields, coords, digest(where, wanted, versions), catalog)
 
 
 def _catalogued(
@@ -213,23 +175,30 @@ def _catalogued(
     if reader is not None:
         file = File(path, options.storage_options)
         return file, reader(file, options)
-    store = ZarrStore(path, options.storage_options, options.wanted)
+    store = ZarrStore(path, options)
     if store.is_anndata:
-        store.catalog = read_annotated_zarr(store.catalog, store.group())
+        store.catalog = read_annotated_zarr(store.catalog, store.group(), options.wanted)
     return store, store.catalog
 
 
-def _checked(
-    place: File | ZarrStore, name: str, stored: Stored, subject: str, policy: str
+def _field(
+    place: File | ZarrStore, catalog: Catalog, name: str, options: InputOptions
 ) -> tuple[Stored, Any]:
-    """Report what an array lacks. Return it as it is to be read, and its version."""
+    """Check what an array lacks. Return it decoded, and its version."""
+    stored, subject, holes = catalog.arrays[name], f"{name!r} in {catalog.name}", None
     require_numbers(stored.source.dtype, subject)
-    if isinstance(place, ZarrStore):
-        version = place.check_chunks(name, stored, policy)
-        return place.with_zero_fill(name, stored), version
+    version: Any = place.check_chunks(name, stored) if isinstance(place, ZarrStore) else place.stamp
     if isinstance(stored.source, FileSource):
-        stored = stored._replace(source=stored.source.checked(stored, subject, policy))
-    return stored, place.stamp
+        holes = stored.source.check(subject, options.absent_chunks)
+    decoding = cf.decoding_of(
+        stored, options.nodata or (), subject if options.valid_range else None
+    )
+    encoding = {**(stored.encoding or {}), **provenance.of_decoding(decoding)}
+    field = cf.decoded(stored, decoding)._replace(encoding=encoding)
+    if holes is None:
+        return field, version
+    catalog.notes.append(note_on(holes, subject, stored.dims, options.absent_chunks))
+    return field._replace(source=WithHoles(field.source, holes)), [version, "with holes"]
 
 
 def _partition_keys(path: str, table: Stored, taken: Container[str]) -> dict[str, xr.Variable]:

@@ -1,22 +1,28 @@
 """Parquet. The numeric columns are the features, by name; so is one column of vectors."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from streampca._errors import FormatError, LayoutError, listing, require
-from streampca._labels.columns import notes_on, require_columns
+from streampca._labels import doubts
+from streampca._labels.columns import notes_on, require_columns, vector_labels
+from streampca._locations.locate import is_url
+from streampca._locations.location import is_desktop_file
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.csv import ID_ADVICE
-from streampca._sources.files import File, FileSource, natural_key
+from streampca._sources.files import TABLE_LOGS, File, FileSource, natural_key, versioned_table
 
 
 def _open(file: File) -> Any:
-    return require("pyarrow.parquet", "parquet", "Reading Parquet").ParquetFile(file.handle())
+    parquet = require("pyarrow.parquet", "parquet", "Reading Parquet")
+    return parquet.ParquetFile(file.handle(), page_checksum_verification=True)
 
 
 class _Table(FileSource):
@@ -74,7 +80,7 @@ def read_parquet(file: File, options: InputOptions) -> Catalog:
         require_columns(given, schema.names, file.name)
         skipped = {*index, *excluded, options.id_column}
         kinds = {field.name: field.type for field in schema if field.name not in skipped}
-        names, notes = options.wanted or _features(file, kinds), []
+        names, notes, attrs = options.wanted or _features(file, kinds), [], {}
         for name in names:
             if not (_is_number(kinds.get(name)) or _is_vectors(kinds.get(name))):
                 raise LayoutError(
@@ -82,19 +88,16 @@ def read_parquet(file: File, options: InputOptions) -> Catalog:
                     "feature needs numbers or lists of them. To label samples, pass id_column=."
                 )
         if not options.wanted:
-            notes = notes_on(names, [name for name in kinds if name not in names], ID_ADVICE)
+            notes = notes_on(name for name in kinds if name not in names)
+            attrs = doubts.as_attrs(_doubts(opened, kinds, names))
         widths, labels = dict.fromkeys(names, 1), list[str]()
         for name in names:
             if _is_vectors(kinds[name]) and opened.metadata.num_rows:
                 widths[name] = len(next(opened.iter_batches(1, columns=[name]))[name][0])
-            labels += (
-                [f"{name}[{i}]" for i in range(widths[name])]
-                if _is_vectors(kinds[name])
-                else [name]
-            )
+            labels += vector_labels(name, widths[name]) if _is_vectors(kinds[name]) else [name]
         leaves = (str(getattr(kinds[name], "value_type", kinds[name])) for name in names)
         dtype = "float32" if set(leaves) <= {"float", "halffloat"} else "float64"
-        coords = {"feature": xr.Variable("feature", np.array(labels, object))}
+        coords = {"feature": xr.Variable("feature", np.array(labels, object), attrs)}
         dim, key = "sample", options.id_column or (index[0] if len(index) == 1 else None)
         if key and not (
             key.startswith("__") and _is_number(schema.field(key).type)
@@ -102,21 +105,53 @@ def read_parquet(file: File, options: InputOptions) -> Catalog:
             dim = dim if key.startswith("__") or key in ("feature", "mode") else key
             coords[dim] = xr.Variable(dim, opened.read([key])[key].to_pandas().to_numpy())
         for name in {*excluded, *(index if len(index) > 1 else ())} - {*coords, "mode"}:
-            if name in index or _is_number(
-                schema.field(name).type
-            ):  # They may be groups or weights.
+            if name in index or _is_short(opened.metadata, name):  # Groups, weights or names.
                 coords[name] = xr.Variable(dim, opened.read([name])[name].to_pandas().to_numpy())
         source = _Table(file, opened.metadata, widths, dtype)
     stored = Stored((dim, "feature"), {}, source)
     return Catalog(file.name, {"data": stored}, coords, "data", notes, is_table=True)
 
 
+def _is_short(metadata: Any, name: str) -> bool:
+    """Labels are held in memory, which whole documents or vectors could not be."""
+    for group in map(metadata.row_group, range(min(metadata.num_row_groups, 1))):
+        for column in map(group.column, range(group.num_columns)):
+            if column.path_in_schema == name:
+                return bool(column.total_uncompressed_size <= 128 * group.num_rows + 1024)
+    return False
+
+
+def _doubts(opened: Any, kinds: dict[str, Any], features: list[str]) -> list[doubts.Doubt]:
+    """Floats are read only if their names are those of labels."""
+    open_to_doubt = [
+        name
+        for name in features
+        if str(kinds[name]).startswith(("int", "uint"))
+        or (_is_number(kinds[name]) and doubts.NAMES_OF_LABELS.fullmatch(name))
+    ]
+    if not (open_to_doubt and opened.metadata.num_rows):
+        return []
+    head = next(opened.iter_batches(doubts.LOOKED_AT, columns=open_to_doubt))
+    return doubts.of_labels(head.to_pandas(ignore_metadata=True), ID_ADVICE)
+
+
 def parquet_parts(folder: str) -> list[str]:
     """Return the files of one table as pandas does: at any depth, but no "_" or "." ones."""
     dataset = require("pyarrow.dataset", "parquet", "Reading Parquet").dataset
-    return sorted(
-        dataset(folder, schema=require("pyarrow", "parquet", "").schema([])).files, key=natural_key
-    )
+    files = dataset(folder, schema=require("pyarrow", "parquet", "").schema([])).files
+    files = [file for file in files if not any(map(is_desktop_file, Path(file).parts))]
+    refuse_versioned_table(files)
+    return sorted(files, key=natural_key)
+
+
+def refuse_versioned_table(files: Iterable[str]) -> None:
+    """Look for a table's log in every folder above some local files."""
+    for folder in {each for file in files if not is_url(file) for each in Path(file).parents}:
+        for log, kind in TABLE_LOGS.items():
+            if os.path.exists(folder / log):  # noqa: PTH110
+                raise versioned_table(str(folder), kind)
+        if folder.name == "data" and any(folder.parent.glob("metadata/*.metadata.json")):
+            raise versioned_table(str(folder.parent), "an Iceberg")
 
 
 def _features(file: File, kinds: dict[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePosixPath
@@ -15,7 +16,9 @@ import xarray as xr
 from streampca._errors import LayoutError, listing
 from streampca._labels.geography import conflict
 from streampca._labels.matching import same_values
+from streampca._labels.periods import midpoint_of
 from streampca._labels.times import calendar_of
+from streampca._labels.units import plain_units
 from streampca._math.arrays import Array, dense
 from streampca._math.digest import digest
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source, as_dask
@@ -104,9 +107,10 @@ def join(files: list[Opened], concat_dim: str | None) -> Opened:
         for file in files:
             members.setdefault(file.coords[concat_dim].values.item(), []).append(file)
         files = [join(each, None) for each in members.values()]
-    for name, count in pd.Series([file.name for file in files]).value_counts().items():
-        if count > 1:
-            raise LayoutError(f"{name} is given {count} times. List each file once.")
+    files = _with_midpoints(files)
+    counts = Counter(file.token for file in files)  # Links to one file have one token.
+    for file in (file for file in files if counts[file.token] > 1):
+        raise LayoutError(f"{file.name} is given {counts[file.token]} times. List each file once.")
     if concat_dim is None:
         dim, key = _axis_and_key(files)
     else:
@@ -121,7 +125,7 @@ def join(files: list[Opened], concat_dim: str | None) -> Opened:
         if is_new or dim in first.dims:
             parts = [file.fields[name].source for file in files]
             source = _Joined(parts, 0 if is_new else first.dims.index(dim), is_new)
-            first = Stored((dim,) * is_new + first.dims, first.attrs, source)
+            first = first._replace(dims=(dim,) * is_new + first.dims, source=source)
         fields[name] = first
     coords = {}
     for name, first_coord in files[0].coords.items():
@@ -149,6 +153,21 @@ def join(files: list[Opened], concat_dim: str | None) -> Opened:
         coords[dim] = coords[key]  # The files' own index says nothing.
     name = f"{files[0].name} and {len(files) - 1:,} more"
     return Opened(name, fields, coords, "".join(file.token for file in files), files[0].catalog)
+
+
+def _with_midpoints(files: list[Opened]) -> list[Opened]:
+    """Where only some files are stamped at the end of their periods, the others' stamps serve."""
+    names = {name for file in files for name in file.coords if midpoint_of(name) in file.coords}
+    return [
+        file._replace(
+            coords=file.coords
+            | {
+                midpoint_of(x): file.coords.get(midpoint_of(x), file.coords[x])
+                for x in names & {*file.coords}
+            }
+        )
+        for file in files
+    ]
 
 
 def _row_dim(file: Opened) -> str:
@@ -277,7 +296,7 @@ def _check_alike(first: Opened, other: Opened, dim: str) -> None:
         found: dict[str, Any] = {"variables": list(file.fields)}
         for name, field in file.fields.items():
             found[f"the dims of {name!r}"] = field.dims
-            found[f"the units of {name!r}"] = field.attrs.get("units")
+            found[f"the units of {name!r}"] = plain_units(field.attrs.get("units"))
         found |= {f"the length of {d!r}": size for d, size in file.sizes.items() if d != dim}
         for name, coord in file.coords.items():
             if dim in coord.dims and coord.size and name in first.coords and name in other.coords:

@@ -1,33 +1,34 @@
 """Zarr from any writer. Consolidated metadata may be stale, so it only ever supplies names."""
 
-import base64
-import itertools
 import json
 import math
-import struct
-import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import zarr
-from fsspec.asyn import get_loop, sync
-from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
-from zarr.buffer import default_buffer_prototype
+from zarr.abc.store import Store
 
 from streampca._errors import (
     FormatError,
+    MissingDataError,
     PathNotFoundError,
     StorageError,
     listing,
 )
-from streampca._locations.locate import StorageOptions, locate, open_zip
-from streampca._locations.location import Folder, Location
+from streampca._locations.locate import locate, open_zip
+from streampca._locations.location import Folder, Location, Stamp
 from streampca._math.digest import digest
+from streampca._matrix.manifest import (
+    declared_fills,
+    fill_from_json,
+    fill_means_missing,
+    has_ambiguous_zero,
+)
 from streampca._matrix.source import CHUNK_BYTES, ArraySource, Chunks, grown_chunks
 from streampca._matrix.zarr_reader import ZarrReader
-from streampca._sources.catalog import Catalog, Stored, nameless_dims, report_absent
+from streampca._options import InputOptions
+from streampca._sources.catalog import Catalog, Stored, nameless_dims
 from streampca._store.draft import MARKER
 
 _ARRAY_KEYS = ("zarr.json", ".zarray")
@@ -35,8 +36,7 @@ _REMOTE_READ_BYTES = 8 << 20  # zarr fetches the chunks of one read together, wh
 
 
 class ZarrSource(ArraySource):
-    def __init__(self, array: zarr.Array, location: Location) -> None:
-        reader = ZarrReader(array)
+    def __init__(self, reader: ZarrReader, location: Location) -> None:
         super().__init__(reader, reader.unit, is_fixed=True)
         self.reads_runs = True
         self._is_local = isinstance(location, Folder)
@@ -52,9 +52,10 @@ class ZarrSource(ArraySource):
 class ZarrStore:
     """An open store: its catalog, and a check of what is really in it."""
 
-    def __init__(self, path: Any, options: StorageOptions, wanted: Sequence[str] | None) -> None:
+    def __init__(self, path: Any, options: InputOptions) -> None:
+        self._options, wanted = options, options.wanted
         is_zip = isinstance(path, str) and path.lower().endswith(".zip")
-        self._location = locate(open_zip(path) if is_zip else path, options)
+        self._location = locate(open_zip(path) if is_zip else path, options.storage_options)
         self._store: Store = self._location.zarr_store(read_only=True)
         self.name = path if is_zip else self._location.name
         if self._location.get(MARKER) is not None and self._location.get("zarr.json") is None:
@@ -91,81 +92,63 @@ class ZarrStore:
     def group(self) -> zarr.Group:
         return zarr.open_group(self._store, mode="r", use_consolidated=False)
 
-    def with_zero_fill(self, name: str, stored: Stored) -> Stored:
-        """In format 2 a fill of 0 is xarray's _FillValue=0, and also zarr's own default."""
-        array = getattr(stored.source, "array", None)
-        if array is None or "_ARRAY_DIMENSIONS" not in array.attrs or array.fill_value != 0:
-            return stored
-        others = (getattr(x.source, "array", array) for x in self.catalog.arrays.values())
-        is_chosen = any(each.metadata.fill_value != 0 for each in others)
-        is_chosen |= self._location.get(".zmetadata") is not None
-        if array.metadata.zarr_format == 2 and array.metadata.fill_value is not None:
-            self.catalog.notes.append(
-                f"The fill value of {name!r} is 0, so its zeros are missing, as xarray has them. "
-                "If they are values, open it with xarray.open_zarr(..., mask_and_scale=False)."
-                if is_chosen
-                else f"The fill value of {name!r} is 0, zarr's default, so its zeros are values. "
-                "If they mean missing, as xarray would take them, pass nodata=0."
-            )
-            return stored._replace(fills=(0,) * is_chosen)
-        return stored
-
-    def check_chunks(self, name: str, stored: Stored, absent_chunks: str) -> str:
-        """Report absent and empty chunks, from one listing. Return a token of the contents."""
+    def check_chunks(self, name: str, stored: Stored) -> str:
+        """List an array's chunks, and report those that are absent. Return a token of them."""
         if not isinstance(stored.source, ZarrSource):  # A sparse matrix, whose parts are arrays.
             parts = (Stored(("entry",), {}, part) for part in stored.source.inputs)
-            return digest([self.check_chunks(name, part, absent_chunks) for part in parts])
-        array = stored.source.array
-        identity = (self.name, array.shape, array.unit, array.dtype, stored.attrs)
-        if absent_chunks == "ignore":
-            return digest(identity)
-        try:
-            keys = self._location.listing(array.path)
-        except StorageError:
-            if absent_chunks == "raise":
-                raise
-            warnings.warn(
-                f"{self.name} cannot be listed, so absent chunks cannot be found.", stacklevel=4
-            )
-            return digest(identity)
-        counts = [math.ceil(size / step) for size, step in zip(array.shape, array.unit)]
-        for key in (key for key, stamp in keys.items() if stamp.size == 0 and key[-1].isdigit()):
-            raise array.corrupt(key, "it is empty")
-        absent = [i for i in itertools.product(*map(range, counts)) if array.key(i) not in keys]
-        if array.shards:
-            absent = self._absent_in_shards(array, counts, set(absent))
-        fate = (
-            f"They read as {array.fill_value or 0}. Writers skip chunks that hold only that value, "
-            "but a killed job or a partial copy loses chunks too."
+            return digest([self.check_chunks(name, part) for part in parts])
+        reader, subject = stored.source.array, f"{name!r} in {self.name}"
+        nodata = self._options.nodata or ()
+        reader.may_fill |= (reader.fill_value or 0) in nodata
+        listed = self._listed(reader)
+        self._report_absent(reader, subject, stored.dims)
+        identity = (self.name, reader.shape, reader.unit, reader.dtype, stored.attrs)
+        is_versioned = listed is not None and self._options.absent_chunks != "ignore"
+        token = (
+            digest(identity, sorted((listed or {}).items())) if is_versioned else digest(identity)
         )
-        report_absent(absent, array.chunks, stored, f"{name!r} in {self.name}", fate, absent_chunks)
-        return digest(identity, sorted(keys.items()))
+        is_told = 0 in nodata or np.isnan(nodata).any()
+        reader.refuses_zeros = has_ambiguous_zero(reader.array) and not is_told
+        return token
 
-    def _absent_in_shards(
-        self, array: ZarrReader, counts: list[int], absent: set[Any]
-    ) -> list[Any]:
-        """Each shard has an index of its chunks' offsets, which are all ones for an absent one."""
-        inner = np.array(array.shards) // array.chunks
-        settings = array.metadata.to_dict()["codecs"][0].get("configuration", {})
-        names = [codec["name"] for codec in settings.get("index_codecs", ())]
-        size = 16 * int(inner.prod()) + 4 * ("crc32c" in names)
-        is_last = str(settings.get("index_location")) != "start"
-        request = SuffixByteRequest(size) if is_last else RangeByteRequest(0, size)
+    def check_labels(self, name: str, stored: Stored) -> None:
+        reader = stored.source.array  # type: ignore[attr-defined]
+        self._listed(reader)
+        absence, chunk_size = reader.absence, math.prod(map(min, reader.chunks, reader.shape))
+        if absence and absence.n_absent == chunk_size == 1:
+            # Writers leave out the chunk of a label that equals the fill, such as the first time.
+            labels = np.ravel(reader.array[...])
+            if (labels[1:] > labels[:-1]).all() or (labels[1:] < labels[:-1]).all():
+                reader.may_fill = True
+                return
+        self._report_absent(reader, f"{name!r} in {self.name}", stored.dims)
 
-        def lacking(shard: tuple[int, ...]) -> Any:
-            is_absent = np.full(inner, shard in absent)
-            if shard not in absent and names:
-                key = f"{array.path}/{array.key(shard)}".lstrip("/")
-                index = sync(get_loop(), self._store.get, key, default_buffer_prototype(), request)
-                if index is None or len(index) < size:
-                    raise array.corrupt(array.key(shard), "it is shorter than its index")
-                offsets = np.frombuffer(index.to_bytes(), "i8", 2 * inner.prod())[::2]
-                is_absent = (offsets == -1).reshape(inner)
-            found = np.argwhere(is_absent) + inner * shard
-            return found[(found * array.chunks < array.shape).all(axis=1)].tolist()
+    def _listed(self, reader: ZarrReader) -> dict[str, Stamp] | None:
+        """If the store cannot be listed, each read checks its own chunks."""
+        try:
+            return reader.list_chunks(self._location)
+        except StorageError:
+            if self._options.absent_chunks == "raise":
+                raise
+            if self._options.absent_chunks == "warn":
+                self.catalog.notes.append(
+                    f"{self.name} cannot be listed, so absent chunks cannot be found."
+                )
+            return None
 
-        with ThreadPoolExecutor(16) as pool:
-            return sorted(x for each in pool.map(lacking, np.ndindex(*counts)) for x in each)
+    def _report_absent(self, reader: ZarrReader, subject: str, dims: Sequence[str]) -> None:
+        policy = self._options.absent_chunks
+        if policy == "ignore" or (absence := reader.absence) is None:
+            return
+        text, fill = absence.describe(subject, dims), reader.fill_value or 0
+        if policy == "raise" or not reader.may_fill:
+            raise reader.unvouched(text)
+        if fill_means_missing(reader.array) or fill in (self._options.nodata or ()):
+            if absence.is_total:
+                raise MissingDataError(f"{text} So it holds no value. Check the job that wrote it.")
+            self.catalog.notes.append(f"{text} They are taken as missing.")
+        else:
+            self.catalog.notes.append(f"{text} They read as {fill}.")
 
     def _array_paths(self, path: str, depth: int = 0) -> Iterator[str]:
         """Walk folders, not groups: some writers leave a parent's metadata out."""
@@ -199,14 +182,12 @@ class ZarrStore:
         array = zarr.open_array(self._store, path=path, mode="r", zarr_format=3 if is_v3 else 2)
         attrs: dict[str, Any] = dict(array.attrs)
         named = attrs.pop("_ARRAY_DIMENSIONS", None)
-        fills: tuple[Any, ...] = ()
-        if not is_v3 and named is not None and array.fill_value and array.dtype.kind in "fiu":
-            fills = (array.fill_value,)  # How xarray and netCDF store _FillValue in format 2.
-        if is_v3 and isinstance(attrs.get("_FillValue"), str) and array.dtype.kind == "f":
-            attrs["_FillValue"] = _float_from_text(attrs["_FillValue"])
+        if "_FillValue" in attrs and array.dtype.kind == "f":
+            attrs["_FillValue"] = fill_from_json(attrs["_FillValue"])
         given = named or getattr(array.metadata, "dimension_names", None) or [None] * array.ndim
         dims = tuple(dim or fallback for dim, fallback in zip(given, nameless_dims(array.ndim)))
-        return Stored(dims, attrs, ZarrSource(array, self._location), fills)
+        reader = ZarrReader(array, may_fill=self._options.absent_chunks in ("warn", "ignore"))
+        return Stored(dims, attrs, ZarrSource(reader, self._location), tuple(declared_fills(array)))
 
     def _nothing_here(self) -> FormatError:
         entries = self._location.entries()
@@ -216,8 +197,3 @@ class ZarrStore:
             f"{self.name} holds no zarr array, only {listing(entries, 4)}. For a folder of files, "
             f"give a pattern such as '{self.name}/*.nc'."
         )
-
-
-def _float_from_text(text: str) -> float:
-    """xarray writes a float's _FillValue as its eight bytes in base 64."""
-    return struct.unpack("<d", base64.b64decode(text))[0] if text.endswith("=") else float(text)
