@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, listing
-from streampca._labels.geography import is_cyclic
+from streampca._labels.geography import degrees, is_cyclic
 from streampca._labels.times import are_dates, label_values, unboxed
 from streampca._math.arrays import Mask
 from streampca._options import condition_text, switch
@@ -43,6 +43,24 @@ def meets(
         nothing.dims = coord.dims
         raise nothing
     return xr.Variable(coord.dims, mask.reshape(coord.shape))
+
+
+def in_degrees(coord: xr.DataArray, condition: Any, subject: str) -> xr.DataArray:
+    """Return a coordinate of radians in degrees, unless the condition could be in either."""
+    given = [condition.start, condition.stop] if isinstance(condition, slice) else condition
+    try:
+        sizes = [abs(float(x)) for x in np.ravel(np.array(given, object)) if x is not None]
+    except (TypeError, ValueError):
+        sizes = []  # `meets` says what is wrong.
+    if 0 < max(sizes, default=0) <= (2 * np.pi if abs(coord).max() > 1.6 else np.pi / 2) + 0.01:
+        raise LayoutError(
+            f"{subject}={condition_text(condition):.80} could be in degrees or in radians, which "
+            f"{coord.name!r} is in. Places are given in degrees: for so small a number, convert "
+            "the coordinate to degrees first."
+        )
+    converted = coord.copy(data=degrees(coord))
+    converted.attrs["units"] = "degrees"
+    return converted
 
 
 def eastward(coord: xr.DataArray, span: slice) -> NDArray[Any]:

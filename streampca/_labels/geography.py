@@ -50,6 +50,12 @@ def is_in_radians(coord: xr.DataArray) -> bool:
     return str(coord.attrs.get("units")).lower().startswith("rad")
 
 
+def is_angle_in_radians(field: xr.DataArray | xr.Dataset, coord: xr.DataArray) -> bool:
+    """Whether a coordinate is a latitude or a longitude in radians, as ICON's are."""
+    places = (*latitudes(field), *longitudes(field))
+    return is_in_radians(coord) and any(each.name == coord.name for each in places)
+
+
 def degrees(coord: xr.DataArray) -> Floats:
     values = coord.values.astype(float)
     return np.rad2deg(values) if is_in_radians(coord) else values

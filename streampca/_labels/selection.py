@@ -9,7 +9,8 @@ import numpy as np
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
-from streampca._labels.conditions import NothingSelected, eastward, is_arc, meets
+from streampca._labels.conditions import NothingSelected, eastward, in_degrees, is_arc, meets
+from streampca._labels.geography import is_angle_in_radians
 from streampca._labels.inputs import as_chunked
 from streampca._labels.lookup import look_up
 from streampca._labels.table import Picked, Table
@@ -33,7 +34,11 @@ class Selection:
         holder, samples = table.holder, set(table.sample_dims)
         masks, dropped, labels = [], set(), dict[Hashable, xr.Variable]()
         for name, condition in (conditions or {}).items():
-            coord = holder[name] if name in holder.dims else look_up(name, holder, option)
+            is_position = name in holder.dims and name not in holder.coords
+            coord = holder[name] if is_position else look_up(name, holder, option)
+            is_converted = is_angle_in_radians(holder, coord)
+            if is_converted:
+                coord = in_degrees(coord, condition, f"{option} {name}")
             if set(coord.dims) & samples and set(coord.dims) - samples:
                 raise LayoutError(
                     f"{option} needs {name!r} to describe either samples or features, and it "
@@ -44,7 +49,7 @@ class Selection:
             masks.append(
                 meets(coord, condition, f"{option} {name}", wraps=of_date, may_lack=may_lack)
             )
-            if is_arc(coord, condition):
+            if is_arc(coord, condition) and not is_converted:
                 labels[name] = xr.Variable(coord.dims, eastward(coord, condition), coord.attrs)
             is_one = not isinstance(condition, slice | list) and masks[-1].sum() == 1
             if is_one and name in holder.indexes and coord.dims == (name,) and name not in samples:
