@@ -41,15 +41,6 @@ def geotiff(path, values, crs="EPSG:32633", north=5_400_000, mask=None, names=No
     return path
 
 
-def test_a_fill_of_zero_that_xarray_wrote(tmp_path):
-    data = field()
-    data.to_zarr(
-        tmp_path / "a", zarr_format=2, consolidated=False, encoding={"sst": {"_FillValue": 0}}
-    )
-    with pytest.warns(UserWarning, match="zeros are missing"):
-        assert_array_equal(open_data(tmp_path / "a"), data)
-
-
 @pytest.mark.parametrize("where", ["start", "end"])
 def test_chunks_absent_inside_a_shard(where, tmp_path):
     codec = zarr.codecs.ShardingCodec(chunk_shape=(4, 4), index_location=where)
@@ -122,8 +113,9 @@ def test_a_range_that_masks_nothing_or_is_text(tmp_path):
         open_data(
             netcdf(tmp_path / "a.nc", np.where(X > 6, -9, X), valid_min=0.0, missing_value=-9.0)
         ).load()
-    with pytest.warns(UserWarning, match="Nothing of 'v'"):
-        assert_array_equal(open_data(netcdf(tmp_path / "b.nc", X, valid_range="0 - 9 K")), X)
+    with pytest.raises(FormatError, match="valid range of 'v'.*valid_range=False"):
+        open_data(path := netcdf(tmp_path / "b.nc", X, valid_range="0 - 9 K"))
+    assert_array_equal(open_data(path, valid_range=False), X)
 
 
 def test_workers_warn_the_user(tmp_path, client):
@@ -162,9 +154,12 @@ def test_scores_lost_to_a_new_gap_are_said():
     data[3] = np.nan
     with warnings.catch_warnings(action="error"):
         model.transform(data)
-    data[:, 2, 2] = np.nan
+    whole = model.transform(data)
+    data[10:, 2, 2] = np.nan
     with pytest.warns(UserWarning, match="lack a feature that the model was fitted on"):
-        model.transform(data)
+        assert_allclose(model.transform(data), whole.where(np.arange(48)[:, None] < 10))
+        with pytest.raises(MissingDataError, match="Every value of the result is NaN"):
+            model.transform(data[10:])
 
 
 def test_a_failure_names_its_true_cause(tmp_path):
@@ -188,7 +183,7 @@ def test_odd_paths_and_flags_get_a_message(cli, tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     for model in ("~nosuchuser/m", "loop", "m" * 300):
         assert "Check the" in cli("fit", "x.npy", model, status=2).err
-    assert "free there" in cli("demo", "--size", "1e300", status=2).err
+    assert "free there" in cli("demo", "--size", "1e17", status=2).err
     assert "--variance-fraction 0.9" in cli("plan", "x.npy", "--n-components", 0.9, status=2).err
     (tmp_path / "s.partial").mkdir()
     (tmp_path / "s.partial/streampca-unfinished.json").touch()

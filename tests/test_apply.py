@@ -161,11 +161,6 @@ def test_a_sample_with_a_gap_gets_nan_and_infinity_is_refused():
         MODEL.transform(data)
 
 
-def test_other_units_give_a_warning():
-    with pytest.warns(UserWarning, match="'degC', but was fitted in 'K'"):
-        MODEL.transform(DATA.assign_attrs(units="degC"))
-
-
 def test_float32_scores_keep_their_digits_under_an_offset():
     x = decaying(300, 8, offset=1e6, dtype="f4")
     scores = fit(x).transform(x)

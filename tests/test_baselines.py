@@ -18,7 +18,15 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfTransformer
 
-from streampca import LayoutError, MissingDataError, PlanError, accumulate, fit, load, merge
+from streampca import (
+    LayoutError,
+    MissingDataError,
+    PlanError,
+    accumulate,
+    fit,
+    load,
+    merge,
+)
 
 pytestmark = pytest.mark.usefixtures("every_cut")
 FIT = {"sample_dims": "time", "n_components": 3}
@@ -179,6 +187,26 @@ def test_statistics_can_be_fitted_uncentred():
         fit(globe(), **FIT, center=False, detrend="time")
 
 
-def test_a_base_period_beyond_the_data_is_said():
-    with pytest.warns(UserWarning, match="time=1981..2000, and the data covers only 1999 to 2002"):
-        fit(globe(), **FIT, base_period={"time": slice("1981", "2000")})
+@pytest.mark.parametrize(
+    "period",
+    [
+        {"time": slice("1981", "2000")},
+        {"time": slice("2001", "2003")},
+        {"time.year": slice(1998, 2001)},
+        {"time.year": [1998, 1999]},
+    ],
+)
+def test_a_base_period_beyond_the_data_is_refused(period):
+    with pytest.raises(LayoutError, match="lacks some of those years.*from 1999 to 2002"):
+        fit(globe(), **FIT, base_period=period)
+
+
+def test_a_base_period_with_years_left_out_is_refused():
+    data = globe(300)
+    data = data.sel(time=data.time.dt.year != 2001)
+    with pytest.raises(LayoutError, match="lacks some of those years"):
+        fit(data, **FIT, base_period={"time": slice("2000", "2003")})
+    model = fit(data, **FIT, base_period={"time.year": [2000, 2002, 2003]})
+    assert_agrees(
+        model, data, reference(data, base=data.time.dt.year.isin([2000, 2002, 2003]).values)
+    )

@@ -158,6 +158,10 @@ def test_coslat_is_silent_only_where_it_is_the_area():
     gaussian = np.rad2deg(np.arcsin(np.polynomial.legendre.leggauss(32)[0]))
     with warnings.catch_warnings(action="error"):
         fit(on_grid(gaussian, [350, 0, 10]), **FIT, feature_weights="coslat")
-    for lat, why in (([0, 10, 40], "unevenly spaced"), ([-1.5, 0, 1.5], "may be radians")):
-        with pytest.warns(UserWarning, match=why):
-            fit(on_grid(lat, [0, 10]), **FIT, feature_weights="coslat")
+    with pytest.warns(UserWarning, match="unevenly spaced"):  # It is still cos(latitude).
+        model = fit(data := on_grid([0, 10, 40], [0, 10]), **FIT, feature_weights="coslat")
+    weights = np.cos(np.deg2rad([0, 0, 10, 10, 40, 40]))
+    assert_variances(model, svd_pca(live(data), weights=weights)[0])
+    for name in ("coslat", "area"):
+        with pytest.raises(LayoutError, match="could be degrees or radians"):
+            fit(on_grid([-1.5, 0, 1.5], [0, 10]), **FIT, feature_weights=name)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 
@@ -146,11 +147,12 @@ def fit_and_score(
     signs = model._signs_at(orient) if orient else np.ones(len(model.explained_variance))
     signs *= np.where(np.isin(model.explained_variance["mode"], flip), -1, 1)
     model = model._signed(signs) if (signs < 0).any() else model
-    scores = model.transform(data, whiten=whiten, device=options.device) if wants_scores else None
+    model = model._whitening() if whiten else model
+    scores = model.transform(data, device=options.device) if wants_scores else None
     if scores is not None and found is not None:
         signs = divide(signs, np.sqrt(model.explained_variance.values)) if whiten else signs
         values = (found * signs).reshape(scores.shape).astype(scores.dtype)
-        scores = scores.copy(data=values).chunk("auto")
+        scores = scores.copy(data=da.from_array(values, (*["auto"] * (values.ndim - 1), -1)))
     return model, scores
 
 

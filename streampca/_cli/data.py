@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import xarray as xr
 from streampca._api.functions import load
 from streampca._cli.settings import Settings
 from streampca._errors import FormatError, LayoutError, PlanError
+from streampca._labels.areas import CELL_AREA
 from streampca._labels.metadata import Metadata
+from streampca._labels.remembering import opening_options
 from streampca._labels.table import as_table
 from streampca._locations.locate import locate
 from streampca._locations.location import Folder
@@ -65,15 +68,37 @@ def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
 
 
 def open_as_fitted(settings: Settings, metadata: Metadata) -> Any:
-    """Open new data for a model. A table keeps the ids that the fit was given, if it has them."""
+    """Open new data as the model's own was opened, except where the user says otherwise."""
     grid, labels = metadata.grid, metadata.design.label_names
+    fitted = _fitted_options(settings, metadata)
+    failures = []
+    # New data need not have the old ids, or the old name for its one variable.
+    optional = [
+        key for key in ("exclude", "id_column", "csv_options", "variables") if key in fitted
+    ]
+    for dropped in (each for n in range(len(optional) + 1) for each in combinations(optional, n)):
+        options = replace(settings.input, **{k: x for k, x in fitted.items() if k not in dropped})
+        try:
+            return open_input(settings._replace(input=options), labels, list(grid.templates))
+        except (LayoutError, PlanError) as error:
+            failures.append(error)
+    raise failures[-1]
+
+
+def _fitted_options(settings: Settings, metadata: Metadata) -> dict[str, Any]:
+    options, grid = dict(opening_options(metadata)), metadata.grid
+    features = {dim for each in grid.templates.values() for dim in each.dims}
     dim, *others = grid.sample_dims
-    is_table = all(each.dims == ("feature",) for each in grid.templates.values())
-    if is_table and not others and dim != "sample" and settings.input.id_column is None:
-        with suppress(LayoutError, PlanError):  # It is no table, or has no such column.
-            with_ids = settings._replace(input=replace(settings.input, id_column=str(dim)))
-            return open_input(with_ids, labels, list(grid.templates))
-    return open_input(settings, labels, list(grid.templates))
+    if features == {"feature"} and not others and dim != "sample":
+        options.setdefault("id_column", str(dim))  # A table that was fitted in Python.
+    paths = input_paths(settings)
+    if len(paths) == 1 and options.get("concat_dim") not in features:
+        options.pop("concat_dim", None)
+    if metadata.source not in (*paths, *settings.arguments.input):
+        options.pop(
+            "absent_chunks", None
+        )  # What was accepted of one store says nothing of another.
+    return {key: value for key, value in options.items() if key not in settings.given}
 
 
 def open_input(settings: Settings, labels: list[str], fitted: list[Any] | None = None) -> Any:
@@ -116,11 +141,9 @@ def _weights(text: str, data: Any, settings: Settings) -> Any:
         return text
     if text == "area":  # A variable of that name, if the input has one.
         with suppress(FormatError, LayoutError):
-            return open_data(
-                input_paths(settings)[0],
-                variables=text,
-                storage_options=settings.input.storage_options,
-            ).compute()
+            first, remote = input_paths(settings)[0], settings.input.storage_options
+            area = open_data(first, variables=text, storage_options=remote).compute()
+            return area.assign_attrs(standard_name=CELL_AREA)
         return text
     file, _, variable = text.rpartition(":")
     if not file or variable.startswith("//") or Folder(text).path.exists():

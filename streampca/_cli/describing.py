@@ -14,6 +14,7 @@ from streampca._cli.report import (
 )
 from streampca._cli.settings import Settings
 from streampca._labels.packing import jsonable
+from streampca._labels.remembering import of_variables
 from streampca._locations.locate import is_url, locate
 from streampca._models.analyses import Result
 from streampca._models.model import PCAModel
@@ -23,6 +24,7 @@ def info(settings: Settings) -> None:
     loaded = api.load(settings.arguments.model, **remote(settings))
     if isinstance(loaded, Result):
         found = {"version": 1, "kind": loaded._kind, **loaded._facts, **loaded._values}
+        found["warnings"] = loaded._summary().warnings
         print(json.dumps(jsonable(found), indent=2) if settings.arguments.json else loaded)
         return
     metadata, is_model = loaded._metadata, isinstance(loaded, PCAModel)
@@ -39,6 +41,8 @@ def info(settings: Settings) -> None:
         "n_samples": loaded.n_samples if is_model else loaded.count,
         "n_features": metadata.grid.size,
         "options": metadata.options,
+        "input": of_variables(metadata),
+        "warnings": metadata.findings.get("warnings", []),
     }
     if is_model:
         errors = loaded.north_errors(effective)
@@ -52,7 +56,7 @@ def info(settings: Settings) -> None:
         found |= {
             "total_variance": loaded.total_variance,
             "solver": metadata.findings["solver"],
-            "warnings": metadata.findings["warnings"],
+            "whiten": metadata.whitens,
         }
         if metadata.grid.is_dataset and loaded._modes.components.size:
             shares = metadata.grid.shares(loaded._modes.components).T.tolist()

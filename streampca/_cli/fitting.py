@@ -61,7 +61,7 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
             wants_scores=bool(arguments.scores),
             orient=arguments.orient,
             flip=arguments.flip or (),
-            whiten=arguments.whiten,
+            whiten=bool(arguments.whiten),
         )
         if overwrite and not arguments.overwrite:
             earlier = api.load(arguments.model, **remote(settings))

@@ -96,7 +96,7 @@ def effective_samples(given: int | None, model: Any, scores: xr.DataArray | None
 def _like_maps(scores: xr.DataArray, model: PCAModel, rotated: Any) -> xr.DataArray:
     """The maps go with scores of unit variance, and may be rotated."""
     deviation = model.explained_variance.sel(mode=scores["mode"]) ** 0.5
-    scores = scores * deviation if is_whitened(scores) else scores
+    scores = scores * deviation if is_whitened(scores, model._metadata) else scores
     if rotated is not None:
         deviation = rotated.explained_variance**0.5
         if (k := len(deviation)) > scores.sizes["mode"]:

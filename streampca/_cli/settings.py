@@ -1,5 +1,6 @@
 """The settings of each command. Flags and config keys are both made from these records."""
 
+import os
 import re
 from dataclasses import Field, dataclass, fields
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ def step_counts(value: Any) -> tuple[int, ...]:
 
 
 def part(value: Any) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", str(value))
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", str(value))
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise ValueError("I/N, with I from 1 to N")
     return int(found[1]), int(found[2])
@@ -87,9 +88,11 @@ class Cluster(Record):
     """Where the job runs. With none of these, on this machine's threads."""
 
     workers: int | None = option(
-        None, integer(1), "start this many worker processes, or queue jobs", "N"
+        None, integer(1, 100_000), "start this many worker processes, or queue jobs", "N"
     )
-    threads: int | None = option(None, integer(1), "threads here, or in each worker started", "N")
+    threads: int | None = option(
+        None, integer(1, 4096), "threads here, or in each worker started", "N"
+    )
     scheduler: str | None = option(None, text, "join a running Dask scheduler", "ADDRESS")
     scheduler_file: str | None = option(
         None, path, "join the scheduler that wrote this file", "FILE"
@@ -120,6 +123,12 @@ class Cluster(Record):
                 raise PlanError(
                     f"{name} describes batch jobs. Give jobqueue too: slurm, pbs or lsf."
                 )
+        most = 4 * (os.cpu_count() or 1) + 16
+        if not self.jobqueue and (self.workers or 0) > most:
+            raise PlanError(
+                f"workers must be at most {most:,} on this machine, as each is a process. For "
+                "more, give jobqueue or scheduler."
+            )
         if self.jobqueue and not self.job_memory:
             raise PlanError("jobqueue needs job_memory, the memory of each job, such as 16GB.")
 
@@ -167,7 +176,9 @@ class Arguments(Record):
     index_variable: str | None = option(None, text, "the index's variable", "NAME")
     n_pcs: Any = option(None, mode_numbers, "keep this many of each field's own modes", "N")
     lags: Any = option((0, 1), step_counts, "lags in steps, such as 0,3,6 (default: 0,1)", "LAG")
-    padding: int = option(0, integer(0), "zeros after each series, against wrapping round", "N")
+    padding: int = option(
+        0, integer(0, 10_000_000), "zeros after each series, against wrapping round", "N"
+    )
     orient: Any = option(
         None, place, "make every mode positive here, as in lat=38,lon=-9", "NAME=LABEL"
     )
@@ -175,7 +186,9 @@ class Arguments(Record):
     effective_samples: int | None = option(
         None, integer(1), "independent samples, for North's errors (default: all)", "N"
     )
-    whiten: bool = option(False, switch, "scale the scores to unit variance")
+    whiten: bool | None = option(
+        None, switch, "scale the scores to unit variance, as the model then remembers"
+    )
     json: bool = option(False, switch, "print JSON, for programs")
     overwrite: bool = option(False, switch, "replace an earlier output of streampca")
     progress: bool = option(True, switch, "show progress on standard error")
@@ -201,12 +214,14 @@ class Settings(NamedTuple):
     input: InputOptions
     fit: FitOptions
     cluster: Cluster
+    given: frozenset[str]  # The keys that the user set, whose values a model does not override.
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Settings":
         typed = (key for key in values if SPECS[key].metadata["read"] is conditions)
         values = values | {key: _conditions(key, values[key]) for key in typed}
-        return cls(*(record.pick(values) for record in _RECORDS))  # type: ignore[arg-type]
+        records: list[Any] = [record.pick(values) for record in _RECORDS]
+        return cls._make([*records, frozenset(values)])
 
 
 class Command(NamedTuple):

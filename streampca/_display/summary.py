@@ -9,6 +9,7 @@ import xarray as xr
 from streampca._errors import listing
 from streampca._labels.geography import latitudes, longitudes
 from streampca._labels.metadata import Metadata
+from streampca._labels.remembering import of_variables
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
 
@@ -92,6 +93,7 @@ def of_modes(
     constant = int((modes.feature_variance == 0).sum())
     details = layout_details(metadata) | {
         "scaling": ", ".join(scaling),
+        "scores": "whitened" if metadata.whitens else "",
         "solver": f"{found['solver']}, {_count(found['reads'], 'read')}"
         if found["reads"]
         else f"{found['solver']}, from statistics",
@@ -176,7 +178,9 @@ def of_statistics(moments: Moments, metadata: Metadata, extents: list[str]) -> S
         "left out": f"{moments.counts.n_rows - count:,} samples with gaps"
         * (moments.counts.n_rows > count),
     }
-    return Summary(title, {k: v for k, v in details.items() if v}, [], [])
+    return Summary(
+        title, {k: v for k, v in details.items() if v}, [], metadata.findings.get("warnings", [])
+    )
 
 
 def layout_details(metadata: Metadata) -> dict[str, str]:
@@ -198,6 +202,15 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
     terms += [f"the effect of {name}" for name in design.covariates]
     return {
         "source": metadata.source or "",
+        "opened with": _opening(metadata),
+        "masked": "; ".join(
+            f"{name} {each['range']}, outside its valid_range"
+            for name, each in of_variables(metadata).items()
+            if "range" in each
+        ),
+        "dated by": "the middle of each period, by its bounds"
+        if metadata.findings.get("input", {}).get("has_midpoints")
+        else "",
         "features": "; ".join(variables),
         "samples": ", ".join(map(str, metadata.grid.sample_dims)),
         "period": " to ".join(metadata.findings.get("period") or ()),
@@ -208,6 +221,16 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
         "base period": " to ".join(metadata.findings.get("base_period") or ())
         or " ".join(f"{k}={v:.60}" for k, v in (metadata.options["base_period"] or {}).items()),
     }
+
+
+def _opening(metadata: Metadata) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, dict):
+            return " ".join(f"{key}={each}" for key, each in value.items())
+        return listing(value, 6).replace("'", "") if isinstance(value, list) else str(value)
+
+    given = (x.get("options", {}).items() for x in of_variables(metadata).values())
+    return "; ".join(dict.fromkeys(f"{key} {text(x)}" for each in given for key, x in each))
 
 
 def _region(metadata: Metadata) -> list[str]:

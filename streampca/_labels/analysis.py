@@ -1,8 +1,8 @@
 """What the options say to analyse: which samples and features, with what labels and weights."""
 
+import math
 from collections.abc import Hashable
 from functools import cached_property
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,19 +10,19 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
-from streampca._labels import weights
+from streampca._labels import doubts, periods, remembering, weights
+from streampca._labels.base_period import require_covered
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import require_numbers
-from streampca._labels.lookup import look_up, on_samples, per_sample
+from streampca._labels.lookup import date_names, look_up, on_samples, per_sample
 from streampca._labels.preprocessing import preprocess
 from streampca._labels.selection import Selection
 from streampca._labels.table import Table, as_table
-from streampca._labels.times import are_dates, label_values
 from streampca._math.arrays import Floats, Ints
 from streampca._math.centring import design_regression
 from streampca._math.slab import FITTED, IN_BASE, Samples
-from streampca._options import FitOptions, condition_text
+from streampca._options import FitOptions
 
 
 class Part(NamedTuple):
@@ -37,6 +37,7 @@ class Analysis:
 
     def __init__(self, data: Any, options: FitOptions, *, is_part: bool = False) -> None:
         self._options, self.whole = options, (whole := as_table(data, options))
+        _check_input(whole, options)
         selection, dims = Selection.of(whole, options.select, "select", is_part), whole.sample_dims
         self._features, rows = selection.on(dims, rest=True), selection.on(dims)
         base = self._base_period()
@@ -47,6 +48,7 @@ class Analysis:
         self._rows, self._base, self.has_every_sample = rows, base, not rows.masks
 
         table = self._cut(rows)
+        _require_few_harmonics(table if base is None else whole, options, is_part)
         self.grid, self.design = Grid.of(table), Design.of(table, options, self._groupby(rows))
         self.base = None if base is None else self._base_part(base)
         self.fitted = self._labelled(table, rows)
@@ -55,9 +57,11 @@ class Analysis:
             self.design.refuse_collinear(design_regression(samples, table.sample_shape))
         self.weights = self._weights(options.feature_weights)
         whole_grid = Grid.of(whole) if self._features.masks else self.grid
-        self.notes = (
-            weights.weight_cautions(options.feature_weights, whole_grid) + self._short_base()
+        self.weight_unit = weights.unit_of(
+            options.feature_weights, self.weights, self.grid, self.fitted.table.holder
         )
+        self.notes = weights.weight_cautions(options.feature_weights, whole_grid)
+        self.input = remembering.record_of(whole)
 
     @cached_property
     def with_base(self) -> Part:
@@ -106,25 +110,8 @@ class Analysis:
             raise LayoutError(
                 f"base_period picks samples, along {listing(dims)}. Pick features with select."
             )
+        require_covered(self.whole.holder, self._options.base_period)
         return base
-
-    def _short_base(self) -> list[str]:
-        """A range of years may reach beyond the data."""
-        notes, holder = [], self.whole.holder
-        for name, span in (self._options.base_period or {}).items():
-            if (
-                isinstance(span, slice)
-                and name in holder.coords
-                and are_dates(label_values(holder[name]))
-            ):
-                years = look_up(f"{name}.year", holder, "base_period").values
-                start, stop = (_year(end) for end in (span.start, span.stop))
-                if (start or years.min()) < years.min() or stop > years.max():
-                    notes.append(
-                        f"base_period asks for {name}={condition_text(span)}, and the data covers "
-                        f"only {years.min()} to {years.max()}. The baseline is that of the overlap."
-                    )
-        return notes
 
     def _base_part(self, base: Selection) -> Part:
         """The model knows the base period's groups, which may be more than are fitted."""
@@ -191,5 +178,24 @@ class Analysis:
         )
 
 
-def _year(date: Any) -> int:
-    return int("".join(takewhile(str.isdecimal, str(date)))[:4] or 0)
+def _check_input(table: Table, options: FitOptions) -> None:
+    uses_dates = options.harmonics or any(
+        name.partition(".")[0] in date_names(table.holder, table.sample_dims)
+        for name in options.label_names
+        if name != options.detrend
+    )
+    for field in table.fields.values():
+        if "feature" not in (options.select or ()):
+            doubts.refuse(field)
+        if uses_dates:
+            periods.refuse_lost_bounds(field)
+        remembering.refuse_second_log(field, options.preprocess)
+
+
+def _require_few_harmonics(table: Table, options: FitOptions, is_part: bool) -> None:
+    n_samples, n_terms = math.prod(table.sample_shape), 2 * (options.harmonics or 0)
+    if n_terms >= n_samples > 0 and not is_part:
+        raise LayoutError(
+            f"harmonics={options.harmonics} fits {n_terms:,} terms to {n_samples:,} samples, so "
+            "some are collinear. Ask for fewer harmonics."
+        )

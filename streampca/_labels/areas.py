@@ -24,6 +24,8 @@ def area_of(field: xr.DataArray, variables: Mapping[Any, Any]) -> xr.DataArray:
         if name in known:
             return known[name].compute()
     lat, lon = _axes(field)
+    if lat is not None:
+        require_known_units(lat)
     bounds = [known.get((x.attrs | x.encoding).get("bounds")) for x in (lat, lon) if x is not None]
     if lat is not None and lon is not None and not any(each is None for each in bounds):
         return xr.DataArray(from_bounds(*(_in_degrees(*each) for each in zip((lat, lon), bounds))))
@@ -64,12 +66,18 @@ def are_midway(centres: Floats, bounds: Floats) -> bool:
     return len(centres) > 1 and bool(np.allclose(widths[~is_polar], spacing[~is_polar], rtol=1e-4))
 
 
+def require_known_units(lat: xr.DataArray) -> None:
+    if lat.size > 1 and "units" not in lat.attrs and 0 < abs(lat).max() <= np.pi / 2 + 1e-6:
+        raise LayoutError(
+            f"{lat.name!r} has no units, and its values could be degrees or radians. Set its "
+            "attribute units to 'degrees_north' or 'radian', or pass the weights as an array."
+        )
+
+
 def why_not_coslat(field: xr.DataArray) -> str | None:
     """Return why cos(latitude) is not this grid's cell area, or None if it is."""
     [lat], lon = latitudes(field), next(iter(longitudes(field)), None)
     lat, lon = _flattened(lat), lon if lon is None else _flattened(lon)
-    if lat.size > 1 and "units" not in lat.attrs and np.nanmax(abs(lat.values)) <= np.pi / 2 + 1e-6:
-        return f"{lat.name!r} has no units and was read as degrees, though it may be radians"
     if _rotated(field, "latitude") is not None or (lat.ndim and not _is_rectilinear(lat, lon)):
         return "the grid is curvilinear, rotated or unstructured"
     for coord in (x for x in (lat, lon) if x is not None and x.size > 2):

@@ -1,7 +1,7 @@
 """Match new data to a fitted grid by label. Nothing is ever joined or interpolated."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,18 @@ from streampca._labels.areas import CELL_AREA
 from streampca._labels.geography import BAND_NAME, conflict, is_cyclic, latitudes, longitudes
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
+from streampca._labels.metadata import Metadata
 from streampca._labels.preprocessing import preprocess
+from streampca._labels.remembering import as_fitted
 from streampca._labels.selection import cut
 from streampca._labels.table import Picked, Table, check_fields
 from streampca._math.arrays import Ints
 from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
 
 
-def table_on(grid: Grid, data: Any, options: Mapping[str, Any]) -> Table:
-    """Find a grid's variables in the data. Whatever dims are not features index samples."""
+def table_on(metadata: Metadata, data: Any) -> Table:
+    """Find a model's variables in the data. Whatever dims are not features index samples."""
+    grid, options = metadata.grid, metadata.options
     [(_, first), *_] = grid.templates.items()
     has_columns = first.dims == ("feature",) and "feature" in first.indexes
     if isinstance(data, pd.Series) and has_columns and first.size > 1:  # One sample.
@@ -29,6 +32,7 @@ def table_on(grid: Grid, data: Any, options: Mapping[str, Any]) -> Table:
             data.to_numpy(float), {"feature": data.index.to_flat_index().to_numpy()}, "feature"
         )
     holder, is_bare, is_lazy = as_labelled(data)
+    is_nameless = any(str(dim).startswith("dim_") for dim in holder.dims)
     if isinstance(holder, xr.DataArray):
         holder = _with_fitted_dims(grid, holder, is_bare)
     fields = _fields(grid, holder)
@@ -41,23 +45,35 @@ def table_on(grid: Grid, data: Any, options: Mapping[str, Any]) -> Table:
             )
         features = {*grid.templates[name].dims, *grid.picked}
         samples.append(tuple(dim for dim in field.dims if dim not in features))
-        units, fitted = field.attrs.get("units"), grid.templates[name].attrs.get("units")
-        if units and fitted and str(units) != str(fitted):
-            warnings.warn(f"The data is in {units!r}, but was fitted in {fitted!r}.", stacklevel=4)
     if len(set(map(frozenset, samples))) > 1:
         raise LayoutError(f"The variables have different sample dims: {listing(samples)}.")
     table = Table(fields, samples[0], holder, grid.is_dataset, is_bare, is_lazy)
     check_fields(table)
+    if not (is_bare or is_nameless):
+        _warn_of_positions(grid, fields)
+    table = as_fitted(table, metadata)
     steps = options["preprocess"]
     for dim, old in grid.picked.items() if NEEDS_WHOLE_SAMPLES & set(steps or ()) else ():
         if (size := holder.sizes.get(dim, 1)) != old.size:
-            warnings.warn(
+            raise LayoutError(
                 f"Each sample was normalised over {old.size:,} entries of {dim!r} in the fit, and "
-                f"this data has {size:,}. Pass it whole, and the model selects its own.",
-                stacklevel=4,
+                f"this data has {size:,}. Pass it whole, and the model selects its own."
             )
     table = _with_fitted_columns(first, table) if has_columns and not grid.picked else table
     return _as_selected(grid, preprocess(table, steps, options["precision"]))
+
+
+def _warn_of_positions(grid: Grid, fields: dict[Hashable, xr.DataArray]) -> None:
+    for name, fitted in grid.templates.items():
+        ours, theirs = (
+            {d for x in each.coords.values() for d in x.dims} for each in (fitted, fields[name])
+        )
+        if unlabelled := [dim for dim in fitted.dims if dim in ours - theirs]:
+            warnings.warn(
+                f"The data has no labels along {listing(unlabelled)}, so its features are taken to "
+                "be the model's, in the model's order.",
+                stacklevel=5,
+            )
 
 
 def _with_fitted_columns(fitted: xr.DataArray, table: Table) -> Table:
@@ -178,6 +194,15 @@ def positions(fitted: xr.DataArray, other: xr.DataArray, subject: str) -> dict[H
             )
         if is_label and is_shared and not same_labels(coord, other[name].transpose(*coord.dims)):
             raise _mismatch(subject, name, "has other values")
+    for find in (latitudes, longitudes):  # The two sides may have their own names for them.
+        for ours, theirs in zip(find(reordered)[:1], find(other)[:1]):
+            is_comparable = (
+                ours.name != theirs.name and ours.ndim and {*ours.dims} == {*theirs.dims}
+            )
+            if is_comparable and ours.name not in other.coords:
+                theirs = theirs.transpose(*ours.dims)
+                if not same_labels(ours, theirs):
+                    raise _mismatch(subject, theirs.name, f"has other values than {ours.name!r}")
     return found
 
 

@@ -17,6 +17,11 @@ class Metadata:
     source: str | None
     findings: dict[str, Any] = field(default_factory=dict)  # JSON values.
 
+    @property
+    def whitens(self) -> bool:
+        """Whether scores have unit variance unless the user says otherwise."""
+        return bool(self.findings.get("whiten"))
+
     def group_coord(self) -> dict[str, Any]:
         """Return the leading dim of group means, named as xarray's groupby would."""
         if self.design.groupby is None:

@@ -8,15 +8,38 @@ import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels import geography
-from streampca._labels.areas import area_of, why_not_coslat
+from streampca._labels.areas import CELL_AREA, area_of, require_known_units, why_not_coslat
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, require_numbers
 from streampca._labels.matching import positions
+from streampca._labels.units import plain_units
 from streampca._math.arrays import Floats
 
 
 def feature_weights(given: Any, grid: Grid) -> Floats | None:
-    return None if given is None else spread(usable(compact(given, grid, None), grid), grid)
+    if given is None:
+        return None
+    found = usable(compact(given, grid, None), grid)
+    return spread(found, grid) / unit_of(given, found, grid, None)
+
+
+def unit_of(given: Any, found: list[Floats] | None, grid: Grid, holder: Labelled | None) -> float:
+    """Return what weights are divided by. Areas get a mean of 1, so results keep their units."""
+    if isinstance(given, str) and given not in ("area", "coslat"):
+        given = _look_up(given, grid, holder)
+    arrays = given.data_vars.values() if isinstance(given, xr.Dataset) else [given]
+    if found is None or not all(map(_is_area, arrays)):
+        return 1.0
+    repeats = [x.size / weights.size for weights, x in zip(found, grid.templates.values())]
+    total = sum(np.nansum(weights) * n for weights, n in zip(found, repeats))
+    return float(total / sum(np.isfinite(weights).sum() * n for weights, n in zip(found, repeats)))
+
+
+def _is_area(given: Any) -> bool:
+    if not isinstance(given, xr.DataArray):
+        return isinstance(given, str) and given == "area"
+    is_named = given.attrs.get("standard_name") == CELL_AREA
+    return is_named or plain_units(given.attrs.get("units")) in ("m2", "km2", "cm2")
 
 
 def compact(given: Any, grid: Grid, holder: Labelled | None) -> list[Floats]:
@@ -131,6 +154,7 @@ def latitude(field: xr.DataArray) -> xr.DataArray:
 
 def _coslat(latitude: xr.DataArray) -> xr.DataArray:
     degrees = geography.degrees(latitude)
+    require_known_units(latitude)
     if (np.abs(degrees) > 90.001).any():
         raise LayoutError(
             f"{latitude.name!r} reaches {np.nanmax(np.abs(degrees)):.6g}, so is not a latitude "

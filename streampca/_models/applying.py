@@ -10,27 +10,31 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca._errors import LayoutError, listing
+from streampca._errors import LayoutError, MissingDataError, listing
+from streampca._labels import provenance
 from streampca._labels.design import Design
 from streampca._labels.grid import without_stale
-from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
+from streampca._labels.inputs import Labelled, as_chunked, as_labelled, fields_of, require_numbers
 from streampca._labels.matching import feature_numbers, table_on
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table, coords_on
 from streampca._math import filling
-from streampca._math.arrays import Floats, Ints, divide
+from streampca._math.arrays import Array, Floats, Ints, divide, namespace, to_host
 from streampca._math.modes import Modes
 from streampca._math.slab import Samples
 from streampca._math.steps import MarkPresent, RemoveBaseline
 from streampca._matrix.fields import cut_alike
-from streampca._matrix.graph import with_zarr_readers
 from streampca._matrix.matrix import Matrix, precision_for
 from streampca._matrix.projection import expand
 from streampca._matrix.source import grown_chunks
+from streampca._matrix.vouching import vouched
 from streampca._options import FitOptions
 from streampca._run import scheduler
+from streampca._run.scheduler import warn_driver
 
 _CHUNK_VALUES = 8 << 20  # In one chunk of a reconstruction from scores.
+_WATCHED_MODES = 10
+_FAR = 20  # Deviations. At most 1 in 400 of the fitted samples can lie further out.
 
 
 class _Input(NamedTuple):
@@ -47,7 +51,7 @@ class Applier:
     def __init__(self, modes: Modes, matrix: Floats, metadata: Metadata) -> None:
         self._modes, self._matrix, self._metadata = modes, matrix, metadata
 
-    def transform(self, data: Any, whiten: bool, groupby: Any, device: str) -> xr.DataArray:
+    def transform(self, data: Any, whiten: bool | None, groupby: Any, device: str) -> xr.DataArray:
         given = self._match(data, groupby, device)
         return self.labelled_scores(self._scores(given), given.table, given.matrix.samples, whiten)
 
@@ -60,8 +64,14 @@ class Applier:
         return self._scores(_Input(table, self._by_rows(table, samples, False), features))
 
     def labelled_scores(
-        self, values: da.Array, table: Table, samples: Samples, whiten: bool
+        self, values: da.Array, table: Table, samples: Samples, whiten: bool | None
     ) -> xr.DataArray:
+        whiten = self._metadata.whitens if whiten is None else whiten
+        variance = self._modes.variance[:_WATCHED_MODES]
+        deviation = np.sqrt(variance[variance > 1e-6 * variance[0]])
+        values = values.map_blocks(
+            _noticed, deviation.tolist(), meta=da.utils.meta_from_array(values)
+        )
         if whiten:
             scale = divide(1, np.sqrt(self._modes.variance)).astype(values.dtype)
             values = values * np.asarray(scale, like=da.utils.meta_from_array(values))
@@ -70,11 +80,15 @@ class Applier:
             self._metadata.design.label_coords(table.holder, table.sample_dims, samples)
         )
         coords = coords.assign_coords(mode=np.arange(1, values.shape[-1] + 1))
-        coords = coords.assign_coords(whitened=True) if whiten else coords
+        if whiten or self._metadata.whitens:
+            coords = coords.assign_coords(whitened=whiten)
         dims = (*table.sample_dims, "mode")
         scores = xr.DataArray(values, coords.drop_encoding().coords, dims, name="scores")
         scores.attrs = self._score_attrs(table, whiten)
-        return finished(scores, table.is_lazy, table.source)
+        scores = finished(scores, table.is_lazy, table.source)
+        if cells := next(iter(table.fields.values())).encoding.get(provenance.CELLS):
+            scores.encoding[provenance.CELLS] = cells
+        return scores
 
     def diagnostics(self, data: Any, groupby: Any, device: str) -> xr.Dataset:
         """The residual is a difference of squares, so float64 is used throughout."""
@@ -112,10 +126,10 @@ class Applier:
         sample_dims = scores.dims[:-1]
         samples = self._metadata.design.samples(scores, sample_dims, groupby)
         patterns = self._modes.patterns[modes]
-        if is_whitened(scores):
+        if is_whitened(scores, self._metadata):
             patterns = patterns * np.sqrt(self._modes.variance[modes, None])
         patterns = patterns.astype(precision_for([scores.dtype], False))
-        values = self._in_chunks(with_zarr_readers(as_chunked(scores)))
+        values = self._in_chunks(vouched(as_chunked(scores)))
         rows = math.prod(values.chunksize[:-1]) if np.isfinite(values.size) else 1
 
         def rebuilt(numbers: Ints) -> da.Array:
@@ -147,7 +161,7 @@ class Applier:
 
     def _match(self, data: Any, groupby: Any, device: str) -> _Input:
         metadata, to_gpu = self._metadata, FitOptions(device=device).device == "gpu"
-        table = table_on(metadata.grid, data, metadata.options)
+        table = table_on(metadata, data)
         features = feature_numbers(
             metadata.grid, table.fields, "The data is not on the model's grid"
         )
@@ -249,13 +263,33 @@ def _by_least_squares(x: Matrix, modes: Modes) -> da.Array:
     )
 
 
-def is_whitened(scores: xr.DataArray) -> bool:
-    return "whitened" in scores.coords and bool(scores["whitened"].all())
+def is_whitened(scores: xr.DataArray, metadata: Metadata) -> bool:
+    """Scores that do not say, as from an npy file, are as their model gives them."""
+    return bool(scores["whitened"].all()) if "whitened" in scores.coords else metadata.whitens
+
+
+def _noticed(scores: Array, deviation: list[float]) -> Array:
+    """Say if a block's first samples lie far from all that the model has seen."""
+    some = to_host(scores.reshape(-1, scores.shape[-1])[:64, : len(deviation)])
+    some = some[~np.isnan(some).any(axis=1)]
+    if some.size and (np.median(abs(some), axis=0) > _FAR * np.array(deviation)).any():
+        warn_driver(
+            f"Some of this data lies over {_FAR} standard deviations from the fitted data. Check "
+            "that it is of the same kind: in the same units, and not anomalies for values."
+        )
+    return scores
 
 
 def finished(result: Any, is_lazy: bool, source: str | None) -> Any:
     """Data that was in memory gives results in memory."""
-    result = result if is_lazy else result.compute()
+    if not is_lazy:
+        result = result.compute()
+        fields = [field.data for field in fields_of(result).values() if field.size]
+        if fields and all(namespace(x).isnan(x).all() for x in fields):
+            raise MissingDataError(
+                "Every value of the result is NaN: each sample is empty, or lacks a feature that "
+                'the model was fitted on. Fill those gaps, or fit with missing="iterate".'
+            )
     if source:
         result.encoding["source"] = source  # So that `write` never replaces it.
     return result

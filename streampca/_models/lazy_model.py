@@ -56,7 +56,7 @@ class LazyModel(PCAModel):
         return self._wrap(maps, "correlation")
 
     def transform(
-        self, data: Any, *, whiten: bool = False, groupby: Any = None, device: str = "cpu"
+        self, data: Any, *, whiten: bool | None = None, groupby: Any = None, device: str = "cpu"
     ) -> xr.DataArray:
         table, samples, _, scores = self._project(data, groupby, device)
         return self._applier.labelled_scores(scores, table, samples, whiten)
@@ -69,7 +69,7 @@ class LazyModel(PCAModel):
     def inverse_transform(self, scores: Any, *, groupby: Any = None) -> Labelled:
         applier = self._applier
         scores, sizes = applier.as_scores(scores)[0], np.sqrt(self._modes.variance)
-        spread = np.diag(sizes if is_whitened(scores) else np.ones_like(sizes))
+        spread = np.diag(sizes if is_whitened(scores, self._metadata) else np.ones_like(sizes))
         spread = spread[applier.mode_positions(scores)].astype(precision_for([scores.dtype], False))
         values = da.asarray(scores.data) @ spread
         samples = self._metadata.design.samples(scores, scores.dims[:-1], groupby)
@@ -105,7 +105,7 @@ class LazyModel(PCAModel):
         if device != "cpu":
             raise PlanError('Components too large for memory are applied with device="cpu" only.')
         grid, options = self._metadata.grid, self._metadata.options
-        table, held = table_on(grid, data, options), []
+        table, held = table_on(self._metadata, data), []
         for name, each in grid.templates.items():
             picked = positions(each, table.fields[name], "The data is not on the model's grid")
             row: Hashable = "mode"

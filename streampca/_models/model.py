@@ -1,8 +1,8 @@
 """Fitted models: the PCA itself, and its varimax rotation."""
 
-import warnings
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,13 +10,13 @@ import numpy as np
 import xarray as xr
 
 from streampca._display import plots, summary
-from streampca._errors import ConvergenceWarning, LayoutError, PlanError, listing
+from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels.inputs import fields_of
 from streampca._labels.metadata import Metadata
 from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math import eigen
-from streampca._math.arrays import Floats
+from streampca._math.arrays import Floats, divide
 from streampca._math.modes import Modes
 from streampca._math.varimax import promax, varimax
 from streampca._models import significance
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Labelled = Any  # A DataArray, or a Dataset if one was fitted.
+_MOST_DRAWS, _MOST_DRAWN_VALUES = 100_000, 20_000_000  # Of a bootstrap.
+_HIGHEST_POWER = 20  # Of promax. Higher ones leave nothing but each mode's largest loading.
 
 
 class _ModeSet(summary.Summarised):
@@ -80,12 +82,13 @@ class _ModeSet(summary.Summarised):
         return int(self._modes.n_samples)
 
     def transform(
-        self, data: Any, *, whiten: bool = False, groupby: Any = None, device: str = "cpu"
+        self, data: Any, *, whiten: bool | None = None, groupby: Any = None, device: str = "cpu"
     ) -> xr.DataArray:
         """Return (*samples, mode) scores; lazily, for chunked data.
 
         Features are matched by label. A sample that lacks a fitted feature gets NaN, unless the
-        model was fitted to fill gaps. `whiten` gives scores of unit variance.
+        model was fitted to fill gaps. `whiten` gives scores of unit variance; by default, only
+        if the model is from `streampca fit --whiten`.
         `groupby` supplies group labels that the data does not carry itself.
         """
         return self._applier.transform(data, whiten, groupby, device)
@@ -117,7 +120,8 @@ class _ModeSet(summary.Summarised):
         if needs or not self._modes.components.size:
             why = f"needs {listing(needs)} for each sample" if needs else "is too large for memory"
             raise PlanError(f"This model {why}, so is not one matrix and offset. Use transform.")
-        matrix = self._to_scores.copy()
+        scale = divide(1, np.sqrt(self._modes.variance)) if self._metadata.whitens else 1
+        matrix = self._to_scores * scale
         return matrix, -np.nan_to_num(self._modes.baseline.mean[0]) @ matrix
 
     def covariance_maps(self) -> Labelled:
@@ -176,6 +180,12 @@ class _ModeSet(summary.Summarised):
         maps = {name: getattr(modes, name) * signs[:, None] for name in ("components", "patterns")}
         _ModeSet.__init__(flipped, modes._replace(**maps), self._metadata)  # type: ignore[arg-type]
         return flipped
+
+    def _whitening(self) -> Self:
+        whitening = copy(self)
+        findings = self._metadata.findings | {"whiten": True}
+        whitening._metadata = replace(self._metadata, findings=findings)
+        return whitening
 
     def _summary(self) -> summary.Summary:
         return summary.of_modes(type(self).__name__, self._modes, self._metadata, None)
@@ -261,7 +271,9 @@ class PCAModel(_ModeSet):
 
         It is exact if the model has all its modes, and otherwise approximate.
         """
-        counts = checked("n", integer(1), n), checked("block", integer(1), block)
+        most = min(_MOST_DRAWS, _MOST_DRAWN_VALUES // len(self._numbers))
+        counts = checked("n", integer(1, most), n), checked("block", integer(1), block)
+        seed = FitOptions(seed=seed).seed
         return significance.bootstrap(self._modes, self._metadata, scores, *counts, seed)
 
     def varimax(self, k: int, *, normalize: bool = True) -> "RotatedModel":
@@ -275,8 +287,11 @@ class PCAModel(_ModeSet):
                 "Rotation, as by varimax, needs the components in memory, and these are too large "
                 "for it. Fit a region or a coarser grid, or raise memory_limit."
             )
-        if checked("power", positive, power) < 1:
-            raise PlanError(f"power must be at least 1, which is varimax, not {power}.")
+        if not 1 <= (power := checked("power", positive, power)) <= _HIGHEST_POWER:
+            raise PlanError(
+                f"power must be at least 1, which is varimax, and at most {_HIGHEST_POWER}, not "
+                f"{power:g}."
+            )
         kept = self.truncate(k)
         if not (kept._modes.variance > 0).all():
             useful = np.count_nonzero(kept._modes.variance)
@@ -313,7 +328,7 @@ class RotatedModel(_ModeSet):
         loadings = modes.components * deviation[:, None]
         rotation, has_converged = varimax(np.nan_to_num(loadings.T), normalize)
         if not has_converged:
-            warnings.warn("Varimax has not converged; rotate fewer modes.", ConvergenceWarning, 3)
+            raise PlanError(f"Varimax of {len(deviation)} modes does not converge. Rotate fewer.")
         if power > 1:
             rotation = rotation @ promax(np.nan_to_num(loadings.T) @ rotation, power, normalize)
         variance = (rotation**2).T @ modes.variance

@@ -13,10 +13,13 @@ from streampca._labels.table import Table
 from streampca._math import significance
 from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
+from streampca._models.applying import is_whitened
 from streampca._options import checked, condition_of, positive
 
 
-def in_time_order(scores: Any, modes: Modes) -> tuple[Floats, Runs, xr.DataArray]:
+def in_time_order(
+    scores: Any, modes: Modes, metadata: Metadata
+) -> tuple[Floats, Runs, xr.DataArray]:
     """Return the (m, k) scores, unwhitened; their runs; and the scores as given."""
     scores = scores["scores"] if isinstance(scores, xr.Dataset) and "scores" in scores else scores
     if isinstance(scores, np.ndarray) and scores.ndim == 2:
@@ -27,7 +30,7 @@ def in_time_order(scores: Any, modes: Modes) -> tuple[Floats, Runs, xr.DataArray
     scores = scores.transpose(..., "mode")
     scores = scores.sortby("mode") if "mode" in scores.coords else scores
     values, dims = scores.values.reshape(-1, k).astype(float), scores.dims[:-1]
-    if "whitened" in scores.coords and scores["whitened"].all():
+    if is_whitened(scores, metadata):
         values = values * np.sqrt(modes.variance)
     dim, name = time_coord(scores, dims) or (dims[-1], None)
     steps = step_numbers(scores, name, scores.sizes[dim])
@@ -54,7 +57,7 @@ def effective_count(given: Any, modes: Modes, metadata: Metadata) -> Floats:
     if np.ndim(given) == 0 and not isinstance(given, xr.Dataset):
         count = modes.n_samples if given is None else checked("effective_samples", positive, given)
         return np.full(len(modes.variance), float(count))
-    values, runs, _ = in_time_order(of_fitted(given, metadata), modes)
+    values, runs, _ = in_time_order(of_fitted(given, metadata), modes, metadata)
     earlier, later = runs.windows([0, 1])
     if len(earlier) == 0:
         raise LayoutError("No two of these scores are neighbours in time. Give a number instead.")
@@ -77,7 +80,7 @@ def noise_thresholds(modes: Modes, metadata: Metadata, given: Any, level: float)
 def bootstrap(
     modes: Modes, metadata: Metadata, scores: Any, n: int, block: int, seed: int
 ) -> xr.Dataset:
-    values, runs, scores = in_time_order(of_fitted(scores, metadata), modes)
+    values, runs, scores = in_time_order(of_fitted(scores, metadata), modes, metadata)
     weight, name = np.ones(len(values)), metadata.options["sample_weights"]
     if name and name not in scores.coords:
         raise LayoutError(

@@ -1,0 +1,118 @@
+"""What a model remembers of its input, and holds new data to.
+
+The record is JSON. For each variable it has the options of `open_data`, the range that was masked,
+the units and the stage of an AnnData's values. Models from before it have none.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import xarray as xr
+
+from streampca._errors import LayoutError
+from streampca._labels import periods, provenance, undecoded, units
+from streampca._labels.metadata import Metadata
+from streampca._labels.table import Table
+
+_KEPT = {"options": provenance.OPTIONS, "range": provenance.RANGE, "stage": provenance.STAGE}
+
+
+def record_of(table: Table) -> dict[str, Any]:
+    variables = {}
+    for name, field in table.fields.items():
+        found = {key: field.encoding.get(stored) for key, stored in _KEPT.items()}
+        found["units"] = str(field.attrs.get("units", ""))
+        variables[str(name)] = {key: value for key, value in found.items() if value}
+    return {"variables": variables, "has_midpoints": bool(periods.midpoint_names(table.holder))}
+
+
+def of_variables(metadata: Metadata) -> dict[str, dict[str, Any]]:
+    return metadata.findings.get("input", {}).get("variables", {})
+
+
+def opening_options(metadata: Metadata) -> dict[str, Any]:
+    """Return the options that `open_data` was given for the first variable."""
+    return next(iter(of_variables(metadata).values()), {}).get("options", {})
+
+
+def as_fitted(table: Table, metadata: Metadata) -> Table:
+    """Mask new data as the fitted data was masked. Refuse it if it is plainly of another kind."""
+    fields = {}
+    for name, field in table.fields.items():
+        fitted = of_variables(metadata).get(str(name), {})
+        _check_kind(field, metadata.grid.templates[name].attrs, fitted)
+        refuse_second_log(field, metadata.options["preprocess"])
+        fields[name] = _masked(field, fitted.get("options", {}))
+    return _dated_as_fitted(table.with_fields(fields), metadata)
+
+
+def refuse_second_log(field: xr.DataArray, steps: Sequence[str] | None) -> None:
+    if "log1p" in (steps or ()) and field.encoding.get(provenance.STAGE) == "logged":
+        raise LayoutError(
+            'These cells are logged already, as uns["log1p"] shows, and preprocess would log them '
+            'again. Pass the raw counts, as with variables="layers/counts" or "raw/X".'
+        )
+
+
+def _check_kind(field: xr.DataArray, attrs: Mapping[Any, Any], fitted: dict[str, Any]) -> None:
+    subject = "The data" if field.name is None else repr(field.name)
+    theirs, ours = field.attrs.get("units"), fitted.get("units", attrs.get("units"))
+    if units.differ(theirs, ours):
+        raise LayoutError(
+            f"{subject} is in {theirs!r}, but was fitted in {ours!r}. Convert it. If those are two "
+            f"names of one unit, set its attribute units to {ours!r}."
+        )
+    is_anomaly, was_anomaly = _is_anomaly(field.attrs), _is_anomaly(attrs)
+    if {is_anomaly, was_anomaly} == {True, False}:
+        holds, held = ("anomalies" if x else "absolute values" for x in (is_anomaly, was_anomaly))
+        raise LayoutError(
+            f"{subject} holds {holds}, by its long_name or standard_name, and the model was fitted "
+            f"on {held}. Pass those, or correct the name."
+        )
+    stages = [field.encoding.get(provenance.STAGE), fitted.get("stage")]
+    if all(stages) and stages.count("counts") == 1:
+        kinds = [
+            "raw counts" if stage == "counts" else "logged or scaled values" for stage in stages
+        ]
+        raise LayoutError(
+            f"These cells hold {kinds[0]}, and the model was fitted on {kinds[1]}. Pass those, "
+            'as with variables="layers/counts". If both are of one kind, pass the bare matrix.'
+        )
+
+
+def _is_anomaly(attrs: Mapping[Any, Any]) -> bool | None:
+    names = [str(attrs[key]).lower() for key in ("standard_name", "long_name") if key in attrs]
+    return any("anomal" in name for name in names) if names else None
+
+
+def _masked(field: xr.DataArray, options: dict[str, Any]) -> xr.DataArray:
+    """A `nodata` that the new data was opened with stands in for the model's."""
+    is_told = "nodata" in field.encoding.get(provenance.OPTIONS, ())
+    nodata = [] if is_told else [float(value) for value in options.get("nodata", ())]
+    has_ranges = options.get("valid_range", True)
+    if nodata and field.encoding.get(provenance.IS_PACKED):
+        raise _opened_otherwise(f"nodata={nodata}")
+    if not has_ranges and field.encoding.get(provenance.RANGE):
+        raise _opened_otherwise("valid_range=False")
+    return undecoded.masked(field, nodata, has_ranges)
+
+
+def _opened_otherwise(option: str) -> LayoutError:
+    return LayoutError(f"The fitted data was opened with {option}. Open this with it too.")
+
+
+def _dated_as_fitted(table: Table, metadata: Metadata) -> Table:
+    record, names = metadata.findings.get("input"), periods.midpoint_names(table.holder)
+    design = metadata.design
+    if record is None:  # Its groups were made from the stamps, so it keeps to those.
+        fields = {k: x.drop_vars(names, errors="ignore") for k, x in table.fields.items()}
+        return (
+            replace(table, fields=fields, holder=table.holder.drop_vars(names)) if names else table
+        )
+    if design.dates or "." in (design.groupby or ""):
+        for field in table.fields.values():
+            periods.refuse_lost_bounds(field)
+        if record["has_midpoints"] and not names:
+            periods.refuse_stamps_between_months(table.holder, design.dates or str(design.groupby))
+    return table
