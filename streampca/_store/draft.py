@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from streampca._errors import PathExistsError
 from streampca._locations.location import TEMPORARY, Folder, Location
-from streampca._locations.lock import LOCK, confirm_lock
+from streampca._locations.lock import LOCK, confirm_lock, lock_check
 
 ROOT = "zarr.json"
 MARKER = "streampca-unfinished.json"
@@ -45,6 +47,7 @@ class Draft:
         return _job_at(self.target) == job and self.target.get(ROOT) is not None
 
     def start(self, job: str) -> None:
+        confirm_lock(self.target)
         self._mark("")
         stale = [key for key in self.work.listing() if not key.startswith((MARKER, SPARE, LOCK))]
         self.work.remove(key for key in stale if key == ROOT)
@@ -60,6 +63,7 @@ class Draft:
             self.work.put(key, files[key])
 
     def publish(self) -> None:
+        confirm_lock(self.target)
         if isinstance(self.target, Folder) and isinstance(self.work, Folder):
             old = Folder(f"{self.target.name}.replaced{TEMPORARY}")
             old.remove_whole()
@@ -72,7 +76,9 @@ class Draft:
 
     def discard(self) -> None:
         if isinstance(self.work, Folder):
-            self.work.remove_whole()
+            with suppress(PathExistsError):  # The draft is then another writer's.
+                lock_check(self.target)()
+                self.work.remove_whole()
 
     def _mark(self, job: str) -> None:
         self.work.put(MARKER, json.dumps({"job": job}).encode())

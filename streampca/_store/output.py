@@ -26,7 +26,7 @@ from zarr.storage import StorePath
 from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError
 from streampca._labels.packing import jsonable, storable
 from streampca._locations.location import TEMPORARY, Folder, Location, failing_to
-from streampca._locations.lock import one_writer
+from streampca._locations.lock import lock_check, one_writer
 from streampca._locations.secrets import without_secrets
 from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
@@ -90,7 +90,7 @@ def write_result(
             scheduler.check_workers([draft.work.name])
         chunks = {name: {"chunks": [max(c, 1) for c in x.chunksize]} for name, x in lazy.items()}
         files = encoded(dataset, chunks)
-        writers = {name: _Writer(draft.work, str(name), files) for name in lazy}
+        writers = {name: _Writer(draft, str(name), files) for name in lazy}
         _write_chunks(lazy, writers, draft.work, progress)
         if isinstance(target, Folder):  # It may have changed in the meantime.
             check_output(target, overwrite, dataset.variables, kind)
@@ -151,7 +151,8 @@ def _as_dataset(result: Any) -> xr.Dataset:
 class _Writer:
     """Writes the chunks of one array whose metadata is not yet in the store."""
 
-    def __init__(self, work: Location, name: str, files: dict[str, bytes]) -> None:
+    def __init__(self, draft: Draft, name: str, files: dict[str, bytes]) -> None:
+        work, self._check_lock = draft.work, lock_check(draft.target)
         metadata = json.loads(files[f"{name}/zarr.json"])
         path = StorePath(work.zarr_store(read_only=False), name)
         self.array = zarr.Array(zarr.AsyncArray(metadata, path, {"write_empty_chunks": True}))
@@ -162,6 +163,7 @@ class _Writer:
             slice(i * n, i * n + size) for i, n, size in zip(index, self.array.chunks, block.shape)
         )
         values = to_host(dense(block))
+        self._check_lock()  # Or this chunk could end up in the output of the job that took over.
         with self._failing_to():
             self.array[box] = values
 

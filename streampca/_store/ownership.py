@@ -12,7 +12,7 @@ import netCDF4
 
 from streampca._errors import PathExistsError, listing
 from streampca._locations.location import TEMPORARY, Folder, Location, file_stamp
-from streampca._locations.lock import LOCK
+from streampca._locations.lock import LOCK, confirm_lock
 from streampca._math.digest import digest
 from streampca._store.draft import MARKER, ROOT, SPARE, root_metadata, workplace
 
@@ -135,6 +135,7 @@ def _check_netcdf(target: Location, kind: str, names: Names) -> None:
 
 def publish_file(temporary: Path, target: Folder, form: str) -> None:
     """Seal a whole file as ours, and put it in its place."""
+    confirm_lock(target)
     if form == "netCDF":
         with netCDF4.Dataset(temporary, "a") as file:
             file.setncattr(SEAL, netcdf_seal(target, file))
