@@ -5,9 +5,14 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from streampca._secrets import scrubbed
+
 
 class StreamPCAError(Exception):
-    """Base of every error that streampca raises on purpose."""
+    """Base of every error that streampca raises on purpose. Its message holds no credential."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(scrubbed(x) if isinstance(x, str) else x for x in parts))
 
 
 class LayoutError(StreamPCAError, ValueError):

@@ -13,8 +13,9 @@ from streampca._cli.settings import COMMANDS
 from streampca._models.model import RotatedModel
 
 LAYERS = [
-    *("_version", "_errors", "_options", "_math", "_locations", "_run", "_matrix", "_solvers"),
+    *("_version", "_secrets", "_errors", "_options", "_math", "_locations", "_run", "_matrix"),
     *(
+        "_solvers",
         "_labels",
         "_store",
         "_display",

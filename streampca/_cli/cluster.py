@@ -22,7 +22,6 @@ from streampca._cli.settings import Cluster
 from streampca._cli.watchdog import awaiting_restarts, kept_up, refusals
 from streampca._errors import PathNotFoundError, PlanError, StorageError, require
 from streampca._locations.location import Location, expanded
-from streampca._locations.secrets import without_secrets
 
 _CONNECT_SECONDS = 5
 
@@ -76,14 +75,17 @@ def _join(cluster: Cluster) -> Client:
                 f"Cannot read the scheduler file {cluster.scheduler_file}: {error}. Start "
                 "`dask scheduler --scheduler-file` first."
             ) from None
+    if re.search(r"[@?]", str(address)):  # Dask's logs would quote it.
+        raise PlanError(
+            "A scheduler's address takes no user, password or query. Give tcp://HOST:PORT, or "
+            "tls://HOST:PORT with the certificates in Dask's configuration."
+        )
     try:
         return Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError) as error:
         raise StorageError(
-            without_secrets(
-                f"Cannot reach a Dask scheduler at {address}: {error}. Check the address, and "
-                "that it is running."
-            )
+            f"Cannot reach a Dask scheduler at {address}: {error}. Check the address, and that it "
+            "is running."
         ) from None
 
 

@@ -11,6 +11,7 @@ from contextlib import redirect_stderr
 from functools import partial
 from typing import Any
 
+from streampca._cli.saying import Voice, refuse_option_as_path
 from streampca._cli.settings import (
     COMMANDS,
     SECTIONS,
@@ -20,6 +21,7 @@ from streampca._cli.settings import (
     comma_list,
     lines,
     mode_numbers,
+    path,
     paths,
     place,
     results,
@@ -78,9 +80,11 @@ _KEYWORD = re.compile(
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Batch jobs often have an ASCII locale.
         sys.stdout.reconfigure(errors="replace")
-    values = _parsed([*_unambiguous(arguments or sys.argv[1:])])
+    words = [*_unambiguous(arguments or sys.argv[1:])]
+    voice = Voice(words)
+    values = _parsed(words, voice)
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    say = partial(_say, values["command"] != "run")
+    say = partial(_say, voice, values["command"] != "run")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say("warning", message)
@@ -88,30 +92,43 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except StreamPCAError as error:
         say("error", error)
         return 2
+    except MemoryError as error:
+        cause = f" ({error})" if str(error) else ""
+        say(
+            "error",
+            f"The memory ran out{cause}. Lower --memory-limit to what this job may use, run fewer "
+            "threads or workers, or give it more memory.",
+        )
+        return 2
     except KeyboardInterrupt:
         print("\nstreampca: interrupted", file=sys.stderr)
         return 130
+    except Exception:
+        sys.excepthook = voice.say_traceback
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
 
 
-def _parsed(words: list[str]) -> dict[str, Any]:
+def _parsed(words: list[str], voice: Voice) -> dict[str, Any]:
     """A flag that takes a list would swallow the paths in `--variables emb INPUT MODEL`."""
     lists = {
         flag for key, x in SPECS.items() if x.metadata["read"] in _LISTS for flag in _flags(key)
     }
     rest = iter(words)
     single = [f"{word}={next(rest, '')}" if word in lists else word for word in rest]
-    parse = parser().parse_args
+    parse, complaints = parser().parse_args, []
     for attempt in (words, single):
-        with redirect_stderr(io.StringIO()):
+        with redirect_stderr(io.StringIO()) as complaint:
             try:
                 return vars(parse(attempt))
             except SystemExit as stop:
                 if not stop.code:
                     raise
-    return vars(parse(words))
+        complaints.append(complaint.getvalue())
+    voice.say(complaints[0])
+    raise SystemExit(2)
 
 
 def _flags(key: str) -> list[str]:
@@ -177,7 +194,7 @@ def _add_flag(group: Any, key: str) -> None:
     read, description = spec.metadata["read"], spec.metadata["help"]
     flags = _flags(key)
     if read is switch:
-        action = argparse.BooleanOptionalAction if spec.default else "store_true"
+        action = "store_true" if spec.default is False else argparse.BooleanOptionalAction
         group.add_argument(*flags, dest=key, action=action, help=description)
         return
     if spec.default is not None and "default" not in description:
@@ -197,6 +214,10 @@ def _unambiguous(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _as_typed(values: dict[str, Any]) -> dict[str, Any]:
+    for key, value in values.items():
+        if key in SPECS and SPECS[key].metadata["read"] in (path, paths):
+            for each in value if isinstance(value, list) else [value]:
+                refuse_option_as_path(each)
     for key in values.keys() & _COMMA_LISTS:
         values[key] = comma_list(values[key])
     for key in values.keys() & {"storage_options", "csv_options"}:
@@ -206,8 +227,8 @@ def _as_typed(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _say(as_flags: bool, kind: str, message: object) -> None:
+def _say(voice: Voice, as_flags: bool, kind: str, message: object) -> None:
     text = str(message)
     if as_flags:
         text = _KEYWORD.sub(lambda found: f"{_flags(found[1])[0]} {found[3]}", text)
-    print(f"streampca: {kind}: {text}", file=sys.stderr)
+    voice.say(f"streampca: {kind}: {text}\n")

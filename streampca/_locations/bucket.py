@@ -9,7 +9,7 @@ from typing import Any
 from zarr.abc.store import Store
 from zarr.storage import ObjectStore
 
-from streampca._errors import StorageError, require
+from streampca._errors import PlanError, StorageError, require
 from streampca._locations.aws import with_aws_identity
 from streampca._locations.location import (
     Location,
@@ -18,9 +18,10 @@ from streampca._locations.location import (
     is_desktop_file,
     without_desktop_files,
 )
-from streampca._locations.secrets import without_secrets
+from streampca._locations.secrets import refuse_credentials
+from streampca._secrets import BUCKET_SCHEMES, without_secrets
 
-SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
+SCHEMES = BUCKET_SCHEMES
 # Users know these options by the names that xarray and fsspec give them.
 _RENAMED = {
     "key": "access_key_id",
@@ -38,6 +39,12 @@ class Bucket(Location):
     """obstore retries timeouts, dropped connections and server errors by itself."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        refuse_credentials(url)
+        if not url.partition("://")[2]:
+            raise PlanError(
+                "The URL names no bucket. A bucket's name takes no pattern, and credentials go in "
+                "storage_options (--storage-options)."
+            )
         stores = require("obstore.store", "cloud", f"Opening {url.partition(':')[0]}:// URLs")
         self.name, self.options = without_secrets(url).rstrip("/"), options
         with self.failing_to("open"):

@@ -21,7 +21,7 @@ from streampca._locations.location import (
     is_desktop_file,
     without_desktop_files,
 )
-from streampca._locations.secrets import without_secrets
+from streampca._locations.secrets import refuse_credentials, without_secrets
 
 StoreLike = str | os.PathLike[str] | Store
 StorageOptions = Mapping[str, Any] | None
@@ -42,6 +42,7 @@ def locate(store: StoreLike, options: StorageOptions = None) -> Location:
         raise PlanError(
             f"Give a path, a URL or a zarr store, not an empty name or a {type(store).__name__}."
         )
+    refuse_credentials(os.fspath(store))
     if not is_url(store):
         return Folder(os.fspath(store).removeprefix("file://"))
     url = str(store)

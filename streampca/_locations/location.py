@@ -15,7 +15,7 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from streampca._errors import StorageError, StreamPCAError
-from streampca._locations.secrets import cause_of
+from streampca._locations.secrets import cause_of, without_secrets
 
 TEMPORARY = ".partial"  # Ends the name of whatever is still being written, by us or by zarr.
 _DESKTOP_FILE = re.compile(
@@ -121,7 +121,7 @@ class Folder(Location):
     advice = "Check the path, its permissions and the free space."
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        with failing_to("use", str(path)[:200], "Check the path."):
+        with failing_to("use", without_secrets(str(path))[:200], "Check the path."):
             self.path = expanded(path).resolve()
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 self.path.stat()  # A loop of links, or a name that is too long, shows here.

@@ -1,24 +1,44 @@
-"""Keep credentials out of models, logs and messages."""
+"""Refuse credentials where they do not belong, and keep them out of other libraries' errors."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(\w://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*")
-_SECRET_NAME = re.compile(
-    r"key|secret|token|passw|credential|authoriz|sas|signature", re.IGNORECASE
-)
+from streampca._errors import PlanError
+from streampca._secrets import BUCKET_SCHEMES, is_secret, without_secrets
+
+__all__ = ["cause_of", "refuse_credentials", "without_secrets"]
+
+_AS_PATH = re.compile(rf"(?:^|[/\\])({'|'.join(BUCKET_SCHEMES)}|https?):[/\\]")
 
 
-def without_secrets(text: str, options: Mapping[str, Any] | None = None) -> str:
-    """Remove the user and query of any URL, and the values of secret options and variables."""
-    text = _QUERY.sub(r"\1", _USER.sub("", text))
-    cloud = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
-    for secret in sorted([*_secrets(options or {}), *_secrets(cloud)], key=len, reverse=True):
-        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "***", text)
-    return text
+def refuse_credentials(address: str) -> None:
+    """Raise if a library would take part of a secret for a host, a bucket or a folder.
+
+    The messages quote nothing of the address, since nobody can say where such a secret ends.
+    """
+    scheme, is_url, rest = address.partition("://")
+    place = re.split(r"[/?#]", rest)[0]
+    if not is_url:
+        if found := _AS_PATH.search(address):
+            raise PlanError(
+                f"A path holds '{found[1]}:/', as when a URL is made a Path. Give the URL as text "
+                "with both its slashes, and any credentials in storage_options."
+            )
+    elif scheme.lower() in BUCKET_SCHEMES:
+        has_user = "@" in place and scheme.lower() in ("s3", "s3a", "gs")
+        pairs = re.findall(r"[?&]([\w-]+)=([^&]*)", rest)
+        if ":" in place or has_user or any(is_secret(*pair) for pair in pairs):
+            raise PlanError(
+                f"A URL of the scheme {scheme} names a bucket and a key, and takes no credentials, "
+                "signature or port. Give those in storage_options (--storage-options), such as "
+                "key, secret, sas_key and endpoint_url, or in the cloud's environment variables."
+            )
+    elif "@" in rest and re.search(r":(?!:|\d+$)[^@\]]*$", place) and not place.endswith(":"):
+        raise PlanError(
+            f"The password in a URL of the scheme {scheme} holds a /, ? or #. Write these as %2F, "
+            "%3F and %23, or give the credentials in storage_options (--storage-options)."
+        )
 
 
 def cause_of(error: BaseException, options: Mapping[str, Any] | None = None) -> str:
@@ -26,11 +46,3 @@ def cause_of(error: BaseException, options: Mapping[str, Any] | None = None) -> 
     text, _, reply = str(error).partition("<?xml")
     lines = [*text.strip().splitlines()[:1], *re.findall(r"<Code>(\w+)</Code>", reply)]
     return without_secrets(" ".join(lines).rstrip(".") or type(error).__name__, options)
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) > 3 and _SECRET_NAME.search(str(name)):
-            yield value
