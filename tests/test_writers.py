@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from contextlib import contextmanager
@@ -15,9 +16,11 @@ import xarray as xr
 from helpers import assert_variances, field, live, svd_pca, to_zarr
 from numpy.testing import assert_allclose
 
-from streampca import FormatError, fit, load, open_data, write
+from streampca import FormatError, PlanError, fit, load, open_data, write
+from streampca._cli.watchdog import _stopped_by
 from streampca._locations import lock
 from streampca._locations.locate import locate
+from streampca._locations.overlap import overlap
 
 DATA = field()
 MODEL = fit(DATA, sample_dims="time", n_components=3)
@@ -186,6 +189,43 @@ def test_a_folder_of_partial_files_is_the_users():
     with pytest.raises(FileExistsError, match="never replaced"):
         MODEL.save("out", overwrite=True)
     assert Path("out/download.partial").exists()
+
+
+@pytest.mark.parametrize(
+    "a, b, expected",
+    [
+        (r"C:\Data\in.zarr/sst", r"c:\data", True),
+        (r"\\server\share\in", r"\\server\share\IN\out", True),
+        (r"C:\data", r"C:\data2", False),
+        ("s3a://bucket/in/sst", "s3://bucket/in", True),
+        ("s3://bucket/in", "s3://bucket/IN", False),
+        ("/", "/data", True),
+    ],
+)
+def test_paths_overlap_as_their_own_system_has_it(a, b, expected):
+    assert overlap(a, b) == overlap(b, a) == expected
+
+
+def test_case_matters_only_where_the_file_system_says_so(tmp_path):
+    Path("data").mkdir()
+    names = str(tmp_path / "data/in.zarr"), str(tmp_path / "Data/IN.zarr/out")
+    if not Path("DATA").exists():
+        assert not overlap(*names)
+        Path("DATA").symlink_to("data")  # As if it ignored case.
+    assert overlap(*names)
+
+
+def test_a_watchdog_stops_a_command_without_pthread_kill(monkeypatch):
+    monkeypatch.delattr(signal, "pthread_kill")
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    armed = threading.Event()
+    try:
+        with pytest.raises(PlanError, match="gone"), _stopped_by(lambda _: armed.wait() and "gone"):
+            armed.set()
+            for _ in range(6000):
+                time.sleep(0.01)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def test_the_demo_replaces_its_own_files(cli):

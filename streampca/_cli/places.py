@@ -10,6 +10,7 @@ from streampca._errors import PlanError
 from streampca._locations.locate import locate
 from streampca._locations.location import Location
 from streampca._locations.lock import one_writer
+from streampca._locations.overlap import overlap
 from streampca._store.checkpoint import holding
 from streampca._store.ownership import refuse_inputs
 
@@ -37,9 +38,7 @@ def outputs(settings: Settings, *keys: str) -> dict[str, Location]:
         if key == "model" or not place.name.lower().endswith(".h5ad"):  # That only gains scores.
             refuse_inputs(place, taken)
         for other, earlier in places.items():
-            if f"{place.name}/".startswith(f"{earlier.name}/") or earlier.name.startswith(
-                f"{place.name}/"
-            ):
+            if overlap(place.name, earlier.name):
                 raise PlanError(
                     f"{key} and {other} overlap at {place.name}. Give each its own path."
                 )

@@ -96,7 +96,10 @@ def _stopped_by(watch: Callable[[threading.Event], str | None]) -> Iterator[None
     def report() -> None:
         if failure := watch(is_done):
             failures.append(failure)
-            signal.pthread_kill(waiting, signal.SIGTERM)
+            if hasattr(signal, "pthread_kill"):  # It also wakes the command from a wait.
+                signal.pthread_kill(waiting, signal.SIGTERM)
+            else:
+                signal.raise_signal(signal.SIGTERM)
 
     waiting, thread = threading.get_ident(), threading.Thread(target=report, daemon=True)
     thread.start()

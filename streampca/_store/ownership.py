@@ -13,6 +13,7 @@ import netCDF4
 from streampca._errors import PathExistsError, listing
 from streampca._locations.location import TEMPORARY, Folder, Location, file_stamp
 from streampca._locations.lock import LOCK, confirm_lock
+from streampca._locations.overlap import overlap
 from streampca._math.digest import digest
 from streampca._store.draft import MARKER, ROOT, SPARE, root_metadata, workplace
 
@@ -27,7 +28,7 @@ def refuse_inputs(target: Location, inputs: Iterable[str], source: Any = None) -
     """`source` is what xarray's encoding says of the input."""
     named = [] if not source else [source if "://" in str(source) else Folder(source).name]
     for name in (*inputs, *named):
-        if f"{name}/".startswith(f"{target.name}/") or target.name.startswith(f"{name}/"):
+        if overlap(name, target.name):
             raise PathExistsError(
                 f"The output {target.name} is, holds or lies inside the input {name}. "
                 "Write somewhere else."
@@ -85,7 +86,7 @@ def netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
 
 def _seal(target: Location, attributes: Mapping[str, Any], *contents: Any) -> str:
     others = sorted((key, value) for key, value in attributes.items() if key != SEAL)
-    return digest(target.name.rpartition("/")[2], others, contents)
+    return digest(Path(target.name).name, others, contents)
 
 
 def _seal_of_sizes(
