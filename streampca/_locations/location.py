@@ -15,6 +15,7 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from streampca._errors import StorageError, StreamPCAError
+from streampca._locations.permissions import copy_permissions, make_writable
 from streampca._locations.secrets import cause_of, without_secrets
 
 TEMPORARY = ".partial"  # Ends the name of whatever is still being written, by us or by zarr.
@@ -138,10 +139,14 @@ class Folder(Location):
         with self.failing_to("write"):
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
+                temporary.unlink(missing_ok=True)
+                temporary.touch(0o600 if (replaces := target.exists()) else 0o666)
                 with temporary.open("wb") as file:
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
+                if replaces:
+                    copy_permissions(target, temporary)
                 temporary.replace(target)
             finally:
                 temporary.unlink(missing_ok=True)
@@ -180,7 +185,13 @@ class Folder(Location):
 
     def remove_whole(self) -> None:
         with self.failing_to("remove"):
-            if self.path.exists():
+            try:
+                if self.path.exists():
+                    shutil.rmtree(self.path)
+            except PermissionError:  # An output may have been protected from writing.
+                for folder, _, files in os.walk(self.path):
+                    for name in ("", *files):
+                        make_writable(Path(folder, name))
                 shutil.rmtree(self.path)
 
     def zarr_store(self, *, read_only: bool) -> Store:

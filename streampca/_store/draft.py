@@ -8,6 +8,12 @@ from typing import Any
 from streampca._errors import PathExistsError
 from streampca._locations.location import TEMPORARY, Folder, Location
 from streampca._locations.lock import LOCK, confirm_lock, lock_check
+from streampca._locations.permissions import (
+    close_to_others,
+    copy_permissions,
+    copy_permissions_inside,
+    make_writable,
+)
 
 ROOT = "zarr.json"
 MARKER = "streampca-unfinished.json"
@@ -48,6 +54,7 @@ class Draft:
 
     def start(self, job: str) -> None:
         confirm_lock(self.target)
+        self.protect()
         self._mark("")
         stale = [key for key in self.work.listing() if not key.startswith((MARKER, SPARE, LOCK))]
         self.work.remove(key for key in stale if key == ROOT)
@@ -57,6 +64,15 @@ class Draft:
                 Folder(self.work.path / name).remove_whole()
         self._mark(job)
 
+    def protect(self) -> None:
+        """Keep out of the draft whoever may not read what it will replace."""
+        if isinstance(self.target, Folder) and isinstance(self.work, Folder):
+            olds = [x for x in (self.target.path, self.target.path / ROOT) if x.exists()]
+            if olds:
+                with self.work.failing_to("write"):
+                    self.work.path.mkdir(0o700, exist_ok=True)
+                    close_to_others(self.work.path, *olds)
+
     def put_all(self, files: Mapping[str, bytes]) -> None:
         confirm_lock(self.target)
         for key in sorted(files, key=lambda key: key == ROOT):
@@ -64,15 +80,24 @@ class Draft:
 
     def publish(self) -> None:
         confirm_lock(self.target)
-        if isinstance(self.target, Folder) and isinstance(self.work, Folder):
-            old = Folder(f"{self.target.name}.replaced{TEMPORARY}")
-            old.remove_whole()
-            with self.target.failing_to("write"):
-                if self.target.path.exists():
-                    self.target.path.rename(old.path)
-                self.work.path.rename(self.target.path)
-            old.remove_whole()
-        self.target.remove([MARKER])
+        if not (isinstance(self.target, Folder) and isinstance(self.work, Folder)):
+            return self.target.remove([MARKER])
+        target, work = self.target.path, self.work.path
+        old = Folder(f"{target}.replaced{TEMPORARY}")
+        old.remove_whole()
+        with self.target.failing_to("write"):
+            if target.exists():
+                typical = target / ROOT if (target / ROOT).exists() else target
+                copy_permissions_inside(target, work, typical)
+                copy_permissions(target, work)
+                make_writable(work)  # Until its marker is gone.
+                confirm_lock(self.target)
+                target.rename(old.path)
+            work.rename(target)
+            self.target.remove([MARKER])
+            if old.path.exists():
+                copy_permissions(old.path, target)
+        return old.remove_whole()
 
     def discard(self) -> None:
         if isinstance(self.work, Folder):

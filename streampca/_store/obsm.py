@@ -67,7 +67,7 @@ def write_h5ad(dataset: xr.Dataset, path: Path, final: Path) -> None:
     if not final.exists():
         obs = pd.DataFrame(index=scores[dim].values.astype(object).astype(str).astype(object))
         return anndata.AnnData(obs=obs, obsm={KEY: matrix}).write_h5ad(path)
-    shutil.copy(final, path)
+    shutil.copyfile(final, path)
     with h5py.File(path, "a") as file:
         anndata.io.write_elem(file.require_group("obsm"), KEY, matrix)
     return None

@@ -115,7 +115,9 @@ def _start(draft: Draft, job: str, overwrite: bool, is_lazy: bool) -> None:
     if is_lazy and earlier == "" == job:
         text = f"{draft.work.name} is written afresh: nothing shows that its input is unchanged."
         warnings.warn(text, stacklevel=4)
-    if not (job and earlier == job and draft.target.is_atomic):
+    if job and earlier == job and draft.target.is_atomic:
+        draft.protect()
+    else:
         draft.start(job)
 
 

@@ -14,6 +14,7 @@ from streampca._errors import PathExistsError, listing
 from streampca._locations.location import TEMPORARY, Folder, Location, file_stamp
 from streampca._locations.lock import LOCK, confirm_lock
 from streampca._locations.overlap import overlap
+from streampca._locations.permissions import copy_permissions
 from streampca._math.digest import digest
 from streampca._store.draft import MARKER, ROOT, SPARE, root_metadata, workplace
 
@@ -146,6 +147,8 @@ def publish_file(temporary: Path, target: Folder, form: str) -> None:
             os.setxattr(temporary, f"user.{SEAL}", mark)
         except (OSError, AttributeError):  # Not every file system has such attributes.
             _beside(target).write_bytes(mark)
+    if target.path.exists():
+        copy_permissions(target.path, temporary)
     old = Folder(f"{target.name}.replaced{TEMPORARY}")
     if target.path.is_dir():
         old.remove_whole()
