@@ -8,7 +8,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, NamedTuple
 
 from zarr.abc.store import Store
@@ -86,6 +86,11 @@ class Location(ABC):
     @abstractmethod
     def zarr_store(self, *, read_only: bool) -> Store: ...
 
+    @property
+    def suffixes(self) -> list[str]:
+        """Return what the place's names end in, in lower case."""
+        return [PurePosixPath(self.name).suffix.lower()]
+
     def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
         """Put only if the key holds what is expected. Buckets do it atomically."""
         if is_expected := self.get(key) == expected:
@@ -126,7 +131,12 @@ class Folder(Location):
             self.path = expanded(path).resolve()
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 self.path.stat()  # A loop of links, or a name that is too long, shows here.
-        self.name = str(self.path)
+        self.name, self._given = str(self.path), Path(path)
+
+    @property
+    def suffixes(self) -> list[str]:
+        """A link's own comes first: a cache keeps files under their hashes."""
+        return [self._given.suffix.lower(), self.path.suffix.lower()]
 
     def get(self, key: str) -> bytes | None:
         with self.failing_to("read"), suppress(FileNotFoundError, NotADirectoryError):

@@ -4,7 +4,6 @@ import json
 import math
 import warnings
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,17 @@ import xarray as xr
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore
 
-from streampca._errors import FormatError, PathNotFoundError
+from streampca._errors import FormatError, PathNotFoundError, StorageError
 from streampca._labels.packing import jsonable
-from streampca._locations.location import TEMPORARY, Folder, Location
+from streampca._locations.hdf5_locks import on_hdf5
+from streampca._locations.location import Folder, Location
 from streampca._locations.lock import one_writer
 from streampca._math.digest import digest
+from streampca._matrix.graph import with_zarr_readers
 from streampca._matrix.source import grown_chunks
 from streampca._store.draft import MARKER, ROOT, SPARE, Draft, root_metadata
-from streampca._store.files import format_of, write_netcdf
+from streampca._store.files import format_of
+from streampca._store.netcdf import SUFFIXES, write_netcdf
 from streampca._store.ownership import SEAL, check_target, publish_file
 
 KINDS = ("model", "statistics")
@@ -55,17 +57,21 @@ def check_bundle(target: Location, kind: str, overwrite: bool) -> bool:
 
 def _save_netcdf(dataset: xr.Dataset, target: Location) -> None:
     draft = Draft(target)
-    assert isinstance(target, Folder) and isinstance(draft.work, Folder)
+    assert isinstance(target, Folder)
     try:
         draft.start("")
         with target.failing_to("write"):
-            write_netcdf(dataset, temporary := draft.work.path / f"file{TEMPORARY}", target.path)
-            checksum = _checksum(_read_netcdf(temporary))
-            with netCDF4.Dataset(temporary, "a") as file:
-                file.setncattr("checksums", checksum)
+            write_netcdf(dataset, temporary := draft.new_file(), target.path)
+            on_hdf5(temporary, _add_checksum, temporary)
             publish_file(temporary, target, "netCDF")
     finally:
         draft.discard()
+
+
+def _add_checksum(path: Path) -> None:
+    checksum = _checksum(_read_netcdf(path))
+    with netCDF4.Dataset(path, "a") as file:
+        file.setncattr("checksums", checksum)
 
 
 def _read_netcdf(path: Path) -> xr.Dataset:
@@ -85,7 +91,9 @@ def _checksum(dataset: xr.Dataset) -> str:
 
 def _load_netcdf(location: Folder) -> xr.Dataset:
     try:
-        dataset = _read_netcdf(location.path)
+        dataset = on_hdf5(location.path, _read_netcdf, location.path)
+    except StorageError:
+        raise
     except (OSError, RuntimeError, ValueError):
         dataset = xr.Dataset()
     _check_kind(location, dataset.attrs)
@@ -152,13 +160,19 @@ def load_bundle(location: Location) -> xr.Dataset:
 
 def _open_lazily(location: Location) -> xr.Dataset:
     """A lazy model is too large to check by reading it, so its chunks are counted."""
-    dataset = xr.open_zarr(location.zarr_store(read_only=True), decode_cf=False)
+    try:
+        dataset = xr.open_zarr(location.zarr_store(read_only=True), decode_cf=False)
+    except (RuntimeError, ValueError) as error:
+        raise damaged(location, f"its labels cannot be read ({error})") from None
     stored = {key for key, stamp in location.listing().items() if stamp.size != 0}
     for name, variable in dataset.data_vars.items():
         is_map = variable.chunks is not None and variable.dims != ("mode",)
         for index in np.ndindex(variable.data.numblocks) if is_map else ():
             if (key := "/".join(map(str, (name, "c", *index)))) not in stored:
                 raise damaged(location, f"{key} is absent")
+    for variable in dataset.variables.values():
+        if variable.chunks is not None:  # A chunk that fails its checksum is then named.
+            variable.data = with_zarr_readers(variable.data)
     return dataset
 
 
@@ -189,10 +203,22 @@ def _root_attributes(location: Location) -> dict[str, Any]:
 
 
 def is_bundle(location: Location) -> bool:
-    if isinstance(location, Folder) and location.path.is_file() and location.name.endswith(".nc"):
-        with suppress(OSError), netCDF4.Dataset(location.name) as file:
-            return "checksums" in vars(file) and vars(file).get("streampca") in KINDS
+    if isinstance(location, Folder) and location.path.is_file():
+        # A link may have been followed already, to a file with no suffix.
+        may_be = set(location.suffixes) & set(SUFFIXES) or not any(location.suffixes)
+        try:
+            return bool(may_be) and on_hdf5(location.path, _is_netcdf_bundle, location.path)
+        except (OSError, RuntimeError):
+            return False
     return (root_metadata(location) or {}).get("attributes", {}).get("streampca") in KINDS
+
+
+def _is_netcdf_bundle(path: Path) -> bool:
+    with path.open("rb") as opened:
+        if opened.read(4) != b"\x89HDF":
+            return False
+    with warnings.catch_warnings(action="ignore"), netCDF4.Dataset(path) as file:
+        return "checksums" in file.ncattrs() and str(getattr(file, "streampca", "")) in KINDS
 
 
 def _check_kind(location: Location, attributes: Any) -> dict[str, Any]:

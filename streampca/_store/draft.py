@@ -1,8 +1,10 @@
 """Write a store so that it appears whole or not at all."""
 
 import json
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from streampca._errors import PathExistsError
@@ -73,6 +75,10 @@ class Draft:
                     self.work.path.mkdir(0o700, exist_ok=True)
                     close_to_others(self.work.path, *olds)
 
+    def new_file(self) -> Path:
+        """Return a path that not even a writer who was taken for dead is using."""
+        return Path(self.work.name, f"{uuid.uuid4().hex}{TEMPORARY}")
+
     def put_all(self, files: Mapping[str, bytes]) -> None:
         confirm_lock(self.target)
         for key in sorted(files, key=lambda key: key == ROOT):
@@ -104,6 +110,13 @@ class Draft:
             with suppress(PathExistsError):  # The draft is then another writer's.
                 lock_check(self.target)()
                 self.work.remove_whole()
+
+    def clear(self) -> None:
+        """Discard a remote draft too. Whatever it was to replace is gone already."""
+        if isinstance(self.work, Folder):
+            return self.discard()
+        self.start("")
+        return self.work.remove([MARKER])
 
     def _mark(self, job: str) -> None:
         self.work.put(MARKER, json.dumps({"job": job}).encode())

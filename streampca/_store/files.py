@@ -1,15 +1,17 @@
 """Outputs that are one file. One process copies each from the finished zarr draft, in pieces."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import xarray as xr
 
 from streampca._errors import PlanError, listing, require
 from streampca._locations.location import Folder, Location
-from streampca._store.arrays import as_raster, map_dims, only_variable, write_geotiff, write_npy
+from streampca._store.arrays import only_variable, write_npy
+from streampca._store.geotiff import SIDECARS, as_raster, write_geotiff
+from streampca._store.netcdf import SUFFIXES, write_netcdf
 from streampca._store.obsm import check_h5ad, write_h5ad
 from streampca._store.tables import table_dims, write_csv, write_parquet
 
@@ -25,11 +27,12 @@ class Format(NamedTuple):
     write: Callable[[xr.Dataset, Path, Path], None]  # To a temporary path, and for a final one.
     check: Callable[[xr.Dataset, Path], object] = lambda *_: None
     needs: tuple[str, str] | None = None  # A module, and its extra.
+    sidecars: tuple[str, ...] = ()  # What the names of the files that belong beside it add.
 
 
 def format_of(target: Location, is_result: bool = True) -> Format | None:
     """Return None for zarr."""
-    suffix = PurePosixPath(target.name).suffix.lower()
+    suffix = next((x for x in target.suffixes if x in (".zarr", *_FORMATS, *_UNWRITABLE)), "")
     found = _FORMATS.get(suffix)
     if suffix in _UNWRITABLE or (found not in (None, NETCDF) and not is_result):
         known = listing([".zarr", *(_FORMATS if is_result else [".nc"])], 20)
@@ -45,38 +48,17 @@ def format_of(target: Location, is_result: bool = True) -> Format | None:
     return found
 
 
-def write_netcdf(dataset: xr.Dataset, path: Path, _: Path) -> None:
-    dataset = dataset.copy()
-    holders: list[Any] = [dataset, *dataset.variables.values()]
-    for holder in holders:
-        holder.attrs = {key: _netcdf_attribute(value) for key, value in holder.attrs.items()}
-    for variable in dataset.variables.values():
-        if variable.dtype.kind not in "fiub":  # netCDF's type for text depends on the values.
-            variable.load()
-    if (
-        dataset.attrs["streampca"] == "result"
-        and "mode" in dataset.dims
-        and len(map_dims(dataset)) == 2
-    ):
-        dataset = dataset.transpose(..., *map_dims(dataset))  # GDAL takes the last two for a map.
-    dataset.to_netcdf(path, engine="netcdf4")
-
-
-def _netcdf_attribute(value: Any) -> Any:
-    items = value if isinstance(value, list) else [value]
-    is_plain = isinstance(value, str) or all(type(item) in (int, float) for item in items)
-    return value if is_plain else json.dumps(value)
-
-
 NETCDF = Format("netCDF", write_netcdf)
 _FORMATS = {
-    **dict.fromkeys([".nc", ".nc4", ".cdf", ".netcdf"], NETCDF),
+    **dict.fromkeys(SUFFIXES, NETCDF),
     **dict.fromkeys(
         [".parquet", ".pq"], Format("Parquet", write_parquet, table_dims, ("pyarrow", "parquet"))
     ),
-    **dict.fromkeys([".csv", ".tsv"], Format("CSV", write_csv, table_dims)),
+    ".csv": Format("CSV", write_csv, table_dims),
+    ".tsv": Format("CSV", partial(write_csv, sep="\t"), table_dims),
     **dict.fromkeys(
-        [".tif", ".tiff"], Format("GeoTIFF", write_geotiff, as_raster, ("rioxarray", "geotiff"))
+        [".tif", ".tiff"],
+        Format("GeoTIFF", write_geotiff, as_raster, ("rioxarray", "geotiff"), SIDECARS),
     ),
     ".npy": Format("npy", write_npy, only_variable),
     ".h5ad": Format("AnnData", write_h5ad, check_h5ad, ("anndata", "hdf5")),

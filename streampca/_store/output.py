@@ -5,11 +5,9 @@ that exist are the record of what is done. Metadata is held back until they all 
 """
 
 import json
-import math
 import uuid
 import warnings
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,18 +19,18 @@ import xarray as xr
 import zarr
 from dask.optimization import cull
 from dask.task_spec import DataNode, Task, TaskRef
+from zarr.codecs import ZstdCodec
 from zarr.storage import StorePath
 
-from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError
-from streampca._labels.packing import jsonable, storable
+from streampca._errors import PathExistsError, PlanError, StorageError
 from streampca._locations.location import TEMPORARY, Folder, Location, failing_to
 from streampca._locations.lock import lock_check, one_writer
 from streampca._locations.secrets import without_secrets
 from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
-from streampca._matrix.graph import optimized_graph, with_zarr_readers
+from streampca._matrix.graph import optimized_graph
 from streampca._matrix.identity import Identity
-from streampca._matrix.source import grown_chunks
+from streampca._matrix.zarr_reader import ZarrReader
 from streampca._run import scheduler
 from streampca._run.execution import Work, run
 from streampca._run.progress import progress_bar
@@ -40,12 +38,19 @@ from streampca._store import ownership
 from streampca._store.bundle import encoded
 from streampca._store.draft import MARKER, ROOT, Draft
 from streampca._store.files import NETCDF, Format, format_of
-from streampca._store.obsm import has_scores, refuse_taken
+from streampca._store.obsm import check_h5ad_target
 from streampca._store.ownership import SEAL
+from streampca._store.results import (
+    Block,
+    as_dataset,
+    computed_blocks,
+    holds_value,
+    no_value_error,
+    unproven,
+)
 
 KIND = "result"
-_SMALL_CHUNK_VALUES = 1 << 18  # Smaller chunks are joined, while enough of them remain.
-_ENOUGH_CHUNKS = 256
+_CODEC = ZstdCodec(level=0, checksum=True)  # zarr's default, but a flipped bit is noticed.
 
 
 def check_output(
@@ -53,7 +58,7 @@ def check_output(
 ) -> bool:
     """Raise unless a result may, and can, be written there. Return whether it replaces one."""
     if (form := format_of(target, kind == KIND)) and form.name == "AnnData":
-        refuse_taken(has_scores(Path(target.name)), overwrite, target.name)
+        check_h5ad_target(Path(target.name), overwrite)
         target.check_writable()
         return False  # All that it held stays.
     return ownership.check_target(target, kind, overwrite, names, form and form.name)
@@ -64,7 +69,7 @@ def write_result(
 ) -> None:
     if (form := format_of(target, kind == KIND)) and kind != KIND:
         raise PlanError(f"A lazy {kind} is stored as zarr. Choose a name other than {target.name}.")
-    dataset = _as_dataset(result).assign_attrs(streampca=kind)
+    dataset = as_dataset(result).assign_attrs(streampca=kind)
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
     identity, draft = Identity(list(lazy.values())), Draft(target)
     source = result.encoding.get("source")
@@ -76,7 +81,8 @@ def write_result(
     with one_writer(target):
         if job and draft.was_published_by(job):
             return target.remove([MARKER])
-        if check_output(target, overwrite, dataset.variables, kind) and not identity.is_known:
+        replaces = check_output(target, overwrite, dataset.variables, kind)
+        if replaces and not identity.is_known:
             raise PathExistsError(
                 f"Nothing shows what this result reads, and it could be {target.name} itself, so "
                 "that is not replaced. Open the input with open_data, or write to a new path, or "
@@ -85,24 +91,59 @@ def write_result(
         if form:
             form.check(dataset, Path(target.name))
         scheduler.check_workers(identity.local_paths)
+        doubted = unproven(dataset) if kind == KIND else []
+        first = None
+        if doubted and replaces and draft.work is target:  # Its start would remove the old one.
+            first = _first_with_value(computed_blocks(dataset, doubted), doubted)
         _start(draft, job, overwrite, bool(lazy))
         if lazy and isinstance(draft.work, Folder):
             scheduler.check_workers([draft.work.name])
-        chunks = {name: {"chunks": [max(c, 1) for c in x.chunksize]} for name, x in lazy.items()}
-        files = encoded(dataset, chunks)
+        files = _encoded(dataset, lazy, is_whole=form is None)
         writers = {name: _Writer(draft, str(name), files) for name in lazy}
+        if first:
+            writers[first[0]](*first[1:])
         _write_chunks(lazy, writers, draft.work, progress)
+        if doubted and not first:
+            _refuse_empty(draft, {name: writers[name].array for name in doubted})
         if isinstance(target, Folder):  # It may have changed in the meantime.
             check_output(target, overwrite, dataset.variables, kind)
+        if form:
+            return _publish_file(draft, form, dataset, writers, source)
         root = json.loads(files.pop(ROOT))
         draft.put_all(files)
         root["attributes"][SEAL] = ownership.store_seal(target, draft.work, root["attributes"])
         draft.put_all({ROOT: json.dumps(root, indent=1).encode()})
-        return (
-            _publish_file(draft, form, source and without_secrets(str(source)))
-            if form
-            else draft.publish()
-        )
+        return draft.publish()
+
+
+def _encoded(
+    dataset: xr.Dataset, lazy: dict[Hashable, da.Array], is_whole: bool
+) -> dict[str, bytes]:
+    """The draft of a file holds only the lazy variables."""
+    if not is_whole:
+        dataset = xr.Dataset({name: (dataset[name].dims, x) for name, x in lazy.items()})
+    encoding: dict[Hashable, Any] = {name: {"compressors": [_CODEC]} for name in dataset.variables}
+    for name, array in lazy.items():
+        encoding[name]["chunks"] = [max(size, 1) for size in array.chunksize]
+    return encoded(dataset, encoding)
+
+
+def _first_with_value(blocks: Iterable[Block], names: Iterable[Hashable]) -> Block:
+    for block in blocks:
+        if holds_value(block[2]):
+            return block
+    raise no_value_error(names)
+
+
+def _refuse_empty(draft: Draft, arrays: dict[Hashable, zarr.Array]) -> None:
+    for array in arrays.values():
+        reader = ZarrReader(array)
+        for index in np.ndindex(array.cdata_shape):
+            box = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, array.chunks))
+            if holds_value(reader[box]):
+                return
+    draft.clear()
+    raise no_value_error(arrays)
 
 
 def _start(draft: Draft, job: str, overwrite: bool, is_lazy: bool) -> None:
@@ -119,35 +160,6 @@ def _start(draft: Draft, job: str, overwrite: bool, is_lazy: bool) -> None:
         draft.protect()
     else:
         draft.start(job)
-
-
-def _as_dataset(result: Any) -> xr.Dataset:
-    """Return the result with fresh encoding, and lazy variables in even chunks."""
-    if isinstance(result, xr.DataArray):
-        name = "data" if result.name is None or result.name in result.coords else result.name
-        result = result.to_dataset(name=name)
-    if not isinstance(result, xr.Dataset):
-        raise LayoutError(f"write takes a DataArray or a Dataset, not a {type(result).__name__}.")
-    stacked = [
-        dim for dim in result.dims if dim in result.indexes and result.indexes[dim].nlevels > 1
-    ]
-    result = result.reset_index(stacked)
-    variables = {}
-    for name, variable in result.variables.items():
-        if variable.chunks is not None and variable.dtype.kind in "fiu" and variable.ndim:
-            array: Any = with_zarr_readers(variable.data)
-            array = array.copy().compute_chunk_sizes() if math.isnan(array.size) else array
-            values = min(_SMALL_CHUNK_VALUES, array.size // _ENOUGH_CHUNKS)
-            even = array.rechunk(grown_chunks(array.shape, array.chunksize, values))
-            data = even if array.size else np.empty(array.shape, array.dtype)
-            variable = xr.Variable(variable.dims, data, variable.attrs)
-        else:
-            variable = variable.as_numpy()
-        variables[name] = storable(variable)
-    names = {name: str(name).replace("/", "_") for name in (*variables, *result.dims)}
-    dataset = xr.Dataset(variables, attrs=jsonable(result.attrs))
-    dataset = dataset.set_coords(list(result.coords))
-    return dataset.rename({old: new for old, new in names.items() if old != new})
 
 
 class _Writer:
@@ -168,6 +180,12 @@ class _Writer:
         self._check_lock()  # Or this chunk could end up in the output of the job that took over.
         with self._failing_to():
             self.array[box] = values
+
+    def written(self) -> da.Array:
+        reader = ZarrReader(self.array)
+        meta = np.empty((0,) * reader.ndim, reader.dtype.name)  # netCDF minds zarr's "<".
+        array = da.from_array(reader, reader.unit, name=False, meta=meta)
+        return da.Array(array.dask, array.name, array.chunks, meta=meta)
 
 
 def _write_block(writer: _Writer, index: tuple[int, ...], block: Array) -> None:
@@ -216,23 +234,16 @@ def _write_chunks(
         )
 
 
-def _publish_file(draft: Draft, form: Format, source: str | None) -> None:
-    assert isinstance(draft.work, Folder) and isinstance(draft.target, Folder)
-    dataset = xr.open_zarr(
-        draft.work.path, decode_times=False, decode_timedelta=False
-    ).drop_encoding()
-    for name, coord in dataset.coords.items() if form is not NETCDF else ():
-        with suppress(ValueError, OverflowError):
-            dataset = dataset.assign_coords(
-                {
-                    name: xr.decode_cf(xr.Dataset({"x": coord.variable.to_base_variable()}))[
-                        "x"
-                    ].variable
-                }
-            )
-    dataset = dataset.assign_attrs(input=source) if source and form is not NETCDF else dataset
-    temporary = draft.work.path / f"file{TEMPORARY}"
+def _publish_file(
+    draft: Draft, form: Format, dataset: xr.Dataset, writers: dict[Hashable, _Writer], source: Any
+) -> None:
+    assert isinstance(draft.target, Folder)
+    dataset, temporary = dataset.copy(), draft.new_file()
+    for name, writer in writers.items():
+        dataset.variables[name].data = writer.written()
+    if source and form is not NETCDF:
+        dataset.attrs["input"] = without_secrets(str(source))
     with draft.target.failing_to("write"), dask.config.set(scheduler="sync"):
         form.write(dataset, temporary, draft.target.path)
-        ownership.publish_file(temporary, draft.target, form.name)
+        ownership.publish_file(temporary, draft.target, form.name, form.sidecars)
     draft.discard()

@@ -10,7 +10,8 @@ from typing import Any
 
 import netCDF4
 
-from streampca._errors import PathExistsError, listing
+from streampca._errors import PathExistsError, StorageError, listing
+from streampca._locations.hdf5_locks import on_hdf5
 from streampca._locations.location import TEMPORARY, Folder, Location, file_stamp
 from streampca._locations.lock import LOCK, confirm_lock
 from streampca._locations.overlap import overlap
@@ -80,9 +81,19 @@ def store_seal(target: Location, place: Location, attributes: Mapping[str, Any])
     return _seal_of_sizes(target, attributes, _sizes(place))
 
 
-def netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
+def _netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
     variables = {name: (each.shape, each.ncattrs()) for name, each in file.variables.items()}
     return _seal(target, vars(file), variables, list(file.groups))
+
+
+def _seal_netcdf(path: Path, target: Location) -> None:
+    with netCDF4.Dataset(path, "a") as file:
+        file.setncattr(SEAL, _netcdf_seal(target, file))
+
+
+def _netcdf_contents(target: Location) -> tuple[dict[str, Any], str, list[str]]:
+    with netCDF4.Dataset(target.name) as file:
+        return vars(file), _netcdf_seal(target, file), [*file.variables, *file.groups]
 
 
 def _seal(target: Location, attributes: Mapping[str, Any], *contents: Any) -> str:
@@ -123,9 +134,9 @@ def _check_store(target: Location, kind: str, names: Names) -> None:
 
 def _check_netcdf(target: Location, kind: str, names: Names) -> None:
     try:
-        with netCDF4.Dataset(target.name) as file:
-            attributes, seal = vars(file), netcdf_seal(target, file)
-            held = [*file.variables, *file.groups]
+        attributes, seal, held = on_hdf5(Path(target.name), _netcdf_contents, target)
+    except StorageError:
+        raise
     except OSError:
         raise foreign_error(target, kind) from None
     if attributes.get("streampca") != kind:
@@ -135,20 +146,28 @@ def _check_netcdf(target: Location, kind: str, names: Names) -> None:
     _refuse_additions(target, kind, [] if SEAL in attributes else _not_rewritten(held, names))
 
 
-def publish_file(temporary: Path, target: Folder, form: str) -> None:
-    """Seal a whole file as ours, and put it in its place."""
-    confirm_lock(target)
+def publish_file(
+    temporary: Path, target: Folder, form: str, sidecars: Collection[str] = ()
+) -> None:
+    """Seal a whole file as ours, and put it in its place with the files that belong beside it."""
     if form == "netCDF":
-        with netCDF4.Dataset(temporary, "a") as file:
-            file.setncattr(SEAL, netcdf_seal(target, file))
-    elif form != "AnnData":
+        on_hdf5(temporary, _seal_netcdf, temporary, target)
+    confirm_lock(target)
+    if form not in ("netCDF", "AnnData"):
         mark = _mark(target, temporary)
         try:
             os.setxattr(temporary, f"user.{SEAL}", mark)
         except (OSError, AttributeError):  # Not every file system has such attributes.
             _beside(target).write_bytes(mark)
+    made = {x: path for x in sidecars if (path := Path(f"{temporary}{x}")).exists()}
     if target.path.exists():
-        copy_permissions(target.path, temporary)
+        for path in (temporary, *made.values()):
+            copy_permissions(target.path, path)
+    for suffix in sidecars:
+        if suffix in made:
+            made[suffix].replace(target.name + suffix)
+        else:  # One that is there describes a file that is no more.
+            Path(target.name + suffix).unlink(missing_ok=True)
     old = Folder(f"{target.name}.replaced{TEMPORARY}")
     if target.path.is_dir():
         old.remove_whole()

@@ -1,6 +1,8 @@
 """Results as Parquet and CSV: a row for each sample, and a column for each mode."""
 
+import json
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,10 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
+from streampca._labels.geography import BAND_NAME
 from streampca._labels.times import calendar_of
 from streampca._math.arrays import spans
+from streampca._store.map_axes import is_grid_mapping
 
 PIECE_VALUES = 1 << 21
 COLUMN_DIMS = ("mode", "feature", "var", "band")
@@ -19,46 +23,92 @@ COLUMN_DIMS = ("mode", "feature", "var", "band")
 def table_dims(dataset: xr.Dataset, _: Any = None) -> tuple[list[Any], Any]:
     """Return the dims of the rows, and the one that is spread over columns, if any."""
     dims = {x.dims for x in dataset.data_vars.values()}
-    if len(set(map(frozenset, dims))) > 1 or not all(dims):
+    if len(set(map(frozenset, dims))) != 1:
         raise LayoutError(
             f"A table needs variables of the same dims, not {listing(dims)}. "
             "Write them apart, or as netCDF."
         )
-    first = next(iter(dataset.data_vars.values())).dims
-    across = next((dim for dim in COLUMN_DIMS if dim in first and len(first) > 1), None)
-    return [dim for dim in first if dim != across], across
+    if any(x.dtype.kind == "c" for x in dataset.data_vars.values()):
+        raise LayoutError("A table holds no complex numbers. Write the two parts, or zarr.")
+    name, first = next(iter(dataset.data_vars.items()))
+    is_one_sample = first.dims == ("mode",) and str(name).startswith("scores")
+    across = None
+    if first.ndim > 1 or is_one_sample:
+        across = next((dim for dim in COLUMN_DIMS if dim in first.dims), None)
+    return [dim for dim in first.dims if dim != across], across
+
+
+def labels_along(result: xr.Dataset | xr.DataArray, dims: list[Any]) -> list[Any]:
+    """Return the coordinates that label the rows: the dims' own first, and the scalars last."""
+    found = [
+        name
+        for name, x in result.coords.items()
+        if set(x.dims) <= set(dims) and not is_grid_mapping(x) and (x.ndim or name != "whitened")
+    ]
+    return sorted(found, key=lambda name: (name not in dims, result[name].ndim == 0))
 
 
 def _frames(dataset: xr.Dataset) -> Iterator[pd.DataFrame]:
     rows, across = table_dims(dataset)
-    height = dataset.sizes[rows[0]]
+    height = dataset.sizes[rows[0]] if rows else 0
     size = sum(x.size for x in dataset.data_vars.values()) // max(height, 1)
-    labels = [name for name, x in dataset.coords.items() if x.ndim and set(x.dims) <= set(rows)]
-    nameless = [dim for dim in rows if dim not in labels and "row" not in labels]
+    labels, typed = labels_along(dataset, rows), dataset.encoding.get("names", {})
+    varying = [name for name in labels if dataset[name].ndim]
+    nameless = [dim for dim in rows if dim not in varying and "row" not in varying]
+    has_file = len(rows) == 1 and nameless and "input" in dataset.attrs and "file" not in labels
+    headings = _headings(dataset, across)
     for span in spans(height, max(PIECE_VALUES // max(size, 1), 1)) if height else [slice(0, 0)]:
-        piece = dataset.isel({rows[0]: span}).compute()
+        piece = dataset.isel(dict.fromkeys(rows[:1], span)).compute()
         sizes = {dim: piece.sizes[dim] for dim in rows}
-        columns: dict[str, Any] = {}
-        if len(rows) == 1 and nameless and "input" in dataset.attrs:
-            columns["file"] = np.full(sizes[rows[0]], dataset.attrs["input"], object)
+        columns: list[tuple[str, Any]] = []
+        if has_file:
+            columns.append(("file", np.full(sizes[rows[0]], dataset.attrs["input"], object)))
         for dim in nameless:
             positions = xr.Variable(dim, np.arange(sizes[dim]) + span.start * (dim == rows[0]))
-            columns["row" if len(rows) == 1 else dim] = positions.set_dims(sizes).values.ravel()
-        for name in sorted(labels, key=lambda name: name not in rows):
-            columns[str(name)] = _plain(piece[name].variable.to_base_variable().set_dims(sizes))
-        for name, field in piece.data_vars.items():
-            if across is None:
-                columns[str(name)] = field.transpose(*rows).values.ravel()
-                continue
-            values = field.transpose(across, *rows).values.reshape(field.sizes[across], -1)
-            prefix = f"{name}_" * (len(piece.data_vars) > 1) + f"{across}_" * (
-                field[across].dtype.kind in "fiu"
-            )
-            columns |= {f"{prefix}{label}": x for label, x in zip(field[across].values, values)}
-        yield pd.DataFrame(columns)
+            heading = "row" if len(rows) == 1 else typed.get(dim, dim)
+            columns.append((heading, positions.set_dims(sizes).values.ravel()))
+        for name in labels:
+            spread = piece[name].variable.to_base_variable().set_dims(sizes)
+            columns.append((typed.get(name, name), plain_labels(spread)))
+        values: list[Any] = []
+        for field in piece.data_vars.values():
+            array = field.transpose(..., *rows).values
+            values += [x.ravel() for x in array] if across else [array.ravel()]
+        # The values keep their headings, since programs look for mode_1.
+        names = _distinct([*headings, *(name for name, _ in columns)])
+        names = [*names[len(headings) :], *names[: len(headings)]]
+        yield pd.DataFrame(dict(zip(names, [*(x for _, x in columns), *values])))
 
 
-def _plain(labels: xr.Variable) -> Any:
+def _headings(dataset: xr.Dataset, across: Any) -> list[str]:
+    names = [dataset.encoding.get("names", {}).get(name, name) for name in dataset.data_vars]
+    if across is None:
+        return names
+    is_named = BAND_NAME in dataset.coords and dataset[BAND_NAME].dims == (across,)
+    coord = dataset[BAND_NAME if is_named else across]
+    labels = label_texts(coord.variable)
+    if coord.dtype.kind in "fiu":
+        labels = [f"{across}_{label}" for label in labels]
+    return [f"{name}_{x}" for name in names for x in labels] if len(names) > 1 else labels
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Repeats gain .1, .2 and so on, as when pandas reads a CSV."""
+    taken, found = set(names), dict[str, None]()
+    for name in names:
+        if name in found:
+            name = next(new for i in count(1) if (new := f"{name}.{i}") not in taken)
+            taken.add(name)
+        found[name] = None
+    return list(found)
+
+
+def label_texts(labels: xr.Variable) -> list[str]:
+    values = plain_labels(labels)
+    return list(map(str, pd.Index(values).astype(str) if labels.dtype.kind in "Mm" else values))
+
+
+def plain_labels(labels: xr.Variable) -> Any:
     values = labels.values.ravel()
     if "file_names" in labels.attrs:
         return np.array(labels.attrs["file_names"], object)[values]
@@ -74,14 +124,17 @@ def write_parquet(dataset: xr.Dataset, path: Path, _: Path) -> None:
 
     tables = (pyarrow.Table.from_pandas(x, preserve_index=False) for x in _frames(dataset))
     first = next(tables)
-    with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
+    fields = list(dataset.data_vars.values())
+    attrs = fields[0].attrs if len(fields) == 1 else {str(x.name): x.attrs for x in fields}
+    # pandas reads these as the frame's attrs.
+    schema = first.schema.with_metadata(first.schema.metadata | {"PANDAS_ATTRS": json.dumps(attrs)})
+    with pyarrow.parquet.ParquetWriter(path, schema, write_page_checksum=True) as writer:
         writer.write_table(first)
         for table in tables:
             writer.write_table(table)
 
 
-def write_csv(dataset: xr.Dataset, path: Path, final: Path) -> None:
-    sep = "\t" if final.suffix.lower() == ".tsv" else ","
+def write_csv(dataset: xr.Dataset, path: Path, _: Path, sep: str = ",") -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         for i, frame in enumerate(_frames(dataset)):
             texts = {k: x.map(_as_text) for k, x in frame.items() if x.dtype.kind == "O"}
