@@ -84,7 +84,13 @@ def test_credentials_in_a_buckets_url_are_refused(secret, given_as, tmp_path, mo
 
 
 @pytest.mark.parametrize(
-    "url", ["az://c/a?sv=1&sig=HUSH", "gs://HUSH@b/a", "http://localhost:HUNTER/HUSH@127.0.0.1:1/a"]
+    "url",
+    [
+        "az://c/a?sv=1&sig=HUSH",
+        "gs://HUSH@b/a",
+        "http://localhost:HUNTER/HUSH@127.0.0.1:1/a",
+        "http://me:HUNTER@localhost:1/HUSH@127.0.0.1:1/a",
+    ],
 )
 def test_other_credentials_that_cannot_work_are_refused(url):
     with pytest.raises(PlanError, match="storage_options") as caught:
@@ -96,6 +102,8 @@ def test_an_at_sign_that_is_no_credential_is_legal():
     url = "abfs://container@account.dfs.core.windows.net/a@b"
     assert locate(url, LOOPBACK | {"account_key": "ZHVtbXk="}).name == url
     assert locate("s3://bucket/12:00@b", LOOPBACK).name == "s3://bucket/12:00@b"
+    assert locate("http://me:HUSH@127.0.0.1:1/a").name == "http://127.0.0.1:1/a"
+    assert locate("http://127.0.0.1:1/a@b").name == "http://127.0.0.1:1/a@b"
 
 
 def test_a_source_reaches_no_model_or_output(tmp_path):

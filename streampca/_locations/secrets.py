@@ -10,6 +10,7 @@ from streampca._secrets import BUCKET_SCHEMES, is_secret, without_secrets
 __all__ = ["cause_of", "refuse_credentials", "without_secrets"]
 
 _AS_PATH = re.compile(rf"(?:^|[/\\])({'|'.join(BUCKET_SCHEMES)}|https?):[/\\]")
+_PASSWORD = re.compile(r"(?!\[|[A-Za-z]:$)[^:]*:(?!:|\d+$).*")  # Not IPv6, a drive or a port.
 
 
 def refuse_credentials(address: str) -> None:
@@ -34,10 +35,11 @@ def refuse_credentials(address: str) -> None:
                 "signature or port. Give those in storage_options (--storage-options), such as "
                 "key, secret, sas_key and endpoint_url, or in the cloud's environment variables."
             )
-    elif "@" in rest and re.search(r":(?!:|\d+$)[^@\]]*$", place) and not place.endswith(":"):
+    elif "@" in rest[len(place) :] and _PASSWORD.fullmatch(place):
         raise PlanError(
-            f"The password in a URL of the scheme {scheme} holds a /, ? or #. Write these as %2F, "
-            "%3F and %23, or give the credentials in storage_options (--storage-options)."
+            f"A URL of the scheme {scheme} does not show where its password ends. In it, write / "
+            "as %2F, ? as %3F, # as %23 and @ as %40, or give the credentials in storage_options "
+            "(--storage-options)."
         )
 
 
