@@ -187,6 +187,21 @@ def test_any_shape_and_byte_order(name, part):
     assert_allclose(READERS[name](name).reshape(scores.shape).astype("f4"), scores)
 
 
+def test_a_name_that_a_format_cannot_hold_is_changed_or_refused():
+    lazy = SCORES.chunk()
+    write(xr.Dataset({"..": lazy, "zarr.json": lazy * 2, "._a": lazy * 3}), "a.zarr")
+    written = xr.open_zarr("a.zarr")
+    assert_allclose([written[x] for x in ("_..", "_zarr.json", "_._a")], [lazy, lazy * 2, lazy * 3])
+    for result, cause in ((lazy.assign_coords({"% mito": 1}), "% mito"), (lazy * 1j, "complex")):
+        with pytest.raises(LayoutError, match=f"{cause}.*zarr"):
+            write(result, "a.nc")
+    Path("card").mkdir()
+    if not Path("CARD").exists():
+        Path("CARD").symlink_to("card")  # As if the file system ignored case.
+    with pytest.raises(LayoutError, match="cannot tell 'T', 't' apart"):
+        write(xr.Dataset({"T": lazy, "t": lazy}), "card/a.zarr")
+
+
 def test_a_draft_that_nothing_vouches_for_is_written_afresh():
     def read(start):
         if len(list(Path("out.partial").glob("scores/c/*/*"))) == 2 and not Path("mended").exists():

@@ -13,7 +13,7 @@ def overlap(a: str, b: str) -> bool:
         return True
     if "://" in a or "://" in b or any(_folded(x) != _folded(y) for x, y in pairs):
         return False
-    return _ignores_case(Path(*(x for x, _ in pairs)))
+    return ignores_case(Path(*(x for x, _ in pairs)))
 
 
 def _parts(name: str) -> tuple[str, ...]:
@@ -28,7 +28,7 @@ def _folded(part: str) -> str:
     return unicodedata.normalize("NFC", part).casefold()
 
 
-def _ignores_case(path: Path) -> bool:
+def ignores_case(path: Path) -> bool:
     """Ask the file system, as macOS's and those of memory cards do."""
     for each in (path, *path.parents):
         with suppress(OSError):

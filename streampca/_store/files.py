@@ -11,7 +11,7 @@ from streampca._errors import PlanError, listing, require
 from streampca._locations.location import Folder, Location
 from streampca._store.arrays import only_variable, write_npy
 from streampca._store.geotiff import SIDECARS, as_raster, write_geotiff
-from streampca._store.netcdf import SUFFIXES, write_netcdf
+from streampca._store.netcdf import SUFFIXES, check_netcdf, write_netcdf
 from streampca._store.obsm import check_h5ad, write_h5ad
 from streampca._store.tables import table_dims, write_csv, write_parquet
 
@@ -48,7 +48,7 @@ def format_of(target: Location, is_result: bool = True) -> Format | None:
     return found
 
 
-NETCDF = Format("netCDF", write_netcdf)
+NETCDF = Format("netCDF", write_netcdf, check_netcdf)
 _FORMATS = {
     **dict.fromkeys(SUFFIXES, NETCDF),
     **dict.fromkeys(

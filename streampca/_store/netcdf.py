@@ -2,18 +2,30 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
+from streampca._errors import LayoutError, listing
 from streampca._labels.geography import latitudes, longitudes
 from streampca._locations.hdf5_locks import on_hdf5
 from streampca._matrix.source import grown_chunks
 
 SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
+_NAME = re.compile(r"(\w|[^\0-\x7f])[^\0-\x1f\x7f]*(?<! )")
 _CHUNK_VALUES = 1 << 18
 _MOST_CHUNK_VALUES = 1 << 27  # HDF5 takes no chunk of 4 GiB.
+
+
+def check_netcdf(dataset: xr.Dataset, path: Path) -> None:
+    if names := [name for name, x in dataset.variables.items() if x.dtype.kind == "c"]:
+        raise LayoutError(
+            f"{path.name} cannot hold the complex {listing(names)}. Write the two parts, or zarr."
+        )
+    if names := [x for x in {*dataset.variables, *dataset.dims} if not _NAME.fullmatch(str(x))]:
+        raise LayoutError(f"netCDF forbids the names {listing(names)}. Rename them, or write zarr.")
 
 
 def write_netcdf(dataset: xr.Dataset, path: Path, _: Path) -> None:

@@ -7,7 +7,8 @@ that exist are the record of what is done. Metadata is held back until they all 
 import json
 import uuid
 import warnings
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,10 @@ from dask.task_spec import DataNode, Task, TaskRef
 from zarr.codecs import ZstdCodec
 from zarr.storage import StorePath
 
-from streampca._errors import PathExistsError, PlanError, StorageError
+from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError, listing
 from streampca._locations.location import TEMPORARY, Folder, Location, failing_to
 from streampca._locations.lock import lock_check, one_writer
+from streampca._locations.overlap import ignores_case
 from streampca._locations.secrets import without_secrets
 from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
@@ -90,6 +92,7 @@ def write_result(
             )
         if form:
             form.check(dataset, Path(target.name))
+        _check_names(target, lazy if form else dataset.variables)
         scheduler.check_workers(identity.local_paths)
         doubted = unproven(dataset) if kind == KIND else []
         first = None
@@ -114,6 +117,16 @@ def write_result(
         root["attributes"][SEAL] = ownership.store_seal(target, draft.work, root["attributes"])
         draft.put_all({ROOT: json.dumps(root, indent=1).encode()})
         return draft.publish()
+
+
+def _check_names(target: Location, names: Collection[Hashable]) -> None:
+    """Each variable is a folder."""
+    counts = Counter(str(name).casefold() for name in names)
+    alike = [name for name in names if counts[str(name).casefold()] > 1]
+    if alike and isinstance(target, Folder) and ignores_case(target.path):
+        raise LayoutError(
+            f"The file system of {target.name} cannot tell {listing(alike)} apart. Rename one."
+        )
 
 
 def _encoded(

@@ -1,6 +1,7 @@
 """Bring a result into the one form that every writer takes, and see whether it holds a value."""
 
 import math
+import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, MissingDataError, listing
 from streampca._labels.packing import jsonable, storable
+from streampca._locations.location import is_desktop_file
 from streampca._math.arrays import dense, spans, to_host
 from streampca._matrix.graph import with_zarr_readers
 from streampca._matrix.source import grown_chunks
+from streampca._store.draft import ROOT
 
 _SMALL_CHUNK_VALUES = 1 << 18  # Smaller chunks are joined, while enough of them remain.
 _ENOUGH_CHUNKS = 256
@@ -57,8 +60,10 @@ def _stored_names(dataset: xr.Dataset) -> dict[Hashable, str]:
     every = dict.fromkeys([*dataset.variables, *dataset.dims])
     names: dict[Hashable, str] = {}
     for name in every:
-        if not isinstance(name, str) or "/" in name:
-            new = str(name).replace("/", "_")
+        new = re.sub(r"[/\\]", "_", str(name))
+        if not new.strip(".") or new == ROOT or is_desktop_file(new):
+            new = f"_{new}"
+        if new != name:
             while new in every or new in names.values():
                 new += "_"
             names[name] = new
