@@ -30,8 +30,10 @@ from streampca._locations.overlap import ignores_case
 from streampca._locations.secrets import without_secrets
 from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
+from streampca._matrix.changes import keeping_values
 from streampca._matrix.graph import optimized_graph
 from streampca._matrix.identity import Identity
+from streampca._matrix.vouching import Watch
 from streampca._matrix.zarr_reader import ZarrReader
 from streampca._run import scheduler
 from streampca._run.execution import Work, run
@@ -74,7 +76,7 @@ def write_result(
     dataset = as_dataset(result).assign_attrs(streampca=kind)
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
     identity, draft = Identity(list(lazy.values())), Draft(target)
-    source = result.encoding.get("source")
+    source, watch = result.encoding.get("source"), Watch(identity)
     if not (form and form.name == "AnnData"):
         ownership.refuse_inputs(target, identity.inputs, lazy and source)
     # A job with no key never takes up a draft, whose chunks might be stale.
@@ -105,7 +107,8 @@ def write_result(
         writers = {name: _Writer(draft, str(name), files) for name in lazy}
         if first:
             writers[first[0]](*first[1:])
-        _write_chunks(lazy, writers, draft.work, progress)
+        with watch.over_a_job():
+            _write_chunks(lazy, writers, draft.work, progress)
         if doubted and not first:
             _refuse_empty(draft, {name: writers[name].array for name in doubted})
         if isinstance(target, Folder):  # It may have changed in the meantime.
@@ -258,5 +261,6 @@ def _publish_file(
         dataset.attrs["input"] = without_secrets(str(source))
     with draft.target.failing_to("write"), dask.config.set(scheduler="sync"):
         form.write(dataset, temporary, draft.target.path)
-        ownership.publish_file(temporary, draft.target, form.name, form.sidecars)
+        with keeping_values(draft.target.name):  # Only an h5ad may be an input too.
+            ownership.publish_file(temporary, draft.target, form.name, form.sidecars)
     draft.discard()
