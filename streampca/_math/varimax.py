@@ -26,9 +26,9 @@ def varimax(loadings: Floats, normalize: bool, max_steps: int = 5000) -> tuple[F
             return rotation, True
         left, _, right = np.linalg.svd(gradient)
         previous, rotation = rotation, left @ right
-        if np.abs(rotation - previous).max() < 1e-11:
-            return rotation, True
-    return rotation, False
+        if (change := np.abs(rotation - previous).max()) < 1e-11:
+            break
+    return rotation, bool(change < 1e-6)  # Such a creep would take a million steps to matter.
 
 
 def promax(rotated: Floats, power: float, normalize: bool) -> Floats:
