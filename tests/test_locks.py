@@ -139,6 +139,9 @@ def test_one_of_many_waiters_takes_over(round_, monkeypatch):
             return False
 
     monkeypatch.setattr(lock._Lock, "_take", together)
+    # A waiter that is slow to fill its claim must not be taken for dead.
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 2)
+    monkeypatch.setattr(lock, "_MISSED_RENEWALS", 0)
     with ThreadPoolExecutor(n) as pool:
         assert sum(pool.map(wins, range(n))) == 1
     assert not list(Path().iterdir())
