@@ -85,6 +85,8 @@ def test_a_flipped_bit_in_a_file_is_refused(name, read):
 @pytest.mark.parametrize("key", ["patterns/c/0/0/0", "explained_variance/c/0", "lat/c/0"])
 def test_a_flipped_bit_in_a_lazy_model_is_refused(key):
     fit_lazily(DATA.chunk(), sample_dims="time", n_components=2, solver="gram").save("m")
+    for _ in range(2):  # Its chunks are still known as the input.
+        write(load("m").patterns, "out", overwrite=True)
     flip(f"m/{key}", 8 * Path("m", key).stat().st_size - 50)
     with pytest.raises(FormatError, match="corrupt|damaged"):
         load("m").patterns.compute()

@@ -34,7 +34,6 @@ from streampca._matrix.changes import keeping_values
 from streampca._matrix.graph import optimized_graph
 from streampca._matrix.identity import Identity
 from streampca._matrix.vouching import Watch
-from streampca._matrix.zarr_reader import ZarrReader
 from streampca._run import scheduler
 from streampca._run.execution import Work, run
 from streampca._run.progress import progress_bar
@@ -153,11 +152,10 @@ def _first_with_value(blocks: Iterable[Block], names: Iterable[Hashable]) -> Blo
 
 def _refuse_empty(draft: Draft, arrays: dict[Hashable, zarr.Array]) -> None:
     for array in arrays.values():
-        reader = ZarrReader(array)
         for index in np.ndindex(array.cdata_shape):
-            box = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, array.chunks))
-            if holds_value(reader[box]):
-                return
+            with draft.work.failing_to("read"):
+                if holds_value(np.asarray(array.blocks[index])):
+                    return
     draft.clear()
     raise no_value_error(arrays)
 
@@ -198,9 +196,8 @@ class _Writer:
             self.array[box] = values
 
     def written(self) -> da.Array:
-        reader = ZarrReader(self.array)
-        meta = np.empty((0,) * reader.ndim, reader.dtype.name)  # netCDF minds zarr's "<".
-        array = da.from_array(reader, reader.unit, name=False, meta=meta)
+        meta = np.empty((0,) * self.array.ndim, self.array.dtype.name)  # netCDF minds zarr's "<".
+        array = da.from_array(self.array, self.array.chunks, name=False, meta=meta)
         return da.Array(array.dask, array.name, array.chunks, meta=meta)
 
 
