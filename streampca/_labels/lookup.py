@@ -46,7 +46,7 @@ def period(holder: Labelled, dims: Dims) -> list[str] | None:
 
 def pieces(given: Any, holder: Labelled, dims: Dims, option: str) -> Iterator[NDArray[Any]]:
     """Yield the labels in runs along the first dim, or once if they do not vary along it."""
-    size = holder.sizes[dims[0]]
+    size = holder.sizes[dims[0]] if dims else 1
     if not (isinstance(given, str) and size > _PIECE):
         yield per_sample(given, holder, dims, option)
         return
@@ -61,7 +61,7 @@ def converted(
 ) -> NDArray[Any]:
     each = map(convert, pieces(given, holder, dims, option))
     first = next(each)
-    if len(first) in (1, holder.sizes[dims[0]]):
+    if not dims or len(first) in (1, holder.sizes[dims[0]]):
         return first
     whole, done = np.resize(first, (holder.sizes[dims[0]], *first.shape[1:])), len(first)
     for piece in each:
