@@ -110,7 +110,8 @@ def test_a_draft_whose_chunks_have_no_checksum_resumes(monkeypatch):
 @pytest.mark.parametrize("is_lazy", [False, True])
 def test_a_result_with_no_value_is_refused_and_replaces_nothing(name, is_lazy):
     gappy = DATA.where(DATA.lat != DATA.lat[2])
-    empty = MODEL.transform(gappy.chunk(time=9) if is_lazy else gappy)
+    empty = MODEL.transform(gappy.chunk(time=9))
+    empty = empty if is_lazy else empty.compute()
     with pytest.raises(MissingDataError, match="Every value of 'scores' is NaN.*lacks any feature"):
         write(empty, name)
     assert not list(Path().iterdir())
@@ -152,6 +153,8 @@ def test_a_command_with_no_score_fails(cli):
 
 @pytest.mark.parametrize("name", TABLES)
 def test_one_map_is_one_row_with_its_time(name):
+    write(fit(DATA, sample_dims="time", groupby="time.season").transform(DATA[5]), f"b{name}")
+    assert len(TABLES[name](f"b{name}")) == 1
     write(MODEL.transform(DATA[5]), name)
     [(time, *scores)] = TABLES[name](name).itertuples(index=False)
     assert pd.Timestamp(time) == DATA.time[5].values
@@ -257,13 +260,37 @@ def main():
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs a C compiler")
-def test_netcdf_is_written_where_hdf5_cannot_lock(tmp_path):
+@pytest.fixture
+def without_flock(tmp_path):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
     compile_ = ["cc", "-shared", "-fPIC", "-o", "no_flock.so", "-xc", "-"]
     subprocess.run(compile_, input=NO_FLOCK, text=True, check=True)
-    Path("job.py").write_text(JOB)
     env = os.environ | {"LD_PRELOAD": str(tmp_path / "no_flock.so")}
     env.pop("HDF5_USE_FILE_LOCKING", None)
-    printed = subprocess.check_output([sys.executable, "-c", "import job; job.main()"], env=env)
+    return env
+
+
+def test_a_command_reads_and_writes_netcdf_where_hdf5_cannot_lock(without_flock):
+    DATA.to_netcdf("in.nc")
+    words = [
+        "fit",
+        "in.nc",
+        "model.nc",
+        "--sample-dims",
+        "time",
+        "--n-components",
+        "3",
+        "--scores",
+        "scores.nc",
+    ]
+    subprocess.run([sys.executable, "-m", "streampca", *words], env=without_flock, check=True)
+    assert_allclose(xr.load_dataarray("scores.nc"), SCORES)
+
+
+def test_netcdf_is_written_where_hdf5_cannot_lock(without_flock):
+    Path("job.py").write_text(JOB)
+    command = [sys.executable, "-c", "import job; job.main()"]
+    printed = subprocess.check_output(command, env=without_flock)
     assert printed.split() == [b"refused", b"7"]
     assert xr.load_dataset("a.nc").attrs == {"answer": 7}

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from streampca._cli.saying import Voice, refuse_option_as_path
@@ -28,6 +29,7 @@ from streampca._cli.settings import (
     step_counts,
 )
 from streampca._errors import PlanError, StreamPCAError
+from streampca._locations.hdf5_locks import spare_hdf5_its_locks
 from streampca._options import (
     conditions,
     mapping,
@@ -83,6 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = [*_unambiguous(arguments or sys.argv[1:])]
     voice = Voice(words)
     values = _parsed(words, voice)
+    spare_hdf5_its_locks(map(Path, [".", *words]))
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     say = partial(_say, voice, values["command"] != "run")
     try:

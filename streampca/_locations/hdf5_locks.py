@@ -1,14 +1,14 @@
 """Use HDF5 and netCDF 4 files on a file system that refuses the library's flock.
 
 The library reads HDF5_USE_FILE_LOCKING once, when it is loaded, and netCDF has no other switch.
-So there the work is done in a new process.
+So a command sets it at its start, and otherwise the work is done in a new process.
 """
 
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +25,12 @@ except Exception as error:
     outcome = None, error
 pickle.dump(outcome, sys.stdout.buffer)
 """
+
+
+def spare_hdf5_its_locks(paths: Iterable[Path]) -> None:
+    """It takes effect only if the library is yet to be loaded."""
+    if any(map(refuses_flock, paths)):
+        os.environ.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")
 
 
 def on_hdf5(path: Path, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -59,11 +65,21 @@ def on_hdf5(path: Path, function: Callable[..., Result], *arguments: Any) -> Res
 
 
 def refuses_flock(path: Path) -> bool:
-    with suppress(ImportError, OSError), path.open("rb") as file:
+    """Ask it of a file or a folder."""
+    error = flock_error(path)
+    return error is not None and not isinstance(error, BlockingIOError)
+
+
+def flock_error(path: Path) -> OSError | None:
+    """A BlockingIOError says that a writer holds the lock."""
+    with suppress(ImportError, OSError, ValueError):
         import fcntl  # Windows has none.
 
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
-            return not isinstance(error, BlockingIOError)  # That one says that it is taken.
-    return False
+            return error
+        finally:
+            os.close(descriptor)
+    return None

@@ -15,6 +15,7 @@ from zarr.abc.store import Store
 
 from streampca._errors import FormatError, PathNotFoundError, PlanError, StreamPCAError
 from streampca._locations.bucket import SCHEMES, Bucket
+from streampca._locations.hdf5_locks import flock_error, refuses_flock
 from streampca._locations.locate import StorageOptions, is_url
 from streampca._locations.location import (
     Folder,
@@ -24,7 +25,7 @@ from streampca._locations.location import (
     file_stamp,
     is_desktop_file,
 )
-from streampca._locations.secrets import cause_of, without_secrets
+from streampca._locations.secrets import cause_of, refuse_credentials, without_secrets
 from streampca._matrix.changes import Pin
 from streampca._matrix.source import Box, Source
 from streampca._matrix.unwritten import Holes
@@ -50,7 +51,7 @@ def expand(source: Any, options: StorageOptions) -> list[Any]:
         raise PlanError(
             "The input must be a path, a pattern, a URL, a list of these, or a zarr store."
         )
-    text = os.fspath(source)
+    refuse_credentials(text := os.fspath(source))
     if is_url(text):
         found = _expand_url(text, options) if _in_bucket(text) and _PATTERN.search(text) else [text]
     else:
@@ -221,9 +222,11 @@ def _advice(name: str, error: Exception) -> str:
     if (
         isinstance(error, BlockingIOError)
         or "unable to lock" in str(error).lower()
-        or _is_locked(name)
+        or isinstance(flock_error(Path(name)), BlockingIOError)  # netCDF's error is nameless.
     ):
         return "Another program has it open for writing. Close it there, or wait."
+    if head.startswith(b"\x89HDF") and refuses_flock(Path(name)):
+        return "Its file system has no locks. Set HDF5_USE_FILE_LOCKING=FALSE before Python starts."
     if getattr(error, "errno", None) == errno.EMFILE:
         return "Raise the limit on open files, as with ulimit -n."
     if isinstance(error, PermissionError):
@@ -233,18 +236,6 @@ def _advice(name: str, error: Exception) -> str:
             f"The file may be sound: the reader met something unexpected ({type(error).__name__})."
         )
     return "It may be truncated, damaged or of another format; check it against the original."
-
-
-def _is_locked(name: str) -> bool:
-    """netCDF reports HDF5's lock as a nameless error."""
-    with suppress(ImportError, OSError), Path(name).open("rb") as file:
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 class FileSource(Source):
