@@ -14,6 +14,7 @@ from streampca._cli.settings import Arguments
 from streampca._display.summary import Summary
 from streampca._errors import LayoutError, PlanError, require
 from streampca._locations.location import Folder, Location
+from streampca._locations.lock import confirm_lock
 from streampca._models.applying import is_whitened
 from streampca._models.model import PCAModel
 from streampca._store.ownership import exists_error, foreign_error
@@ -72,6 +73,7 @@ def _render(page: Location, **parts: Any) -> None:
     source = files("streampca._cli").joinpath("report.html").read_text("utf-8")
     template = require("jinja2", "plot", "A report").Template(source, autoescape=True)
     text = template.render(version=VERSION, **parts)
+    confirm_lock(page)
     Folder(page.path.parent).put(page.path.name, text.encode(errors="replace"))
 
 
