@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from streampca._errors import PlanError, listing
+from streampca._secrets import scrubbed
 
 Reader = Callable[[Any], Any]
 _LARGEST_COUNT = 10**12
@@ -186,7 +187,7 @@ def checked(name: str, read: Reader, value: Any) -> Any:
     try:
         return read(value)
     except ValueError as wanted:
-        got = "" if name == "storage_options" else f", not {value!r:.80}"  # It holds credentials.
+        got = "" if name == "storage_options" else f", not {scrubbed(repr(value)):.80}"
         is_share = name == "n_components" and str(value).lstrip("0").startswith(".")
         hint = f" For a share of the variance, pass variance_fraction={value}." * is_share
         raise PlanError(f"{name} must be {wanted}{got}.{hint}") from None
