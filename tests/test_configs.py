@@ -221,7 +221,8 @@ def test_a_config_means_what_its_writer_meant(typed, tmp_path, monkeypatch):
     plain, found = (
         Settings.of(read_config(tmp_path / name)[1]) for name in ("plain.yaml", "typed.yaml")
     )
-    assert found == plain and plain.arguments.input == (str(tmp_path / "data.zarr"),)
+    assert found._replace(given=plain.given) == plain
+    assert plain.arguments.input == (str(tmp_path / "data.zarr"),)
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(

@@ -127,7 +127,7 @@ def test_the_graph_stays_small_at_a_million_chunks(tmp_path):
     import zarr
 
     array = zarr.create_array(
-        tmp_path / "x.zarr", shape=(10**10, 256), chunks=(10**4, 256), dtype="f4"
+        tmp_path / "x.zarr", shape=(10**10, 256), chunks=(10**4, 256), dtype="f4", fill_value=np.nan
     )
     assert plan(da.from_zarr(array), n_components=5).tasks < 10_000
 
