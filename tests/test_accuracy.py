@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from streampca import ConvergenceWarning, StreamPCAError, accumulate, fit, load, merge
+from streampca import MissingDataError, StreamPCAError, accumulate, fit, load, merge
 
 pytestmark = pytest.mark.usefixtures("every_cut")
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
@@ -67,7 +67,6 @@ def test_a_counter_keeps_its_residual_and_a_straight_line_has_none(solver, stand
 
 
 @every_solver
-@pytest.mark.filterwarnings("ignore:From mode")
 @pytest.mark.parametrize("shape", [(20_000, 8), (100, 3000)])
 @pytest.mark.parametrize("kind", ["first sample", "later sample", "one value", "mostly zero"])
 def test_float32_with_outliers(solver, shape, kind):
@@ -95,7 +94,7 @@ def test_float32_of_any_size_whose_first_row_is_its_mean(solver, scale, missing)
 def test_integers_too_long_for_float64_are_named(solver):
     noise = np.random.default_rng(0).integers(0, 100, (50, 3))
     start = np.array([0, 1_700_000_000_000_000_000, 0])
-    with pytest.warns(ConvergenceWarning, match=r"feature=1.*2\*\*53.*Subtract"):
+    with pytest.raises(MissingDataError, match=r"feature=1.*2\*\*53.*Subtract"):
         fit(noise + start, n_components=1, solver=solver)
     spread = noise * np.array([1, 10**14, 1])
     assert_variances(fit(spread + start, n_components=1, solver=solver), svd_pca(spread)[0], 1e-11)

@@ -86,8 +86,8 @@ def test_a_half_done_checkpoint_still_resumes(name, tmp_path):
     options, last = CHECKPOINTS[name]
     data, limit = data_for(options, DATA), 2e6 if name == "randomized-columns" else 1e6
 
-    def resumed(folder):
-        return fit(data, **FIT, **options, memory_limit=limit, checkpoint=folder)
+    def resumed(folder, **more):
+        return fit(data, **FIT, **options, memory_limit=limit, checkpoint=folder, **more)
 
     model = resumed(shutil.copytree(TREND / name, tmp_path / "whole"))
     assert_variances(model, expected_variances(options), 1e-6 if "random" in name else 1e-11)
@@ -97,7 +97,7 @@ def test_a_half_done_checkpoint_still_resumes(name, tmp_path):
     # The answer must come from what was stored.
     scale_stored_state(shutil.copytree(TREND / name, tmp_path / "altered"), last)
     with warnings.catch_warnings(action="ignore"):
-        altered = resumed(tmp_path / "altered")
+        altered = resumed(tmp_path / "altered", max_passes=20)
     assert float(abs(altered.components - model.components).max()) > 1e-3
 
 

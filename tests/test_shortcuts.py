@@ -63,7 +63,6 @@ def test_short_integers_are_centred_exactly(seed, dtype):
     assert not scatter[0].any()
 
 
-@pytest.mark.filterwarnings("ignore:From mode")
 @pytest.mark.parametrize("is_flat", [False, True])
 def test_a_gram_matrix_of_integers_is_refined(is_flat, monkeypatch):
     monkeypatch.setattr(gram, "_WORTH_REFINING", 0)

@@ -20,7 +20,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from streampca.sklearn import PCA, TruncatedSVD
 
 X = decaying(120, 9, offset=4)
-pytestmark = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
 
 
 def unmet(estimator):

@@ -15,7 +15,6 @@ from streampca import ConvergenceWarning, MissingDataError, _solvers, fit, plan
 
 pytestmark = pytest.mark.usefixtures("every_cut")
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
-ignore_blur = pytest.mark.filterwarnings("ignore::streampca.ConvergenceWarning")
 
 
 def cuts(size):
@@ -106,8 +105,9 @@ def test_svd_keeps_what_covariance_loses():
     x = da.from_array(left * singular @ np.linalg.qr(rng.standard_normal((12, 12)))[0], (170, 12))
 
     assert_allclose(np.sqrt(fit(x, solver="svd").explained_variance * 1999), singular, rtol=1e-6)
-    with pytest.warns(ConvergenceWarning, match='solver="svd"'):
-        fit(x, solver="covariance")
+    redone = fit(x, solver="covariance")
+    assert_allclose(np.sqrt(redone.explained_variance * 1999), singular, rtol=1e-6)
+    assert "svd, 2 reads" in repr(redone)
 
 
 @every_solver
@@ -118,7 +118,6 @@ def test_six_samples_have_five_modes(solver):
 
 
 @every_solver
-@ignore_blur
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_null_modes_whiten_to_zero(solver, dtype):
     x = decaying(90, 4, offset=3, dtype=dtype)

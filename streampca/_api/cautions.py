@@ -1,96 +1,137 @@
-"""What the user should know of a fit. Each text is a warning, and is kept in the model."""
+"""What the user should know of a fit that is right, and the refusal of one that is not.
 
-from collections.abc import Iterator
+Each text is a warning, and is kept in the model.
+"""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
 
 import numpy as np
+import xarray as xr
 
-from streampca._errors import listing
+from streampca._errors import MissingDataError, PlanError, listing
+from streampca._labels.analysis import Analysis
 from streampca._labels.faults import worst_features
 from streampca._labels.metadata import Metadata
-from streampca._math.modes import Solution
+from streampca._math.modes import Modes, Solution
+from streampca._math.slab import FITTED, IN_BASE
 from streampca._options import FitOptions
+from streampca._run.advice import Accepted
 from streampca._run.plan import Plan
-from streampca._solvers import SOLVERS
 
 _HARMLESS_GAPS = 0.005
+_LARGEST_ERROR = 0.01  # Of a mode's own variance, unless the user has set where iteration stops.
 
 
-def of_units(metadata: Metadata, is_scaled: bool) -> list[str]:
+def warn(texts: Iterable[str], category: type[Warning] = UserWarning) -> None:
+    """Point at the user's own line, however deep the call."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("streampca.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    for text in texts:
+        warnings.warn(text, category, stacklevel=level)
+
+
+def of_units(metadata: Metadata, options: FitOptions) -> list[str]:
+    """Weights that all variables share, such as areas, do nothing about their units."""
     templates = metadata.grid.templates
     units = {name: str(x.attrs["units"]) for name, x in templates.items() if "units" in x.attrs}
-    if is_scaled or len(set(units.values())) < 2:
+    are_shared = isinstance(options.feature_weights, str | xr.DataArray | None)
+    if options.standardize or not are_shared or len(set(units.values())) < 2:
         return []
     return [
         f"The variables have different units ({listing(f'{k}: {v}' for k, v in units.items())}), "
         "so the one with the largest numbers will dominate. Pass standardize=True, or "
-        "feature_weights."
+        "feature_weights for each variable."
     ]
 
 
-def of_omissions(solution: Solution, options: FitOptions, metadata: Metadata) -> Iterator[str]:
-    (present, n_rows), k = solution.counts[:2], len(solution.modes.variance)
+def of_omissions(solution: Solution, metadata: Metadata, accepted: Accepted) -> Iterator[str]:
+    present, n_rows = solution.counts[:2]
     if n_dropped := n_rows - solution.modes.n_samples:
         yield (
             f"Dropped {n_dropped:,} of {n_rows:,} samples for their gaps. The worst "
             f"features: {worst_features(metadata.grid, present, n_rows)}."
         )
-    gaps = 1 - present.sum() / (n_rows * np.count_nonzero(present))
-    if metadata.options["missing"] == "fill_mean" and gaps > _HARMLESS_GAPS:
-        yield (
-            f"{gaps:.0%} of the values were filled with the mean, which can lower the variances by "
-            f'as much as {1 - (1 - gaps) ** 2:.0%}. missing="iterate" fills them from the modes.'
-        )
+    if metadata.options["missing"] == "fill_mean":
+        yield from of_fills(1 - present.sum() / (n_rows * np.count_nonzero(present)), accepted)
     if n_lost := np.count_nonzero(present) - solution.counts.seen.sum():
         yield (
             f"Dropped {n_lost:,} of {np.count_nonzero(present):,} features for their gaps. The "
             f"worst: {worst_features(metadata.grid, present, n_rows)}."
         )
+
+
+def of_fills(share: float, accepted: Accepted) -> Iterator[str]:
+    if share > _HARMLESS_GAPS:
+        text = (
+            f"{share:.0%} of the values were filled with the mean, which can lower the variances "
+            f"by as much as {1 - (1 - share) ** 2:.0%}."
+        )
+        if "iterate" in accepted.missing:
+            text += ' missing="iterate" fills them from the modes.'
+        yield text
+
+
+def of_mode_count(modes: Modes, options: FitOptions, plan: Plan) -> Iterator[str]:
+    k = len(modes.variance)
     if options.variance_fraction is None and k < (options.n_components or 0):
         yield (
             f"n_components={options.n_components} is more modes than exist once the samples and "
             f"features with no values are left out. The model has all {k}."
         )
-
-
-def of_accuracy(
-    solution: Solution, options: FitOptions, plan: Plan, metadata: Metadata, reads: int
-) -> Iterator[str]:
-    modes = solution.modes
-    if solution.unconverged:
-        assert modes.residual is not None
-        yield (
-            f"Modes {listing(solution.unconverged)} have not converged in {reads} passes: "
-            f"the largest residual is {modes.residual.max():.1e}. Raise max_passes, or use an "
-            "exact solver."
+    reached = modes.variance.sum() / modes.total_variance if modes.total_variance else 1
+    is_capped = k == plan.n_components < min(modes.n_samples - 1, plan.n_features)
+    is_short = reached < (options.variance_fraction or 0) * (1 - 1e-6) and modes.variance[-1] > 0
+    if options.n_components is None and is_capped and is_short:
+        raise PlanError(
+            f"The {k} modes sought explain {reached:.1%} of the variance, short of "
+            f"variance_fraction={options.variance_fraction}. Pass a larger n_components as the "
+            f"cap, or n_components={k} to accept these."
         )
+
+
+def of_convergence(
+    solution: Solution, options: FitOptions, reads: int, accepted: Accepted
+) -> Iterator[str]:
+    is_default = options.max_passes is None and options.tol is None
+    if solution.unconverged:
+        assert solution.modes.residual is not None
+        ways = [f'pass solver="{name}"' for name in accepted.solvers[:2]]
+        if accepted.is_estimator or options.missing == "iterate":  # There, it counts rounds.
+            ways.append(f"lower {accepted.modes}")
+        else:
+            ways.insert(0, "raise max_passes")
+        text = (
+            f"Modes {listing(solution.unconverged)} have not converged in {reads} passes: the "
+            f"largest residual is {solution.modes.residual.max():.1e}. "
+            f"{', or '.join(ways).capitalize()}."
+        )
+        if solution.error > _LARGEST_ERROR and (is_default or options.missing == "iterate"):
+            raise PlanError(text)
+        yield text
     if solution.rounds and not solution.rounds[2]:
-        yield (
+        text = (
             f"The fills have not settled in {solution.rounds[0]} rounds: the modes last changed by "
             f"{solution.rounds[1]:.1e}. Raise max_passes, or ask for fewer modes."
         )
-    yield from of_noise(solution.first_noisy, plan, metadata)
-    size = np.abs(np.nan_to_num(modes.baseline.mean)).max(axis=0)
-    is_rounded = (size >= 2**53) & (np.spacing(size) > 1e-10 * np.sqrt(modes.feature_variance))
-    if metadata.findings.get("has_long_integers") and is_rounded.any():
-        yield (
-            f"The integers of {metadata.grid.describe(int(is_rounded.argmax()))} are above 2**53, "
-            "so float64 has rounded them by more than their variation allows. Subtract a typical "
-            "value from them first, as integers."
-        )
-    reached = modes.variance.sum() / modes.total_variance if modes.total_variance else 1
-    is_capped = len(modes.variance) == plan.n_components < min(modes.n_samples - 1, plan.n_features)
-    if options.n_components is None and is_capped and reached < (options.variance_fraction or 0):
-        yield (
-            f"The {plan.n_components} modes sought explain {reached:.1%} of the variance, short of "
-            f"variance_fraction={options.variance_fraction}. Pass a larger n_components as the cap."
-        )
+        if solution.rounds[1] > _LARGEST_ERROR and options.max_passes is None:
+            raise PlanError(text)
+        yield text
 
 
-def of_noise(first_noisy: int, plan: Plan, metadata: Metadata) -> Iterator[str]:
-    if first_noisy and not SOLVERS[plan.solver].is_double:
-        is_single = metadata.findings["product_rounding"] > 1e-10
-        yield (
-            f"From mode {first_noisy} on, eigenvalues are near the rounding level of "
-            f"the {plan.solver} solver, or are zero. If those modes matter, pass "
-            + ('precision="double" or solver="svd".' if is_single else 'solver="svd".')
+def require_base(solution: Solution, analysis: Analysis) -> None:
+    """Refuse a base period that is mostly empty."""
+    table, samples = analysis.with_base
+    assert samples.role is not None
+    role = np.broadcast_to(samples.role, table.sample_shape)
+    n_in_base, usual = np.count_nonzero(role & IN_BASE), 1.0
+    if role.ndim > 1:  # Where pixels are samples, a mask may hide most of them at all times.
+        usual = solution.modes.n_samples / np.count_nonzero(role & FITTED)
+    if solution.n_in_base < n_in_base * usual / 2:
+        raise MissingDataError(
+            f"Only {solution.n_in_base:,} of the {n_in_base:,} samples of base_period have usable "
+            "values, so its baseline would be that of a much shorter period. Choose a period "
+            "that the data covers."
         )

@@ -1,28 +1,29 @@
 """Run a solver, and turn its answer into a model or statistics."""
 
-import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from streampca._api import cautions
+from streampca._api import cautions, redoing
 from streampca._api.job import Job
 from streampca._api.lazy_fitting import fit_lazily
-from streampca._errors import ConvergenceWarning, PlanError
+from streampca._api.modelling import model_of, request_of
+from streampca._errors import PlanError
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
-from streampca._labels.grid import Grid
-from streampca._labels.metadata import Metadata
 from streampca._labels.weights import feature_weights, weight_cautions
 from streampca._locations.location import Location
-from streampca._math import eigen, products
-from streampca._math.arrays import Floats, Ints
+from streampca._math import products
+from streampca._math.arrays import Floats
 from streampca._math.base import Base
 from streampca._math.modes import Solution
-from streampca._math.scale import Request, Scaling
+from streampca._math.moments import Moments
+from streampca._math.scale import Request
 from streampca._math.scatter import Root
 from streampca._math.sketch import Sketch
 from streampca._math.steps import RemoveBaseline
@@ -30,58 +31,85 @@ from streampca._matrix.matrix import Matrix
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import OF_THE_READ, FitOptions
-from streampca._run import scheduler
+from streampca._run import advice, scheduler
 from streampca._run.plan import Plan
 from streampca._run.planner import modes_wanted
 from streampca._solvers import SOLVERS, covariance, iterate
 from streampca._solvers.gaps import require_samples
 
 
+class Fitted(NamedTuple):
+    model: PCAModel
+    scores: Floats | None = None  # (m, k), if they are wanted and cost no read
+    statistics: Statistics | None = None  # If they are wanted, and the solver found them.
+
+
 def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
     """Return the model; and its (m, k) scores, if they are wanted and cost no read."""
+    return fit_precisely(job, progress)[:2]
+
+
+def fit_precisely(job: Job, progress: bool | None, wants_statistics: bool = False) -> Fitted:
+    """Fit, and fit again more precisely until every mode is right or null."""
+    notes = _notes(job)
+    while True:
+        try:
+            if not job.is_lazy:
+                return _fit(job, notes, progress, wants_statistics)
+            request = request_of(job.options, job.plan, job.metadata, None, None)
+            return Fitted(*fit_lazily(job, request, notes, progress))
+        except redoing.Imprecise as found:
+            job = redoing.next_job(job, found)
+
+
+def _fit(job: Job, notes: list[str], progress: bool | None, wants_statistics: bool) -> Fitted:
+    with solved(job, progress) as (x, solution):
+        redoing.require_precise_steps(job, solution.modes)
+        if solution.n_resolved < len(solution.modes.variance):
+            raise redoing.Unresolved(solution.n_resolved)
+        model = as_model(job, x, solution, job.options, notes)
+        scores = _free_scores(x, solution, model) if job.wants_scores else None
+    moments = solution.moments if wants_statistics else None
+    return Fitted(model, scores, moments and _as_statistics(job, x, moments))
+
+
+@contextmanager
+def solved(job: Job, progress: bool | None) -> Iterator[tuple[Matrix, Solution]]:
+    """Run the plan's solver, or the exact one that takes over. The matrix can still be read."""
     options = job.options
-    if job.is_lazy:
-        request = _request(
-            options, job.plan, job.metadata, _scaling(options, job.metadata.grid, None)
-        )
-        return fit_lazily(job, request, _notes(job), progress)
-    reads, notes = 0, _notes(job)
     while True:
         with job.running(progress) as x:
             solve = SOLVERS[job.plan.solver].solve
             if options.missing == "iterate":
                 solve = partial(iterate.solve, solver=solve, most_rounds=options.most_rounds)
             solution = solve(x, request_for(job, x))
-            if solution.unconverged and job.plan._exact:
-                job.plan, reads = job.plan._exact, reads + x.passes.reads
-                continue
-            model = as_model(job, x, solution, options, notes, reads)
-            return model, _free_scores(x, solution, model) if job.wants_scores else None
+            if not (solution.unconverged and job.plan._exact):
+                yield x, solution
+                return
+            job.plan = job.plan._exact
 
 
 def request_for(job: Job, x: Matrix) -> Request:
-    scaling = _scaling(job.options, job.metadata.grid, job.weights).take(x.grid.column_positions())
-    return job.with_base(x, _request(job.options, job.plan, job.metadata, scaling))
+    features = x.grid.column_positions()
+    return job.with_base(x, request_of(job.options, job.plan, job.metadata, job.weights, features))
 
 
 def as_model(
-    job: Job,
-    x: Matrix,
-    solution: Solution,
-    options: FitOptions,
-    said: list[str] | None = None,
-    earlier_reads: int = 0,
+    job: Job, x: Matrix, solution: Solution, options: FitOptions, said: list[str] | None = None
 ) -> PCAModel:
+    if job.analysis.base is not None:
+        cautions.require_base(solution, job.analysis)
     notes = [*(_notes(job) if said is None else said), *job.plan._warnings]
-    features, reads = x.grid.column_positions(), earlier_reads + x.passes.reads
-    return _model(solution, features, job.metadata, options, job.plan, reads, notes)
+    features = x.grid.column_positions()
+    return model_of(
+        solution, features, job.metadata, options, job.plan, job.reads, notes, job.accepted
+    )
 
 
 def _notes(job: Job) -> list[str]:
     """Say what is doubtful before the read."""
-    is_scaled = bool(job.options.standardize) or job.options.feature_weights is not None
-    notes = cautions.of_units(job.metadata, is_scaled) + job.analysis.notes
-    _warn(notes, UserWarning, depth=5)
+    notes = cautions.of_units(job.metadata, job.options) + job.analysis.notes
+    cautions.warn(notes)
     return notes
 
 
@@ -108,7 +136,11 @@ def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | Non
 
 
 def accumulate_data(
-    data: object, options: FitOptions, checkpoint: Location | None, progress: bool | None
+    data: object,
+    options: FitOptions,
+    checkpoint: Location | None,
+    progress: bool | None,
+    accepted: advice.Accepted = advice.STATISTICS,
 ) -> Statistics:
     """A sketch is sized and scaled for any modes, weights and standardising in the options."""
     solver = SOLVERS.get(options.solver, covariance.COVARIANCE)
@@ -124,17 +156,25 @@ def accumulate_data(
             "only once all are merged. Use fit, which finds it in the same read."
         )
     k = options.n_components if solver.form is Sketch else None
-    job = Job(
-        data, replace(options, solver=solver.name, n_components=k or 1), checkpoint, is_part=True
-    )
-    with job.running(progress) as x:
-        scaling = _scaling(options, job.metadata.grid, job.weights).take(x.grid.column_positions())
-        moments = covariance.moments_of(x, scaling, options.missing, solver.form)
+    options = replace(options, solver=solver.name, n_components=k or 1, variance_fraction=None)
+    job = Job(data, options, checkpoint, is_part=True, accepted=accepted)
+    while True:
+        with job.running(progress) as x:
+            features = x.grid.column_positions()
+            scaling = request_of(options, job.plan, job.metadata, job.weights, features).scaling
+            moments = covariance.moments_of(x, scaling, options.missing, solver.form)
+        if not (redoing.preprocesses_in_float32(job) and redoing.has_far_features(moments)):
+            return _as_statistics(job, x, moments)
+        job = redoing.next_job(job, redoing.Rounded())
+
+
+def _as_statistics(job: Job, x: Matrix, moments: Moments) -> Statistics:
     moments = moments.reorder(np.argsort(x.grid.column_positions()))
     origin, matrix = moments.regression.means.origin, moments.scatter.matrix
     checksum = zlib.crc32(matrix.tobytes(), zlib.crc32(origin.tobytes()))
     coverage = Coverage.of(job.table, f"{moments.counts.n_rows}-{checksum}")
-    return Statistics(moments, job.metadata, (coverage,))
+    findings = job.metadata.findings | {"warnings": list(job.analysis.notes)}
+    return Statistics(moments, replace(job.metadata, findings=findings), (coverage,))
 
 
 def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
@@ -172,97 +212,27 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
 def fit_statistics(
     statistics: Statistics,
     options: FitOptions,
-    said: Sequence[str] = (),
     weights: Floats | None = None,
+    accepted: advice.Accepted = advice.FIT_OF_STATISTICS,
 ) -> PCAModel:
-    """A stream has found its weights, and may have `said` something, at its first batch."""
+    """A stream has found its weights at its first batch."""
     plan, metadata = plan_statistics(statistics, options), statistics._metadata
     read = {k: metadata.options[k] for k in ("sample_dims", "feature_dims", *OF_THE_READ)}
     read["center"] = options.center and metadata.options["center"]
-    metadata = replace(metadata, options=options.summary() | read)
+    metadata, grid = replace(metadata, options=options.summary() | read), metadata.grid
     if weights is None:
-        weights = feature_weights(options.feature_weights, metadata.grid)
-    notes = cautions.of_units(metadata, bool(options.standardize) or weights is not None)
-    notes += weight_cautions(options.feature_weights, metadata.grid)
-    _warn(notes, UserWarning)
-    request = _request(options, plan, metadata, _scaling(options, metadata.grid, weights))
-    request = request if read["center"] else request._replace(base=Base.zero(metadata.grid.size))
-    with in_labels(metadata.grid):
+        weights = feature_weights(options.feature_weights, grid)
+    notes = cautions.of_units(metadata, options) + weight_cautions(options.feature_weights, grid)
+    cautions.warn(notes)
+    notes = list(dict.fromkeys([*metadata.findings.get("warnings", ()), *notes]))
+    features = np.arange(grid.size)
+    request = request_of(options, plan, metadata, weights, features)
+    request = request if read["center"] else request._replace(base=Base.zero(grid.size))
+    with in_labels(grid, policies=accepted.missing):
         n_groups = metadata.design.n_groups
         solution = covariance.modes_of(
             *covariance.about_baseline(statistics._moments, request, n_groups)
         )
-    return _model(
-        solution, np.arange(metadata.grid.size), metadata, options, plan, 0, [*said, *notes]
-    )
-
-
-def _scaling(options: FitOptions, grid: Grid, weights: Floats | None) -> Scaling:
-    fields = grid.field_numbers() if options.standardize == "field" else None
-    return Scaling(options.standardize is True, weights, fields)
-
-
-def _request(options: FitOptions, plan: Plan, metadata: Metadata, scaling: Scaling) -> Request:
-    return Request(
-        scaling,
-        plan.n_components,
-        options.variance_fraction,
-        options.first_missing if options.missing == "iterate" else metadata.options["missing"],
-        options.ddof,
-        metadata.findings["product_rounding"],
-        metadata.findings["stored_rounding"],
-        options.seed,
-        options.tol,
-        plan._most_passes or options.most_passes,
-    )
-
-
-def _model(
-    solution: Solution,
-    features: Ints,
-    metadata: Metadata,
-    options: FitOptions,
-    plan: Plan,
-    reads: int,
-    notes: list[str],
-) -> PCAModel:
-    """Put the features in the grid's order, fix the signs, and say what the user should know."""
-    modes, counts, design = solution.modes, solution.counts, metadata.design
-    if (np.diff(features) < 0).any():
-        order = np.argsort(features)
-        modes, counts = modes.take(order), counts._replace(present=counts.present[order])
-    if design.groups is not None and len(solution.groups) < len(design.groups):
-        # A group whose samples were all left out has no mean, so the model has not seen it.
-        baseline = modes.baseline._replace(mean=modes.baseline.mean[solution.groups])
-        modes = modes._replace(baseline=baseline)
-        design = replace(design, groups=design.groups[solution.groups])
-    signs = eigen.signs(modes.components, metadata.grid.canonical_order())[:, None]
-    for maps in (modes.components, modes.patterns):
-        maps *= signs
-    if solution.unit_scores is not None:
-        solution.unit_scores[: len(signs)] *= signs[: len(solution.unit_scores)]
-
-    solution = solution._replace(modes=modes, counts=counts)
-    inaccuracies = list(cautions.of_accuracy(solution, options, plan, metadata, reads))
-    omissions = list(cautions.of_omissions(solution, options, metadata))
-    _warn(inaccuracies, ConvergenceWarning, depth=5)
-    _warn(omissions, UserWarning, depth=5)
-    n_gaps = int((counts.n_rows - counts.present[counts.seen]).sum())
-    findings = {
-        **{key: x for key, x in metadata.findings.items() if key in ("period", "base_period")},
-        "solver": plan.solver,
-        "reads": reads,
-        "variances": [*modes.variance.tolist(), *solution.next_variances],
-        "empty_samples": max(metadata.findings["n_offered"] - counts.n_rows, 0),
-        "dropped_samples": counts.n_rows - modes.n_samples,
-        "dropped_features": int(np.count_nonzero(counts.present) - counts.seen.sum()),
-        "filled_values": n_gaps if metadata.options["missing"] in ("fill_mean", "iterate") else 0,
-        "rounds": solution.rounds,
-        "warnings": notes + omissions + inaccuracies,
-    }
-    return PCAModel(modes, replace(metadata, design=design, findings=findings))
-
-
-def _warn(texts: list[str], category: type[Warning], depth: int = 4) -> None:
-    for text in texts:
-        warnings.warn(text, category, stacklevel=depth)
+    if solution.n_resolved < len(solution.modes.variance):
+        raise redoing.refusal_of_statistics(solution.n_resolved, metadata, accepted.is_estimator)
+    return model_of(solution, features, metadata, options, plan, 0, notes, accepted)

@@ -1,6 +1,5 @@
 """One job on labelled data: what its results will record, and the setting up of its passes."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca._api import resuming
+from streampca._api import cautions, resuming
 from streampca._api.planning import Planning
 from streampca._labels.analysis import Analysis
 from streampca._labels.faults import in_labels
@@ -23,7 +22,7 @@ from streampca._math.scale import Request
 from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.matrix import Matrix
 from streampca._options import FitOptions
-from streampca._run import scheduler
+from streampca._run import advice, scheduler
 from streampca._run.costs import Solver
 from streampca._run.passes import Passes
 from streampca._solvers.gaps import read_base
@@ -44,12 +43,17 @@ class Job:
         wants_scores: bool = False,
         may_be_lazy: bool = True,
         solver: Solver | None = None,
+        accepted: advice.Accepted = advice.FIT,
     ) -> None:
         """A part's statistics will be merged with others, so one sample is enough.
 
         `solver` is a way to read that is none of the PCA's own.
+        `accepted` is what messages may advise.
         """
-        self.options, self._checkpoint = options, checkpoint
+        self.options, self._checkpoint, self._data = options, checkpoint, data
+        self._settings: dict[str, Any] = {"is_part": is_part, "wants_scores": wants_scores}
+        self._settings |= {"may_be_lazy": may_be_lazy, "solver": solver, "accepted": accepted}
+        self._passes: list[Passes] = []  # Of each time that it has run, or the job that it redoes.
         self.analysis = analysis = (
             data if isinstance(data, Analysis) else Analysis(data, options, is_part=is_part)
         )
@@ -63,16 +67,20 @@ class Job:
             has_checkpoint=checkpoint is not None,
             wants_scores=wants_scores,
             may_be_lazy=may_be_lazy,
+            accepted=accepted,
         )
+        self.accepted = self._planning.accepted
         self.wants_scores, self.is_lazy = wants_scores, self._planning.is_lazy
         weights = None if self.is_lazy else analysis.weights
         self.weights = spread(weights, grid) if weights else None
         self.plan, self._layout = self._planning.plan()
 
         dtypes = [field.array.dtype for field in self.matrix.fields]
+        roundings = [float(np.finfo(t).eps) if t.kind == "f" else 0 for t in dtypes]
         findings: dict[str, Any] = {
             "product_rounding": float(np.finfo(self.matrix.precision).eps),
-            "stored_rounding": max(float(np.finfo(t).eps) if t.kind == "f" else 0 for t in dtypes),
+            "stored_rounding": max(roundings),
+            "field_rounding": dict(zip(map(str, table.fields), roundings)),
             "has_long_integers": any(t.kind in "iu" and t.itemsize == 8 for t in dtypes),
         }
         for key, part in (("period", analysis.fitted), ("base_period", analysis.base)):
@@ -95,6 +103,26 @@ class Job:
         offered = {"n_offered": self.plan.n_samples or 0}
         return replace(self._metadata, findings=self._metadata.findings | offered)
 
+    @property
+    def reads(self) -> int:
+        return sum(passes.reads for passes in self._passes)
+
+    def redone(self, cause: str, **changes: Any) -> "Job":
+        """Return the job with more precise options. A checkpoint keeps the states of both."""
+        options = replace(self.options, **changes)
+        data = self._data if options.preprocess else self.analysis
+        job = Job(data, options, self._checkpoint, **self._settings)
+        job.succeed(self, cause)
+        return job
+
+    def succeed(self, earlier: "Job", cause: str) -> None:
+        """Count the reads of an earlier try, and record why it was not enough."""
+        self._passes = [*earlier._passes]
+        self._metadata.findings["redone"] = (
+            f"in float64, after the {earlier.plan.solver} solver in {earlier.matrix.precision}, "
+            f"where {cause}"
+        )
+
     @contextmanager
     def running(self, progress: bool | None) -> Iterator[Matrix]:
         """Make sure that the job can run, and yield its matrix. Faults are put in its labels."""
@@ -106,16 +134,18 @@ class Job:
         with ExitStack() as stack:
             if self._checkpoint is not None:
                 refuse_inputs(self._checkpoint, identity.inputs, self.table.source)
-                journal = self._resume(stack.enter_context(holding(self._checkpoint)))
-            for text in self.plan._warnings:
-                warnings.warn(text, stacklevel=5)
+                redo = self.options.solver if "redone" in self._metadata.findings else None
+                journal = self._resume(stack.enter_context(holding(self._checkpoint, redo)))
+            cautions.warn(self.plan._warnings)
             assert self.plan._schedule is not None
             derived = self._layout.derived
             passes = Passes(self.plan._schedule, journal, progress, len(derived.reductions))
             stack.callback(passes.release)
+            self._passes.append(passes)
             grid = self.matrix.grid
             numbers = ColumnPositions(grid) if self.is_lazy else grid.column_positions()
-            with in_labels(self._metadata.grid, numbers, self._metadata.design.groups):
+            groups, policies = self._metadata.design.groups, self.accepted.missing
+            with in_labels(self._metadata.grid, numbers, groups, policies):
                 yield self.matrix.run_by(passes, derived)
 
     def with_base(self, x: Matrix, request: Request) -> Request:
@@ -127,11 +157,14 @@ class Job:
             return request
         _, matrix, derived = self._planning.layout(base, self.plan.memory_limit)
         matrix, numbers = matrix.run_beside(x, derived), matrix.grid.column_positions()
-        with in_labels(self._metadata.grid, numbers):
-            baseline, groups = read_base(matrix, request)
+        stored = request.stored_rounding
+        if np.ndim(stored):
+            stored = stored[np.argsort(x.grid.column_positions())[numbers]]
+        with in_labels(self._metadata.grid, numbers, policies=self.accepted.missing):
+            found = read_base(matrix, request._replace(stored_rounding=stored))
         x.passes.reads += matrix.passes.reads
         order = np.argsort(numbers)[x.grid.column_positions()]
-        return request._replace(base=Base(baseline.take(order), groups))
+        return request._replace(base=found._replace(baseline=found.baseline.take(order)))
 
     def _resume(self, checkpoint: Checkpoint) -> Checkpoint:
         """A stored plan fixes the order of every sum, whatever cluster resumes it."""

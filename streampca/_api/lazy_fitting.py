@@ -1,13 +1,12 @@
 """Fit a job whose components are too large for memory."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
-from streampca._api import cautions
+from streampca._api import cautions, redoing
 from streampca._api.job import Job
-from streampca._errors import ConvergenceWarning
+from streampca._api.modelling import kept_findings
 from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
 from streampca._math.scale import Request
@@ -22,21 +21,26 @@ def fit_lazily(
     with job.running(progress) as x:
         found = lazy_gram.solve(x, request, job.analysis.weights)
     n_samples, k = int(np.isfinite(found.scores[:, 0]).sum()), found.stack.k
-    noisy = list(cautions.of_noise(found.first_noisy, job.plan, job.metadata))
-    for text in noisy:
-        warnings.warn(text, ConvergenceWarning, stacklevel=4)
+    if found.has_far_features and redoing.preprocesses_in_float32(job):
+        raise redoing.Rounded
+    if found.n_resolved < k:
+        raise redoing.Unresolved(found.n_resolved)
+    modes = Modes.without_features(
+        found.variances[:k], found.total_variance, n_samples, found.stack.origin
+    )
+    n_filled = n_samples * found.n_seen - found.n_values
+    said = list(cautions.of_fills(n_filled / (n_samples * found.n_seen), job.accepted))
+    said += cautions.of_mode_count(modes, job.options, job.plan)
+    cautions.warn(said)
     findings = {
-        "period": job.metadata.findings.get("period"),
+        **kept_findings(job.metadata),
         "solver": job.plan.solver,
-        "reads": x.passes.reads,
+        "reads": job.reads,
         "variances": found.variances.tolist(),
         "empty_samples": x.shape[0] - n_samples,
         "empty_features": x.shape[1] - found.n_seen,
         "dropped_samples": 0,
-        "filled_values": n_samples * found.n_seen - found.n_values,
-        "warnings": [*notes, *job.plan._warnings, *noisy],
+        "filled_values": n_filled,
+        "warnings": [*notes, *job.plan._warnings, *said],
     }
-    modes = Modes.without_features(
-        found.variances[:k], found.total_variance, n_samples, found.stack.origin
-    )
     return LazyModel(modes, replace(job.metadata, findings=findings), found.stacks), found.scores

@@ -16,7 +16,7 @@ from streampca._matrix.fields import cut_alike
 from streampca._matrix.matrix import Matrix
 from streampca._matrix.source import CHUNK_BYTES
 from streampca._options import FitOptions
-from streampca._run import scheduler
+from streampca._run import advice, scheduler
 from streampca._run.costs import Solver
 from streampca._run.plan import Plan
 from streampca._run.planner import make_plan
@@ -45,6 +45,7 @@ class Planning:
         has_checkpoint: bool,
         wants_scores: bool,
         may_be_lazy: bool,
+        accepted: advice.Accepted,
     ) -> None:
         self._analysis, self._options, self._is_part = analysis, options, is_part
         self._has_checkpoint, self._wants_scores = has_checkpoint, wants_scores
@@ -53,6 +54,8 @@ class Planning:
         self.resources = scheduler.resources(options.memory_limit, self._on_gpu)
         self.is_lazy = may_be_lazy and not is_part and self._has_large_components()
         self._only = LAZY_GRAM if self.is_lazy else solver
+        is_plain_lazy = self.is_lazy and not accepted.is_estimator
+        self.accepted = advice.LAZY_FIT if is_plain_lazy else accepted
         if self.is_lazy:
             _refuse_for_lazy(options)
 
@@ -176,7 +179,7 @@ class Planning:
             require_samples(problem.shape[0], self._options.ddof)
         # A checkpoint holds the state of one solver.
         may_switch = not self._has_checkpoint and self._options.max_passes is None and not rounds
-        return make_plan(problem, self.resources, self._options, solvers, may_switch)
+        return make_plan(problem, self.resources, self._options, solvers, may_switch, self.accepted)
 
 
 def _refuse_for_lazy(options: FitOptions) -> None:

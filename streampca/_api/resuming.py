@@ -1,12 +1,12 @@
 """Whether a checkpoint belongs to a job, and whether its plan still fits in memory."""
 
-import warnings
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from streampca._api import cautions
 from streampca._errors import PlanError, size_text
 from streampca._labels.packing import jsonable
 from streampca._labels.table import Table
@@ -36,11 +36,11 @@ def checked_key(
 
     version = x.identity.version() if table.is_lazy else None
     if table.is_lazy and version is None:
-        warnings.warn(
+        text = (
             "Nothing shows whether this input has changed, so each start with a checkpoint reads "
-            "it once more to check. Files and stores opened with open_data need no such read.",
-            stacklevel=7,
+            "it once more to check. Files and stores opened with open_data need no such read."
         )
+        cautions.warn([text])
     group = None if group is None else group.astype(np.int64)
     if covariates is not None and covariates.shape[-1] == 1:
         covariates = covariates[..., 0]  # As format 1 held it.

@@ -93,7 +93,7 @@ class Stream:
         """`wanted` may give another number of modes, or share of the variance."""
         unset: dict[str, Any] = {"n_components": None, "variance_fraction": None}
         options = replace(self.options, **unset | wanted) if wanted else self.options
-        model = fit_statistics(self.statistics(), options, self.notes, self._weights)
+        model = fit_statistics(self.statistics(), options, self._weights)
         model._metadata.findings["reads"] = 1
         return model
 

@@ -1,6 +1,6 @@
 """Reword what the numerics find wrong, in the user's own labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,26 +11,49 @@ from streampca._labels.grid import Grid
 from streampca._math.arrays import Ints
 from streampca._math.faults import (
     BaseMissing,
+    FillFound,
     GapFound,
     GapsFound,
     GroupMissing,
     InfinityFound,
+    IntegersRounded,
+    NoFeatureComplete,
     WeightMissing,
 )
+from streampca._math.fills import fill_text
 
 
 @contextmanager
-def in_labels(grid: Grid, features: Any = None, groups: Any = ()) -> Iterator[None]:
-    """`features` holds the grid's number for each column of the matrix."""
+def in_labels(
+    grid: Grid, features: Any = None, groups: Any = (), policies: Sequence[str] = ()
+) -> Iterator[None]:
+    """`features` holds the grid's number for each column of the matrix, and `policies` the values
+    of `missing` that the call accepts.
+    """
     numbers = np.arange(grid.size) if features is None else features
     try:
         yield
     except GapsFound as gaps:
-        raise MissingDataError(_gaps_text(gaps, grid, numbers)) from None
+        raise MissingDataError(_gaps_text(gaps, grid, numbers, policies)) from None
     except GapFound as fault:
         raise MissingDataError(
-            f"The data has gaps; one is in {grid.describe(numbers[fault.feature])}. Fill the gaps, "
-            'or pass missing="fill_mean" to fill them with the mean.'
+            f"The data has gaps; one is in {grid.describe(numbers[fault.feature])}. "
+            + _ways_out(policies)
+        ) from None
+    except NoFeatureComplete:
+        raise MissingDataError(
+            'Every feature has a gap, so missing="drop_features" leaves none. '
+            + _ways_out([name for name in policies if name != "drop_features"])
+        ) from None
+    except FillFound as fault:
+        raise MissingDataError(
+            fill_text(fault.value, f", for {grid.describe(numbers[fault.feature])}")
+        ) from None
+    except IntegersRounded as fault:
+        raise MissingDataError(
+            f"The integers of {grid.describe(numbers[fault.feature])} are above 2**53, so float64 "
+            "rounds them by more than their variation allows. Subtract a typical value from them "
+            "first, as integers."
         ) from None
     except InfinityFound as fault:
         raise MissingDataError(
@@ -55,7 +78,7 @@ def in_labels(grid: Grid, features: Any = None, groups: Any = ()) -> Iterator[No
         ) from None
 
 
-def _gaps_text(found: GapsFound, grid: Grid, numbers: Ints) -> str:
+def _gaps_text(found: GapsFound, grid: Grid, numbers: Ints, policies: Sequence[str]) -> str:
     gaps = found.counts
     if any(each.sizes.get("expver", 1) > 1 for each in grid.templates.values()):
         return (
@@ -68,22 +91,30 @@ def _gaps_text(found: GapsFound, grid: Grid, numbers: Ints) -> str:
         f"{grid.describe(numbers[first])}, present in {gaps.present[first]:,} of {gaps.n_rows:,} "
         "samples"
     )
-    fill = 'missing="iterate" to fill them from the modes ("fill_mean": with the mean)'
-    if (gaps.present == gaps.n_rows).any():
-        fill = f'missing="drop_features" to fit the complete features, or {fill}'
+    if not (gaps.present == gaps.n_rows).any():
+        policies = [name for name in policies if name != "drop_features"]
     if not found.is_final:
-        return (
-            f"The data has gaps; one is {seen} in the part that showed it. Fill the gaps, or pass "
-            f'missing="drop_samples" to fit the complete samples, or {fill}.'
-        )
+        return f"The data has gaps; one is {seen} in the part that showed it. {_ways_out(policies)}"
     n_gaps = int((gaps.n_rows - gaps.present[gappy]).sum())
-    drop = f'missing="drop_samples" to fit the {gaps.n_complete:,} complete samples, or '
-    if gaps.n_complete < 2:
-        drop, fill = "", f"{fill}: too few samples are complete to drop the rest"
-    return (
+    text = (
         f"The data has {n_gaps:,} gaps, in {len(gappy):,} of {np.count_nonzero(gaps.present):,} "
-        f"features; the first is {seen}. Fill the gaps, or pass {drop}{fill}."
+        f"features; the first is {seen}."
     )
+    if gaps.n_complete < 2 and "drop_samples" in policies:
+        text += " There are too few complete samples to drop the rest."
+        policies = [name for name in policies if name != "drop_samples"]
+    return f"{text} {_ways_out(policies, f'the {gaps.n_complete:,} complete samples')}"
+
+
+def _ways_out(policies: Sequence[str], complete: str = "the complete samples") -> str:
+    effects = {
+        "drop_samples": f"to fit {complete}",
+        "drop_features": "to fit the complete features",
+        "iterate": "with n_components to fill them from the modes",
+        "fill_mean": "to fill them with the mean",
+    }
+    ways = ", or ".join(f'missing="{name}" {effects[name]}' for name in policies)
+    return f"Fill the gaps, or pass {ways}." if ways else "Fill the gaps, or leave them out."
 
 
 def worst_features(grid: Grid, present: Ints, n_rows: int) -> str:

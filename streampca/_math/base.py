@@ -13,6 +13,7 @@ from streampca._math.faults import BaseMissing, GroupMissing
 class Base(NamedTuple):
     baseline: Baseline
     groups: Ints  # Those that it has a mean for.
+    n_samples: int = 0  # That it was fitted to.
 
     @classmethod
     def zero(cls, n: int) -> "Base":

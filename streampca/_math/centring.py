@@ -25,10 +25,12 @@ from streampca._math.arrays import (
 )
 from streampca._math.counts import Counts
 from streampca._math.faults import InfinityFound
+from streampca._math.fills import SMALLEST_FILL, refuse_fill
 from streampca._math.regression import Means, Regression
 from streampca._math.slab import Samples, Slab
 
 LARGEST_VALUE = 1e140  # float64 can square and sum values up to this.
+_LARGEST_UNSCANNED = 1e-9 * SMALLEST_FILL  # A mean. One fill among a slab's values exceeds it.
 _FEW_GROUPS = 40  # With more, their indicators are quicker to multiply as a sparse matrix.
 
 
@@ -42,7 +44,7 @@ class Centred(NamedTuple):
 
 
 def centre(slab: Slab) -> Centred:
-    """NaN and infinity show in the means, so a clean slab is never scanned for them."""
+    """NaN, infinity and fill values show in the means, so a clean slab is never scanned."""
     is_widened = slab.is_widened_on_device and slab.samples.are_alike
     values = slab.stored if is_widened else slab.values()
     xp = namespace(values)
@@ -50,13 +52,15 @@ def centre(slab: Slab) -> Centred:
     if is_widened or not bool(xp.any(xp.isnan(values[0, :]))):  # There, each look is a wait.
         regression, residuals = _regress(values, slab)
         if _is_finite(regression):
+            if not _is_below(regression, _LARGEST_UNSCANNED):
+                refuse_fill(values, slab.columns.start)
             full = Counts.full(n_rows, n_columns).weighing(slab.samples.weight)
             return Centred(full, np.array([n_columns]), regression, residuals)
         del residuals  # The next try reuses its memory.
 
     counts, per_row = _count(values)
     if counts.has_gaps:
-        refuse_infinity(values, slab.columns.start)
+        _refuse_huge(values, slab.columns.start)
     is_complete = slab.drops_features or per_row == counts.seen.sum()
     complete = np.broadcast_to(is_complete & (per_row > 0), n_rows)
     counts = counts.without_gappy_features() if slab.drops_features else counts
@@ -67,9 +71,10 @@ def centre(slab: Slab) -> Centred:
         empty = Regression.empty(slab.samples.n_covariates, part.shape[1])
         return Centred(counts, per_row, empty, as_float(part, slab.precision))
     regression, residuals = _regress(part, slab)
+    if not _is_below(regression, _LARGEST_UNSCANNED):
+        _refuse_huge(values, slab.columns.start)
     if not _is_finite(regression):
         del residuals
-        refuse_infinity(values, slab.columns.start)
         regression, residuals = _regress(as_float(part, "float64"), slab)
     return Centred(counts, per_row, regression, residuals)
 
@@ -180,9 +185,20 @@ def refuse_infinity(values: Array, first_feature: int) -> None:
         raise InfinityFound(first_feature + int(too_large.argmax()))
 
 
+def _refuse_huge(values: Array, first_feature: int) -> None:
+    xp = namespace(values)
+    if bool(xp.any(xp.abs(values) >= SMALLEST_FILL)):
+        refuse_infinity(values, first_feature)
+        refuse_fill(values, first_feature)
+
+
 def _is_finite(regression: Regression) -> bool:
+    return _is_below(regression, LARGEST_VALUE)
+
+
+def _is_below(regression: Regression, limit: float) -> bool:
     fitted = (regression.means.origin, regression.means.offset, regression.cross)
-    return all(abs(values).max(initial=0) < LARGEST_VALUE for values in fitted)
+    return all(abs(values).max(initial=0) < limit for values in fitted)
 
 
 def _count(values: Array) -> tuple[Counts, Ints]:

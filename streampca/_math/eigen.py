@@ -9,6 +9,9 @@ import scipy.linalg
 from streampca._errors import SolverError
 from streampca._math.arrays import EPSILON, Floats, Ints, mirrored, spans
 
+MARGIN = 100  # A mode is resolved if its value is this many times its noise.
+LARGEST_NULL = 5e-7  # No eigenvalue above this share of the largest is ever called null.
+FINEST = 1e-13  # Of a feature's deviation: float64 arithmetic alone can make a mode this small.
 _LARGEST_RESIDUAL = 1e-11  # Relative to the largest eigenvalue. A sound solve leaves about 1e-15.
 
 
@@ -17,27 +20,87 @@ class Eigenpairs(NamedTuple):
 
     values: Floats  # (k,)
     vectors: Floats  # (k, size)
-    noise: Floats  # (k,) how much of each value rounding could account for
+    noise: Floats  # (k,) how far rounding could have moved each value; 0 if it is known to be null
     next_values: tuple[float, ...] = ()  # The one after the last, if it is known.
 
-    def first_noisy(self, among: int) -> int:
-        """Return the number of the first of some modes that is near the rounding level, or 0."""
-        is_noisy = (self.values < 20 * self.noise)[:among]
-        return int(is_noisy.argmax()) + 1 if is_noisy.any() else 0
+    @property
+    def n_resolved(self) -> int:
+        """How many of the leading values are right to 1% of themselves, or are null."""
+        return int(np.logical_and.accumulate(self.values >= MARGIN * self.noise).sum())
 
     def leading(self, k: int) -> "Eigenpairs":
         next_values = tuple(self.values[k : k + 1].tolist()) or self.next_values
         return Eigenpairs(self.values[:k], self.vectors[:k], self.noise[:k], next_values)
 
+    def null_from(self, r: int) -> "Eigenpairs":
+        """Return the pairs, now that all after the first r are known to be null."""
+        if r >= len(self.values):
+            return self
+        values, noise = (np.where(np.arange(len(x)) < r, x, 0) for x in (self.values, self.noise))
+        return Eigenpairs(values, self.vectors, noise, (0.0,) * len(self.next_values))
 
-def of_root(root: Floats, k: int) -> Eigenpairs:
-    """Solve by the SVD of an R with RᵀR = ZᵀZ, which never squares the condition number."""
+    def padded(self, k: int) -> "Eigenpairs":
+        """Return at least k pairs, with zero for any further values."""
+        r, size = self.vectors.shape
+        if r >= k:
+            return self
+        others = orthonormal_rows(np.vstack([self.vectors, np.zeros((k - r, size))]))[r:]
+        values, noise = (np.pad(x, (0, k - r)) for x in (self.values, self.noise))
+        return Eigenpairs(values, np.vstack([self.vectors, others]), noise, (0.0,) * (k < size))
+
+
+def product_noise(rounding: float, order: int) -> float:
+    """Bound the error in the eigenvalues of a matrix of products that has a unit diagonal.
+
+    Values that repeat, as counts do, round the same way time after time, and set the constant.
+    """
+    return rounding * (24 + order**0.5 / 4)
+
+
+def along(vectors: Floats, per_feature: Floats) -> Floats:
+    """Return how much of some independent sums of squares each vector picks up."""
+    return np.einsum("ij,ij,j->i", vectors, vectors, per_feature)
+
+
+def is_graded(squares: Floats) -> bool:
+    """Whether features differ so much in size as to suggest mixed units."""
+    return bool(squares.min() < 1e-4 * squares.max())
+
+
+def of_root(root: Floats, k: int, rounding: float = EPSILON) -> Eigenpairs:
+    """Solve by the SVD of an R with RᵀR = ZᵀZ, which never squares the condition number.
+
+    `rounding` is the machine epsilon of the arithmetic that made each column of R.
+    """
     if 0 in root.shape:
         return Eigenpairs(np.zeros(0), np.zeros((0, root.shape[1])), np.zeros(0))
+    squares = np.einsum("ij,ij->j", root, root)
     _, singular, vectors = np.linalg.svd(root, full_matrices=False)
-    values = singular[:k] ** 2
-    check(lambda rows: (rows @ root.T) @ root, values, vectors[:k])
-    return Eigenpairs(values, vectors[:k], np.full(len(values), (32 * EPSILON) ** 2 * values[0]))
+    check(lambda rows: (rows @ root.T) @ root, singular[:k] ** 2, vectors[:k])
+    sizes = np.sqrt(along(vectors, squares))
+    is_null = singular <= FINEST * sizes
+    is_blurred = (singular < 1e-12 * singular[0]) & (~is_null | is_graded(squares))
+    if is_blurred[: k + int(is_null[:k].sum())].any():
+        _, singular, vectors = graded_svd(root)
+        check(lambda rows: (rows @ root.T) @ root, singular[:k] ** 2, vectors[:k])
+        sizes = np.sqrt(along(vectors, squares))
+        is_null = singular <= FINEST * sizes
+    order = np.argsort(is_null, kind="stable")[:k]
+    singular = np.where(is_null, 0, singular)[order]
+    return Eigenpairs(singular**2, vectors[order], 4 * rounding * sizes[order] * singular)
+
+
+def graded_svd(matrix: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return the thin SVD by Jacobi's method, which rows and columns of any scales cost no digits
+    (Drmač and Veselić, 2008). It is several times slower than the usual one.
+    """
+    is_wide = matrix.shape[0] < matrix.shape[1]
+    tall = matrix.T if is_wide else matrix
+    singular, u, v, work, _, failure = scipy.linalg.lapack.dgejsv(tall, joba=2, jobr=0, jobp=0)
+    if failure:
+        raise SolverError(f"LAPACK failed on the SVD of a matrix of shape {matrix.shape}.")
+    singular *= work[0] / work[1]
+    return (v, singular, u.T) if is_wide else (u, singular, v.T)
 
 
 def of_small(matrix: Floats) -> tuple[Floats, Floats]:

@@ -24,6 +24,22 @@ class InfinityFound(FeatureFault):
     """A value is infinite, or too large to square."""
 
 
+class FillFound(FeatureFault):
+    """A value is one that files use to mean missing."""
+
+    def __init__(self, feature: int, value: float) -> None:
+        Exception.__init__(self, feature, value)  # So that it pickles.
+        self.feature, self.value = feature, value
+
+
+class IntegersRounded(FeatureFault):
+    """A feature's integers are too long for float64."""
+
+
+class NoFeatureComplete(Exception):
+    """Every feature has a gap, and those with gaps are dropped."""
+
+
 class GapFound(FeatureFault):
     """A feature has a gap, in a pass that keeps no counts."""
 

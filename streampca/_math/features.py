@@ -36,6 +36,7 @@ class Features(NamedTuple):
     groups: Ints  # Those with any sample that was fitted.
     baseline: Baseline
     squares: Floats  # (n,) about the baseline; exactly 0 if constant or never seen
+    trend: Floats  # (n,) the squares that covariates explain, whose rounding stays behind
 
     @classmethod
     def of(
@@ -48,6 +49,7 @@ class Features(NamedTuple):
         """Finish the moments of neighbouring features."""
         regressions = [part.regression for part in parts]
         groups = np.concatenate([r.groups[r.means.weight.any(axis=1)] for r in regressions])
+        trend = np.concatenate([each.trend_squares() for each in regressions])
         if base is not None:
             counts = base.checked(counts, groups, counts.drops_features)
             edges = pairwise(np.cumsum([0, *(len(part.present) for part in parts)]))
@@ -57,6 +59,7 @@ class Features(NamedTuple):
                 base.groups,
                 base.over(counts.seen),
                 np.concatenate(list(each)) * counts.seen,
+                trend,
             )
         baselines = [part.baseline(n_groups) for part in parts]
         sizes = np.array([part.present.sum() for part in parts])
@@ -64,7 +67,7 @@ class Features(NamedTuple):
         squares = np.concatenate([part.varying_squares() for part in parts])
         baseline = Baseline.side_by_side(baselines, origin)
         baseline.mean[:, ~counts.seen] = np.nan
-        return cls(counts, np.unique(groups), baseline, squares * counts.seen)
+        return cls(counts, np.unique(groups), baseline, squares * counts.seen, trend)
 
 
 class FeatureMoments(NamedTuple):

@@ -1,10 +1,13 @@
-"""Short integers multiply without rounding, so they can be centred after their product."""
+"""Short integers multiply without rounding, so they can be centred after their product. Long ones
+may not fit in float64.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from streampca._math.arrays import Floats
+from streampca._math.faults import IntegersRounded
 from streampca._math.slab import Slab
 
 _MOST_ROWS = 1 << 18  # Sums of products of 16-bit numbers stay exact in float64.
@@ -12,6 +15,16 @@ _MOST_ROWS = 1 << 18  # Sums of products of 16-bit numbers stay exact in float64
 
 def is_short_integer(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iub" and dtype.itemsize <= 2
+
+
+def refuse_rounded(
+    mean: Floats, squares: Floats, trend: Floats, weight: float, is_integer: Any, first: int = 0
+) -> None:
+    """Refuse features that float64 has rounded by more than their variation allows."""
+    largest = np.abs(np.nan_to_num(mean)).max(axis=0, initial=0) + np.sqrt(squares + trend)
+    is_coarse = np.spacing(largest) > 1e-10 * np.sqrt(squares / weight)
+    if (is_rounded := is_integer & (largest >= 2**53) & is_coarse).any():
+        raise IntegersRounded(first + int(is_rounded.argmax()))
 
 
 def mean_and_scatter(slab: Slab) -> tuple[Floats, Floats, Floats] | None:

@@ -38,18 +38,27 @@ class Ritz(NamedTuple):
         return np.clip(largest / self._floored, 0.02, 1 - _EIGENVALUE_ERROR)
 
     def excess(self, k: int, tol: float | None) -> Floats:
-        """Return the errors of the first k refined values, over what is allowed.
+        """Return the errors of the first k refined values, over what is allowed."""
+        if tol is not None:
+            return (self.residuals**2 * self.is_rough)[:k] / tol**2
+        return self._estimated_errors()[:k] / _EIGENVALUE_ERROR
 
-        Refining gains residual², and leaves at most that times outside / (1 - outside). A mode
+    def errors(self, k: int) -> Floats:
+        """Estimate the errors of the first k refined values, as a share of each.
+
+        On a flat spectrum the residual is the closer bound.
+        """
+        return np.minimum(self._estimated_errors(), self.residuals)[:k]
+
+    def _estimated_errors(self) -> Floats:
+        """Refining gains residual², and leaves at most that times outside / (1 - outside). A mode
         that is only now coming into view shows as a larger gain.
         """
         squares = self.residuals**2 * self.is_rough
-        if tol is not None:
-            return squares[:k] / tol**2
         gain = (np.sort(self.nystrom()[0])[::-1] - self.values) / self._floored
         gain = np.where(gain > 4 * _EIGENVALUE_ERROR, gain, 0)
         outside = self.outside
-        return (np.maximum(squares, gain) * outside / (1 - outside) / _EIGENVALUE_ERROR)[:k]
+        return np.maximum(squares, gain) * outside / (1 - outside)
 
     def worth_expanding(self, excess: Floats) -> Ints:
         """Return the wanted pairs that are still rough, and the likeliest rivals to them.

@@ -9,10 +9,8 @@ from streampca._math.arrays import Floats, Ints, divide, widen
 from streampca._math.baseline import Baseline
 from streampca._math.counts import Counts
 from streampca._math.eigen import Eigenpairs
+from streampca._math.moments import Moments
 from streampca._math.scale import Scale
-
-# No eigenvalue above this share of the largest is ever called null.
-_LARGEST_NULL = 5e-7
 
 
 class Modes(NamedTuple):
@@ -63,10 +61,14 @@ class Solution(NamedTuple):
     counts: Counts
     groups: Ints  # Those that were fitted.
     next_variances: tuple[float, ...]  # That of mode k + 1, if it is known.
-    first_noisy: int  # The number of the first mode that is near the rounding level, or 0.
+    n_resolved: int  # How many of the leading modes are right to 1% of themselves, or are null.
+    noise: float  # How far rounding could have moved the variances of the others.
+    n_in_base: int  # Samples with values in the base period, if there is one.
     unconverged: tuple[int, ...] = ()
+    error: float = 0  # The largest among those, as a share of its variance; an estimate.
     unit_scores: Floats | None = None  # (k, m) of unit length, if the solver found them exactly.
     rounds: tuple[int, float, bool] | None = None  # Of filling; their last change; if it settled.
+    moments: Moments | None = None  # If they were all that the solver read.
 
     @classmethod
     def of(
@@ -77,8 +79,11 @@ class Solution(NamedTuple):
         `on_scores` holds the product of each mode's scores with each light feature's anomalies.
         """
         request, features = scale.request, scale.features
-        pairs = pairs._replace(vectors=widen(pairs.vectors, scale.used))
-        values, components = _without_noise(pairs, scale), pairs.vectors
+        pairs = pairs.null_from(scale.rank)
+        if pairs.n_resolved == len(pairs.values):
+            is_rounding = scale.only_rounding(pairs.values, pairs.vectors)
+            pairs = pairs.null_from(len(pairs.values) - int(is_rounding.sum()))
+        values, components = np.maximum(pairs.values, 0), widen(pairs.vectors, scale.used)
         k = scale.n_modes if request.variance_fraction is None else max(len(values), 1)
         if k > len(values):  # More modes than varying features: the rest are zero.
             values, components, on_scores = (
@@ -107,8 +112,12 @@ class Solution(NamedTuple):
             error_bound=None if bound is None else np.full(len(values), bound * to_variance),
         )
         next_variances = tuple(max(value, 0) * to_variance for value in pairs.next_values)
-        first_noisy = pairs.first_noisy(scale.rank)
-        return cls(modes, features.counts, features.groups, next_variances, first_noisy)
+        n_resolved = pairs.n_resolved if pairs.n_resolved < len(pairs.values) else len(values)
+        noise = float(pairs.noise[n_resolved:].max(initial=0)) * to_variance
+        n_in_base = request.base.n_samples if request.base else 0
+        return cls(
+            modes, features.counts, features.groups, next_variances, n_resolved, noise, n_in_base
+        )
 
     @classmethod
     def of_nothing(cls, scale: Scale) -> "Solution":
@@ -126,16 +135,3 @@ class Solution(NamedTuple):
         rows *= scale.factor[scale.used]
         vectors = eigen.orthonormal_rows(rows) if k else rows
         return cls.of(pairs._replace(vectors=vectors), scale, on_scores)
-
-
-def _without_noise(pairs: Eigenpairs, scale: Scale) -> Floats:
-    """Zero the eigenvalues that rounding, of the products or of the input, could explain."""
-    values, features = np.maximum(pairs.values, 0), scale.features
-    magnitude = np.nan_to_num(np.abs(features.baseline.mean).max(axis=0)) * scale.factor
-    unit = (scale.request.stored_rounding / 2) ** 2
-    per_feature = unit * (scale.factor**2 * features.squares + scale.weight * magnitude**2)
-    stored = np.einsum("ij,ij,j->i", pairs.vectors, pairs.vectors, per_feature)
-    is_null = values <= np.minimum(pairs.noise + stored, _LARGEST_NULL * values[:1])
-    is_null[scale.rank :] = True
-    is_null = np.logical_and.accumulate(is_null[::-1])[::-1]  # Keep the order descending.
-    return np.where(is_null, 0, values)

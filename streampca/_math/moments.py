@@ -7,13 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca._math import integers
+from streampca._math import integers, probes
 from streampca._math.arrays import Floats, Ints, widen
 from streampca._math.baseline import Baseline
 from streampca._math.centring import centre, mean_only
 from streampca._math.counts import Counts
 from streampca._math.features import Features
-from streampca._math.precision import is_precise, is_single, precisely
+from streampca._math.precision import (
+    has_large_copies,
+    has_repeats,
+    is_precise,
+    is_single,
+    precisely,
+)
 from streampca._math.regression import Regression
 from streampca._math.scatter import Diagonal, Root, Scatter
 from streampca._math.sketch import Sketching
@@ -34,9 +40,14 @@ class Moments(NamedTuple):
     scatter: Any  # Of the regression's residuals: a `Scatter`, a `Root` or a `Sketch`.
 
     @classmethod
-    def of(cls, slabs: Iterable[Slab], form: Form = Scatter) -> "Moments | None":
-        """Centre each slab, multiply it, and merge the results. No slabs give None."""
-        parts = precisely(partial(_of_slab, form), slabs)
+    def of(
+        cls, slabs: Iterable[Slab], form: Form = Scatter, k: int | None = None
+    ) -> "Moments | None":
+        """Centre each slab, multiply it, and merge the results. No slabs give None.
+
+        `k` is the most modes that will be asked for, if that is known.
+        """
+        parts = precisely(partial(_of_slab, form, probes.Need(k)), slabs)
         runs = groupby(parts, lambda part: (part.counts.seen.tobytes(), type(part.scatter)))
         merged = (_merge_in_place(run) for _, run in runs)
         first = next(merged, None)
@@ -77,7 +88,8 @@ class Moments(NamedTuple):
     def features(self, baseline: Baseline, squares: Floats) -> Features:
         """`squares` is the diagonal of the scatter about the baseline."""
         squares = widen(self.regression.above_rounding(squares), self.counts.seen)
-        return Features(self.counts, self.regression.groups, baseline, squares)
+        trend = widen(self.regression.trend_squares(), self.counts.seen)
+        return Features(self.counts, self.regression.groups, baseline, squares, trend)
 
     def reorder(self, features: Ints) -> "Moments":
         """Return the moments with feature i taken from position `features[i]`."""
@@ -98,7 +110,7 @@ class Moments(NamedTuple):
         )
 
 
-def fitted_and_base(slabs: Iterable[Slab], form: Form) -> Totals:
+def fitted_and_base(slabs: Iterable[Slab], form: Form, k: int | None) -> Totals:
     """The moments of the fitted samples and of the base period, from one read of both."""
     totals = Totals()
 
@@ -110,23 +122,31 @@ def fitted_and_base(slabs: Iterable[Slab], form: Form) -> Totals:
                 yield part
             del slab, part
 
-    if (moments := Moments.of(fitted(), form)) is not None:
+    if (moments := Moments.of(fitted(), form, k)) is not None:
         totals.put("fitted", slice(0, 0), moments)
     return totals
 
 
-def _of_slab(form: Form, slab: Slab) -> Moments | None:
+def _of_slab(form: Form, needs_probes: probes.Need, slab: Slab) -> Moments | None:
     if form is Scatter and (sparse := SparseScatter.of(slab)) is not None:
         return Moments(Counts.full(*slab.stored.shape), sparse.regression, sparse)
     if form is Scatter and (exact := integers.mean_and_scatter(slab)) is not None:
         counts, (origin, offset, matrix) = Counts.full(*slab.stored.shape), exact
-        return Moments(
-            counts, mean_only(counts.n_rows, origin[None], offset[None]), Scatter(matrix)
-        )
+        scatter: Any = Scatter(matrix)
+        if needs_probes(matrix, counts.n_rows):
+            scatter = Scatter(matrix, probes.of(slab.stored - origin - offset))
+        return Moments(counts, mean_only(counts.n_rows, origin[None], offset[None]), scatter)
     centred = centre(slab)
     scatter = form.of(centred.residuals, centred.counts.seen)
     if is_single(centred.residuals) and not is_precise(centred, scatter.diagonal()):
         return None
+    if form is Scatter and needs_probes(scatter.matrix, centred.residuals.shape[0]):
+        if is_single(centred.residuals) and (
+            has_large_copies(scatter.matrix)
+            or (needs_probes.is_deficient and has_repeats(centred.residuals, scatter.diagonal()))
+        ):
+            return None
+        scatter = Scatter(scatter.matrix, probes.of(centred.residuals))
     return Moments(centred.counts, centred.regression, scatter)
 
 

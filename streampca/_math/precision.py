@@ -5,15 +5,18 @@ from typing import TypeVar
 
 import numpy as np
 
-from streampca._math.arrays import Array, Floats, as_float, namespace, take
+from streampca._math.arrays import Array, Floats, as_float, namespace, take, to_host
 from streampca._math.centring import Centred
+from streampca._math.regression import Regression
 from streampca._math.slab import Slab
 
 Result = TypeVar("Result")
 
+FARTHEST = 8  # Deviations from zero, past which rounding values to float32 costs 1e-6.
 _SQUARES_RANGE = (1e-24, 1e30)  # Beyond this, float32 products underflow or overflow.
 _SUM_ERROR = 7e-7
 _LARGEST_SHARE = 0.9  # Of one sample in the largest sum of squares. Later products would suffer.
+_LARGEST_RATIO = 1e8  # Of two sums of squares, before the rounding of one nears the other.
 _LARGEST_TREND = 1e3  # Its sum of squares over that of the residuals.
 
 
@@ -44,13 +47,39 @@ def is_precise(centred: Centred, squares: Floats) -> bool:
     residuals = centred.residuals
     if 0 in residuals.shape:
         return True
-    trend = (centred.regression.cross**2).sum(axis=0)
+    trend = centred.regression.trend_squares()
     if not is_in_range(squares) or (trend > _LARGEST_TREND * squares).any():
         return False
     is_zero = squares == 0  # The column is constant, or its squares have underflowed.
     if is_zero.any() and bool(namespace(residuals).any(take(residuals, is_zero, axis=1) != 0)):
         return False
     return sums_agree(residuals, squares, _LARGEST_SHARE if residuals.shape[0] > 16 else 2)
+
+
+def has_large_copies(scatter: Array) -> bool:
+    """Whether a feature is repeated that is so large that its rounding would hide the others."""
+    squares = to_host(namespace(scatter).linalg.diagonal(scatter))
+    large = np.flatnonzero(
+        squares > _LARGEST_RATIO * squares.min(where=squares > 0, initial=np.inf).astype(float)
+    )
+    if len(large) < 2:
+        return False
+    norms = np.sqrt(squares[large])
+    cosines = abs(to_host(take(take(scatter, large, 0), large, 1))) / norms / norms[:, None]
+    return bool(np.count_nonzero(cosines > 1 - 1e-5) > len(large))
+
+
+def has_repeats(block: Array, squares: Floats) -> bool:
+    """Whether values recur, so that their products' rounding adds up and blurs a null mode."""
+    if 0 in block.shape:
+        return False
+    values = to_host(block[:1024, int(np.argmax(squares))])
+    return 4 * len(np.unique(values)) < len(values)
+
+
+def are_far(regression: Regression, squares: Floats) -> bool:
+    """Whether any feature is too far from zero for its values to be made in float32."""
+    return bool((regression.baseline_squares() > FARTHEST**2 * squares).any())
 
 
 def sums_agree(block: Array, squares: Floats, largest_share: float = 2) -> bool:

@@ -7,6 +7,8 @@ import scipy.sparse
 
 from streampca._errors import MissingDataError
 from streampca._math.arrays import Array
+from streampca._math.faults import FillFound
+from streampca._math.fills import SMALLEST_FILL, fill_text, refuse_fill
 
 NEEDS_WHOLE_SAMPLES = frozenset({"normalize_total", "l2"})
 _TOTAL = 1e4
@@ -19,12 +21,14 @@ def preprocessed(
     if not scipy.sparse.issparse(block):
         values = block.astype(dtype)
         values = values.filled(np.nan) if isinstance(values, np.ma.MaskedArray) else values
+        _refuse_fill(values)
         for step in steps:
             _apply(step, values, lambda x: np.nansum(x, features, float, keepdims=True))
         return values
     is_by_rows = features == (1,)
     rows = scipy.sparse.csr_array(block if is_by_rows else block.T, dtype=dtype, copy=True)
     rows.sum_duplicates()
+    _refuse_fill(rows.data)
     lengths = np.diff(rows.indptr)
 
     def totals(terms: Array) -> Array:
@@ -35,6 +39,15 @@ def preprocessed(
     for step in steps if rows.nnz else ():
         _apply(step, rows.data, totals)
     return rows if is_by_rows else rows.T
+
+
+def _refuse_fill(values: Array) -> None:
+    """A step would make it look like data."""
+    if np.any(abs(values) >= SMALLEST_FILL):
+        try:
+            refuse_fill(values.reshape(-1, 1), 0)
+        except FillFound as fault:
+            raise MissingDataError(fill_text(fault.value)) from None
 
 
 def _apply(step: str, values: Array, totals: Array) -> None:

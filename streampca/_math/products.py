@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 import scipy.sparse
 
-from streampca._math.arrays import Array, Floats, like
+from streampca._math import probes
+from streampca._math.arrays import Array, Floats, divide, like
 from streampca._math.baseline import Baseline
 from streampca._math.centring import Centred
 from streampca._math.csr import aligned
@@ -59,8 +60,12 @@ def gram(
     basis: Floats | Sketching | None = None,
     keeps_loadings: bool = False,
     baseline: Baseline | None = None,
+    needs_probes: probes.Need | None = None,
 ) -> Totals:
-    """Slabs hold whole columns, and so all that their centring and scaling depend on."""
+    """Slabs hold whole columns, and so all that their centring and scaling depend on.
+
+    Any probes combine the features at unit length, so that none is too small to show in them.
+    """
     totals = Totals()
 
     def add(slab: Slab) -> Totals | None:
@@ -86,6 +91,11 @@ def gram(
             product = Scatter.of(c.T)
             if is_single(c) and not sums_agree(c.T, product.diagonal()):
                 return None
+            if needs_probes and needs_probes(product.matrix, c.shape[1]):
+                c *= like(divide(1, factor * np.sqrt(squares)), c)
+                weights = like(probes.weights(slab.columns), c)
+                totals.add("probes", slab.rows, c @ weights)
+                totals.put("probed", slice(0, 1), np.array([[c.shape[1]]]))
             totals.add("sum", slab.rows, product.matrix)
         record(totals, slab, moments, centred)
         return totals
@@ -132,6 +142,15 @@ def transpose_times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
     totals = Totals()
     for c in slabs:
         totals.add("sum", c.columns, c.transpose_times(like(matrix[c.rows], c.stored)))
+    return totals.on_host()
+
+
+def probed(slabs: Iterable[Slab], *, count: int) -> Totals:
+    """Cᵀ times `count` random vectors, from any slabs."""
+    totals = Totals()
+    for c in slabs:
+        weights = like(probes.weights(c.rows, count), c.stored)
+        totals.add("sum", c.columns, c.transpose_times(weights))
     return totals.on_host()
 
 

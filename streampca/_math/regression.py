@@ -124,11 +124,22 @@ class Regression(NamedTuple):
         rows[: len(mean)] *= np.sqrt(means.weight)
         return rows[rows.any(axis=1)]
 
+    def trend_squares(self) -> Floats:
+        """Return the sums of squares that the covariates explain."""
+        return (self.cross**2).sum(axis=0)
+
+    def baseline_squares(self) -> Floats:
+        """Return the sums of squares of the baseline itself, about zero."""
+        means = self.means
+        return (means.weight * (means.origin + means.offset) ** 2).sum(
+            axis=0
+        ) + self.trend_squares()
+
     def above_rounding(self, squares: Floats) -> Floats:
         """Zero the residual sums of squares that are only the rounding of the baseline."""
         means = self.means
         size = abs(means.origin) + 4 * abs(self._trend(self._slope(), np.zeros(len(self.root))))
-        fitted = (means.weight * size**2).sum(axis=0) + 16 * (self.cross**2).sum(axis=0)
+        fitted = (means.weight * size**2).sum(axis=0) + 16 * self.trend_squares()
         return np.where(squares <= (2 * EPSILON) ** 2 * fitted, 0, squares)
 
     def collinear(self) -> Mask:

@@ -1,17 +1,19 @@
 """What is asked of a solver, and how that scales each feature."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca._math import eigen
-from streampca._math.arrays import Floats, Ints, Mask, divide
+from streampca._math import eigen, integers
+from streampca._math.arrays import EPSILON, Floats, Ints, Mask, divide
 from streampca._math.base import Base
 from streampca._math.faults import InfinityFound, WeightMissing
 from streampca._math.features import Features
 
 # Below this weight, relative to the largest, dividing a component by it would magnify error.
 _LIGHT_WEIGHT = 1e-6
+_SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 
 
 class Scaling(NamedTuple):
@@ -76,12 +78,26 @@ class Request(NamedTuple):
     missing: str
     ddof: int
     product_rounding: float  # Machine epsilon of the products.
-    stored_rounding: float  # Machine epsilon of the values as stored; 0 for integers.
+    stored_rounding: Any  # That of the stored values, or of each feature's; 0 for integers.
     seed: int
     tol: float | None
     max_passes: int
     base: Base | None = None  # Without one, the baseline is fitted to the samples themselves.
     constraints: int = 0  # With one, the rank that the anomalies are known to lack.
+    has_long_integers: bool = False
+    spare_bytes: float = 0  # Memory that the plan leaves free, for modes that are in doubt.
+
+    def rounding_floor(self, squares: Floats, about_zero: Floats) -> Floats:
+        """Return how much of each feature's sum of squares may be only rounding.
+
+        Storing a value rounds it once. Arithmetic, before that or here, leaves a few times more
+        of its variation.
+        """
+        stored = np.maximum(self.stored_rounding, EPSILON)
+        arithmetic = np.minimum(np.maximum(stored, self.product_rounding), _SINGLE_EPSILON)
+        return (stored / 2) ** 2 * about_zero + np.maximum(
+            2 * arithmetic, eigen.FINEST
+        ) ** 2 * squares
 
 
 class Scale:
@@ -94,6 +110,11 @@ class Scale:
         self.features, self.n_samples, self.request = features, n_samples, request
         self.divisor = features.counts.divisor(n_samples, request.ddof)
         self.weight = features.counts.divisor(n_samples, 0)  # Of all the samples.
+        if request.has_long_integers:
+            is_integer = np.equal(request.stored_rounding, 0)
+            integers.refuse_rounded(
+                features.baseline.mean, squares, features.trend, self.weight, is_integer
+            )
         scaling = request.scaling.relative()
         self.factor = scaling.by_field(squares).factor(squares, seen)
         self.used: Mask = self.factor > 0
@@ -106,6 +127,27 @@ class Scale:
         own = len(features.groups) + len(features.baseline.slope)
         fitted = own if request.base is None else request.constraints
         self.rank = max(int(min(n_samples - fitted, self.used.sum())), 0)  # At most.
+
+    @cached_property
+    def floor(self) -> Floats:
+        """(n,) how much of each feature's sum of squares in Z may be only rounding."""
+        features, factor = self.features, self.factor
+        squares = (features.squares + features.trend) * factor**2
+        mean = np.nan_to_num(np.abs(features.baseline.mean).max(axis=0)) * factor
+        return self.request.rounding_floor(squares, squares + self.weight * mean**2)
+
+    def only_rounding(self, values: Floats, vectors: Floats) -> Mask:
+        """Return which of the last modes rounding could explain. Vectors are on used features."""
+        if len(values) == 0 or values[-1] > eigen.LARGEST_NULL * values[0]:
+            return np.zeros(len(values), bool)
+        # In wide data, the rounding of many features adds up in each mode.
+        crowding = max(vectors.shape[1] / self.n_samples, 1)
+        floor = crowding * eigen.along(vectors, self.floor[self.used])
+        is_null = values <= np.minimum(floor, eigen.LARGEST_NULL * values[0])
+        return np.logical_and.accumulate(is_null[::-1])[::-1]  # Keep the order descending.
+
+    def as_base(self) -> Base:
+        return Base(self.features.baseline, self.features.groups, self.n_samples)
 
     def kept(self, values: Floats) -> int:
         """Return how many of these leading eigenvalues the request keeps."""

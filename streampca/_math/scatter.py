@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._math import eigen, symmetric
+from streampca._math import eigen, probes, symmetric
 from streampca._math.arrays import (
     Array,
     Floats,
@@ -26,6 +26,7 @@ from streampca._math.eigen import Eigenpairs
 
 class Scatter(NamedTuple):
     matrix: Array  # (n, n)
+    probes: Floats | None = None  # Of the same rows, unless some were added without.
 
     @classmethod
     def of(cls, rows: Array, seen: Mask | None = None) -> "Scatter":
@@ -34,30 +35,32 @@ class Scatter(NamedTuple):
         return cls(dot(rows.T, rows))  # syrk
 
     def emptied(self, n: int) -> "Scatter":
-        return Scatter(np.zeros((n, n)))
+        return Scatter(np.zeros((n, n)), probes.of(np.zeros((0, n))))
 
     def add(self, *others: "Scatter") -> "Scatter":
-        total = as_float(self.matrix, "float64")
+        total, probed = as_float(self.matrix, "float64"), self.probes
         for other in others:
             total += other.matrix
-        return Scatter(total)
+            probed = probes.added(probed, other.probes)
+        return Scatter(total, probed)
 
     def add_rows(self, rows: Floats) -> "Scatter":
         total = self.add()
-        return total.add(self.of(like(rows, total.matrix)))
+        return total.add(Scatter(self.of(like(rows, total.matrix)).matrix, self._probes_of(rows)))
 
     def pooled(self, rows: Floats, *others: "Scatter") -> "Scatter":
         """Return a new sum, of these and more rows."""
-        return self.of(rows).add(self, *others)
+        return Scatter(self.of(rows).matrix, self._probes_of(rows)).add(self, *others)
 
     def on_host(self) -> "Scatter":
-        return Scatter(to_host(self.add().matrix))
+        return Scatter(to_host(self.add().matrix), self.probes)
 
     def diagonal(self) -> Floats:
         return to_host(namespace(self.matrix).linalg.diagonal(self.matrix)).astype(float)
 
     def take(self, features: Ints) -> "Scatter":
-        return Scatter(self.matrix[np.ix_(features, features)])
+        probed = None if self.probes is None else self.probes[:, features]
+        return Scatter(self.matrix[np.ix_(features, features)], probed)
 
     def times(self, rows: Floats, features: Mask) -> Floats:
         """Return some columns of rows·S."""
@@ -72,6 +75,9 @@ class Scatter(NamedTuple):
         matrix *= factor[used]
         matrix *= factor[used, None]
         return symmetric.leading(matrix, k, rounding)
+
+    def _probes_of(self, rows: Floats) -> Floats | None:
+        return None if self.probes is None else probes.of(rows)
 
 
 class Root(NamedTuple):

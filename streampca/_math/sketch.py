@@ -122,7 +122,9 @@ class Sketch(NamedTuple):
         root = self.matrix[:, factor > 0] * factor[factor > 0]
         values, rotation = (x[: min(k, root.shape[1])] for x in eigen.of_small(root @ root.T))
         vectors = eigen.orthonormal_rows(rotation @ root) if len(values) else root[:0]
-        return Eigenpairs(values, vectors, 16 * rounding * values[:1].repeat(len(values)))
+        # The error bound allows for these zeros, and is all that a sketch promises.
+        values = np.where(values > 4 * rounding * values[:1], values, 0)
+        return Eigenpairs(values, vectors, np.zeros(len(values)))
 
     def error_bound(self, factor: Floats) -> float:
         """Bound how far any eigenvalue of factor·S·factor lies from that of the sketch."""

@@ -8,9 +8,11 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from streampca._math import probes
 from streampca._math.arrays import Array, Floats, Ints, mirrored, spans
-from streampca._math.centring import LARGEST_VALUE, mean_only
+from streampca._math.centring import mean_only
 from streampca._math.csr import compiled
+from streampca._math.fills import SMALLEST_FILL
 from streampca._math.scatter import Scatter
 from streampca._math.slab import Slab
 
@@ -37,7 +39,7 @@ def as_sparse(slab: Slab) -> Array | None:
         block = block.copy()  # It shares its indices with the caller's matrix.
         block.sum_duplicates()
     largest = max(block.data.max(initial=0), -block.data.min(initial=0))
-    return block if largest < LARGEST_VALUE else None
+    return block if largest < SMALLEST_FILL else None  # The dense route names what is wrong.
 
 
 def mean_and_squares(block: Array) -> tuple[Floats, Floats, Floats]:
@@ -75,6 +77,11 @@ class SparseScatter:
             block = scipy.sparse.csr_array((thin, block.indices, block.indptr), block.shape)
         self.regression = mean_only(n_rows, origin[None], offset[None])
         self._waiting = [(block, is_full, residuals)]
+        weights = probes.weights(slice(0, n_rows))
+        weights -= weights.mean(axis=0)  # Which centres what they combine.
+        self._probes: Any = (block.T @ weights).T
+        if residuals is not None:
+            self._probes[:, is_full] = weights.T @ residuals
 
     @classmethod
     def of(cls, slab: Slab) -> "SparseScatter | None":
@@ -88,6 +95,7 @@ class SparseScatter:
         for other in others:
             self._waiting += other._waiting
             self._means += other._means
+            self._probes = probes.added(self._probes, other._probes)
         while self._waiting:
             block, is_full, residuals = self._waiting.pop()
             if residuals is not None:
@@ -102,11 +110,12 @@ class SparseScatter:
 
     def add_rows(self, rows: Floats) -> "SparseScatter":
         self._upper += rows.T @ rows
+        self._probes = probes.added(self._probes, probes.of(rows))
         return self
 
     def on_host(self) -> Scatter:
         self.add()._subtract_means()
-        return Scatter(mirrored(self._upper))
+        return Scatter(mirrored(self._upper), self._probes)
 
     @cached_property
     def _upper(self) -> Floats:

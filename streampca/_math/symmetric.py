@@ -5,12 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import scipy.linalg
 
+from streampca._errors import SolverError
 from streampca._math.arrays import EPSILON, Floats, mirrored
-from streampca._math.eigen import Eigenpairs, check
+from streampca._math.eigen import Eigenpairs, check, of_small, product_noise
 from streampca._math.krylov import Krylov, orthonormalise
 from streampca._math.lapack import largest_eigenpairs
 
 _SLOW_ORDER = 4000  # From here LAPACK takes seconds, during which other threads must run.
+_LARGEST_SOLVED_WHOLE = 16_000
 _SMALLEST_ITERATED = 1500
 _BLOCKS_KEPT = 8
 _USUAL_STEPS = 12
@@ -36,11 +38,9 @@ def leading(matrix: Floats, k: int, rounding: float, factor: Floats | None = Non
         matrix = matrix * factor
         matrix *= factor[:, None]
     values, vectors = found or _by_lapack(matrix, k)
-    # A product's error is relative to its own two features, so a mode that lives on features
-    # of small variance stays accurate. The solve's error is relative to the largest eigenvalue.
-    variance = np.einsum("ij,ij,j->i", vectors, vectors, diagonal)
-    noise = rounding * (4 + np.sqrt(order) / 4) * variance + 8 * EPSILON * values[0]
-    return Eigenpairs(values, vectors, noise)
+    # Rounding among the largest features can hide a mode, wherever the ones that were found lie.
+    noise = product_noise(rounding, order) * diagonal.max() + 8 * EPSILON * values[0]
+    return Eigenpairs(values, vectors, np.full(len(values), noise))
 
 
 def flops(order: int, k: int) -> float:
@@ -96,5 +96,10 @@ def _by_lapack(matrix: Floats, k: int) -> tuple[Floats, Floats]:
         )
         values, vectors = values[::-1], np.ascontiguousarray(vectors.T[::-1])
     np.fill_diagonal(matrix, diagonal)  # LAPACK has used it, and one of the triangles.
-    check(lambda rows: scipy.linalg.blas.dsymm(1, matrix.T, rows.T).T, values, vectors)
+    try:
+        check(lambda rows: scipy.linalg.blas.dsymm(1, matrix.T, rows.T).T, values, vectors)
+    except SolverError:  # Inverse iteration can lose its way among many values near zero.
+        if order > _LARGEST_SOLVED_WHOLE:
+            raise
+        values, vectors = (each[:k].copy() for each in of_small(matrix))
     return values, vectors

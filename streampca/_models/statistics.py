@@ -15,11 +15,13 @@ from streampca._labels.faults import in_labels
 from streampca._labels.matching import feature_numbers
 from streampca._labels.metadata import Metadata
 from streampca._locations.locate import StorageOptions, StoreLike, locate
+from streampca._math import integers, probes
 from streampca._math.faults import GapsFound
 from streampca._math.moments import Moments
 from streampca._math.scatter import Root, Scatter
 from streampca._math.sketch import Sketch
 from streampca._options import checked, integer
+from streampca._run.advice import STATISTICS
 from streampca._solvers.gaps import require_samples
 from streampca._store.bundle import save_bundle
 from streampca._store.formats import statistics_to_dataset
@@ -34,7 +36,7 @@ class Statistics(summary.Summarised):
         self, moments: Moments, metadata: Metadata, coverage: tuple[Coverage, ...]
     ) -> None:
         if metadata.options["missing"] == "raise" and moments.counts.has_gaps:
-            with in_labels(metadata.grid):
+            with in_labels(metadata.grid, policies=STATISTICS.missing):
                 raise GapsFound(moments.counts, True)
         self._moments, self._metadata, self._coverage = moments, metadata, coverage
 
@@ -60,6 +62,15 @@ class Statistics(summary.Summarised):
         moments, grid = _as_scatter(self._moments), self._metadata.grid
         matrix, seen = np.full((grid.size, grid.size), np.nan), moments.counts.seen
         matrix[np.ix_(seen, seen)] = moments.scatter.matrix
+        if self._metadata.findings.get("has_long_integers"):
+            with in_labels(grid, np.flatnonzero(seen)):
+                integers.refuse_rounded(
+                    moments.regression.means.origin,
+                    moments.scatter.diagonal(),
+                    moments.regression.trend_squares(),
+                    moments.counts.divisor(self.count, 0),
+                    True,
+                )
         matrix /= moments.counts.divisor(self.count, ddof)
         side = (
             _flat_features(self._metadata)
@@ -130,15 +141,24 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
         a._metadata,
         design=design,
         source=a._metadata.source if a._metadata.source == b._metadata.source else None,
-        findings={
-            key: max(value, b._metadata.findings.get(key, value))
-            for key, value in a._metadata.findings.items()
-        }
-        | {"n_offered": a._metadata.findings["n_offered"] + b._metadata.findings["n_offered"]},
+        findings=_pooled_findings(a._metadata.findings, b._metadata.findings),
     )
-    if dates := [x for part in (a, b) for x in part._metadata.findings.get("period", ())]:
-        metadata.findings["period"] = [min(dates), max(dates)]
     return Statistics(left.merge(right), metadata, a._coverage + b._coverage)
+
+
+def _pooled_findings(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+    """Numbers, such as roundings, take the larger. Of anything else unnamed, the first holds."""
+    findings = b | a
+    for key in a.keys() & b.keys():
+        if isinstance(a[key], int | float) and isinstance(b[key], int | float):
+            findings[key] = max(a[key], b[key])
+    findings["n_offered"] = a["n_offered"] + b["n_offered"]
+    findings["warnings"] = list(dict.fromkeys([*a.get("warnings", ()), *b.get("warnings", ())]))
+    ours, theirs = (each.get("field_rounding", {}) for each in (a, b))
+    findings["field_rounding"] = {x: max(ours[x], theirs[x]) for x in ours if x in theirs}
+    if dates := [*a.get("period", ()), *b.get("period", ())]:
+        findings["period"] = [min(dates), max(dates)]
+    return findings
 
 
 def _as_scatter(moments: Moments) -> Moments:
@@ -147,8 +167,10 @@ def _as_scatter(moments: Moments) -> Moments:
             "A sketch does not hold the covariance, and merges only with other sketches. "
             "Accumulate every part with the same solver."
         )
-    is_root = isinstance(moments.scatter, Root)
-    return moments._replace(scatter=Scatter.of(moments.scatter.matrix)) if is_root else moments
+    if not isinstance(moments.scatter, Root):
+        return moments
+    root = moments.scatter.matrix
+    return moments._replace(scatter=Scatter(Scatter.of(root).matrix, probes.of(root)))
 
 
 def _check_alike(a: Metadata, b: Metadata) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca._errors import PlanError, size_text
 from streampca._options import FitOptions
+from streampca._run.advice import FIT, Accepted
 from streampca._run.costs import MIB, Budget, Cost, Solver, read_seconds
 from streampca._run.plan import Plan, Problem, Resources
 
@@ -33,6 +34,7 @@ def make_plan(
     options: FitOptions,
     solvers: Sequence[Solver],
     may_switch: bool,
+    accepted: Accepted = FIT,
 ) -> Plan:
     """With `may_switch`, an iteration that proves slow can give way to an exact solver."""
     m, n = problem.shape
@@ -56,7 +58,8 @@ def make_plan(
     bare = budget._replace(problem=replace(problem, source_bytes=0, held_bytes=0))
     if plan := _plan(bare, allowed, options):
         return _over_limit(plan, problem, resources)
-    raise PlanError(_refusal(bare, allowed, automatic))
+    others = [each for name in accepted.solvers for each in solvers if each.name == name]
+    raise PlanError(_refusal(bare, allowed, others, accepted))
 
 
 def modes_wanted(m: int | None, n: int, options: FitOptions) -> int:
@@ -252,7 +255,9 @@ def _over_limit(plan: Plan, problem: Problem, resources: Resources) -> Plan:
     return _with_warning(replace(plan, peak_bytes=peak), text)
 
 
-def _refusal(budget: Budget, allowed: Sequence[Solver], automatic: Sequence[Solver]) -> str:
+def _refusal(
+    budget: Budget, allowed: Sequence[Solver], others: Sequence[Solver], accepted: Accepted
+) -> str:
     """Say what the job needs, and try changes to it until some are found to work."""
     problem, resources = budget.problem, budget.resources
     m, n = problem.shape
@@ -262,11 +267,12 @@ def _refusal(budget: Budget, allowed: Sequence[Solver], automatic: Sequence[Solv
         key=lambda way: max(way[1].peak_bytes, way[1].driver_bytes),
     )
     needed = size_text(max(least.peak_bytes, least.driver_bytes))
-    text = (
-        f"Finding {'all ' * (budget.k == min(m, n))}{budget.k:,} modes of {m:,} samples × {n:,} "
-        f"features with the {solver.name} solver needs {needed} of memory, and the limit is "
-        f"{size_text(resources.memory)}."
-    )
+    text = f"{m:,} samples × {n:,} features with the {solver.name} solver"
+    if accepted.modes:
+        text = f"Finding {'all ' * (budget.k == min(m, n))}{budget.k:,} modes of {text}"
+    else:
+        text = f"Reading {text}"
+    text += f" needs {needed} of memory, and the limit is {size_text(resources.memory)}."
     is_too_large = least.order > solver.largest_order
     if is_too_large:
         text += f" Its matrix is also past LAPACK's safe order, {solver.largest_order:,}."
@@ -274,16 +280,13 @@ def _refusal(budget: Budget, allowed: Sequence[Solver], automatic: Sequence[Solv
         chunk = size_text(problem.chunk_bytes)
         text += f" One chunk alone is {chunk}, and reading it takes twice that."
 
-    few = budget._replace(k=min(budget.k, 10))
-    ways = [f"pass n_components={few.k} or another small number"] if _choose(few, allowed) else []
-    count = f" and n_components={few.k}" * (few.k < budget.k and not ways)
-    exact = [each for each in automatic if each.is_exact]
-    if (
-        len(allowed) == 1
-        and len(automatic) > 1
-        and (other := _choose(few, exact) or _choose(few, automatic))
-    ):
-        with_count = "" if _choose(budget, [other.solver]) else f" and n_components={few.k}"
+    few = budget._replace(k=min(budget.k, 10)) if accepted.modes else budget
+    fewer = f"{accepted.modes}={few.k}"
+    ways = [f"pass {fewer} or another small number"] if _choose(few, allowed) else []
+    count = f" and {fewer}" * (few.k < budget.k and not ways)
+    exact = [each for each in others if each.is_exact]
+    if len(allowed) == 1 and others and (other := _choose(few, exact) or _choose(few, others)):
+        with_count = "" if _choose(budget, [other.solver]) else f" and {fewer}"
         ways.append(f'pass solver="{other.solver.name}"{with_count}')
     for height, width in _chunk_shapes(budget) if count or few == budget else ():
         chunked = replace(problem, heights=_even(m, height), widths=_even(n, width))
@@ -292,7 +295,7 @@ def _refusal(budget: Budget, allowed: Sequence[Solver], automatic: Sequence[Solv
             break
     if resources.workers and resources.threads > 1:
         ways.append("give each worker fewer threads")
-    if not is_too_large:
+    if not is_too_large and not accepted.is_estimator:
         ways.append(f"raise memory_limit above {needed}")
     return f"{text} To go on, {', or '.join(ways or ['fit fewer features or samples'])}."
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from streampca._math import symmetric
+from streampca._math import resolving, symmetric
 from streampca._math.arrays import widen
-from streampca._math.base import Base
 from streampca._math.baseline import Baseline
 from streampca._math.faults import GapsFound
 from streampca._math.modes import Solution
@@ -25,12 +24,14 @@ def solve(x: Matrix, request: Request, form: Any = Scatter) -> Solution:
         filled, scale = gaps.read_anomalies(x, request)
         seen = scale.features.baseline.seen
         filled, scaling = filled.select(columns=seen), request.scaling.take(seen)
-        return modes_of(scatter_of(filled, scaling, form), scale)
+        return modes_of(scatter_of(filled, scaling, form, request.n_components), scale)
     if x.samples.role is None:
-        moments = moments_of(x, request.scaling, request.missing, form)  # Centre, multiply, merge.
+        # Centre, multiply, merge.
+        moments = moments_of(x, request.scaling, request.missing, form, request.n_components)
     else:
         moments, request = _with_base(x, request, form)
-    return modes_of(*about_baseline(moments, request, x.samples.n_groups))
+    solution = modes_of(*about_baseline(moments, request, x.samples.n_groups))
+    return solution._replace(moments=moments)
 
 
 def about_baseline(moments: Moments, request: Request, n_groups: int) -> tuple[Any, Scale]:
@@ -49,32 +50,41 @@ def modes_of(scatter: Any, scale: Scale) -> Solution:
     factor, rounding = scale.factor[seen], scale.request.product_rounding
     pairs = scatter.leading(factor, scale.n_modes + 1, rounding)  # Solve.
     pairs = pairs.leading(scale.kept(pairs.values))
+    if isinstance(scatter, Scatter):
+        pairs = resolving.of_scatter(scatter.matrix, scatter.probes, pairs, scale)
     on_scores = scatter.times(widen(pairs.vectors, factor > 0) * factor, scale.light[seen])
     bound = scatter.error_bound(factor) if isinstance(scatter, Sketch) else None
     return Solution.of(pairs, scale, on_scores, bound)
 
 
 def moments_of(
-    x: Matrix, scaling: Scaling, missing: str, form: Any, statistic: Any = Moments.of
+    x: Matrix,
+    scaling: Scaling,
+    missing: str,
+    form: Any,
+    k: int | None = None,
+    statistic: Any = Moments.of,
 ) -> Any:
     if form is Sketch:
         form = Sketching(x.passes.schedule.block, x.precision, scaling.relative())
     label = "sketch" if isinstance(form, Sketching) else "covariance"
     check = partial(_check, scaling, gaps.stops_at_gaps(x, missing))
-    return x.reduce(label, partial(statistic, form=form), whole="rows", check=check)
+    return x.reduce(label, partial(statistic, form=form, k=k), whole="rows", check=check)
 
 
 def _with_base(x: Matrix, request: Request, form: Any) -> tuple[Moments, Request]:
-    totals = moments_of(x, request.scaling, request.missing, form, fitted_and_base)
+    k = request.n_components
+    totals = moments_of(x, request.scaling, request.missing, form, k, fitted_and_base)
     [(_, moments)], [(_, base)] = totals.parts("fitted"), totals.parts("base")
     plain = request._replace(scaling=Scaling(), ddof=0)
-    features = about_baseline(base, plain, x.samples.n_groups)[1].features
-    return moments, request._replace(base=Base(features.baseline, features.groups))
+    return moments, request._replace(
+        base=about_baseline(base, plain, x.samples.n_groups)[1].as_base()
+    )
 
 
-def scatter_of(anomalies: Matrix, scaling: Scaling, form: Any) -> Any:
+def scatter_of(anomalies: Matrix, scaling: Scaling, form: Any, k: int | None = None) -> Any:
     """Weighted anomalies need not have a mean of zero."""
-    moments = moments_of(anomalies, scaling, "fill_mean", form)
+    moments = moments_of(anomalies, scaling, "fill_mean", form, k)
     return moments.about(Baseline.zero(anomalies.shape[1]))
 
 

@@ -11,7 +11,7 @@ from streampca._math import products
 from streampca._math.arrays import Ints, Mask
 from streampca._math.base import Base
 from streampca._math.counts import Counts
-from streampca._math.faults import GapsFound
+from streampca._math.faults import GapsFound, NoFeatureComplete
 from streampca._math.features import Features
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.steps import RemoveBaseline, Weigh
@@ -38,10 +38,7 @@ def scale_of(features: Features, request: Request) -> Scale:
             "valid_range."
         )
     if not counts.seen.any():
-        raise MissingDataError(
-            'Every feature has a gap, so missing="drop_features" leaves none. Pass '
-            'missing="iterate" to fill the gaps, or select samples that have fewer.'
-        )
+        raise NoFeatureComplete
     require_samples(used, request.ddof)
     require_weight(counts, request.ddof)
     return Scale(features, used, request)
@@ -86,8 +83,7 @@ def read_anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
 
 
 def read_base(x: Matrix, request: Request) -> Base:
-    features = read_anomalies(x, request._replace(scaling=Scaling(), ddof=0))[1].features
-    return Base(features.baseline, features.groups)
+    return read_anomalies(x, request._replace(scaling=Scaling(), ddof=0))[1].as_base()
 
 
 def anomalies(

@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from streampca._math import eigen, products, symmetric
-from streampca._math.arrays import Floats
+from streampca._math import eigen, probes, products, resolving, symmetric
+from streampca._math.arrays import Floats, widen
 from streampca._math.eigen import Eigenpairs
 from streampca._math.modes import Solution
 from streampca._math.scale import Request, Scale
+from streampca._math.scatter import Root
 from streampca._math.sketch import Sketching
 from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
@@ -31,8 +32,7 @@ def solve(x: Matrix, request: Request) -> Solution:
     gram = totals.matrix((x.shape[0],) * 2)
     pairs = symmetric.leading(gram, scale.n_modes + 1, request.product_rounding)
     del gram, totals
-    pairs = pairs.leading(scale.kept(pairs.values))
-    return read_components(anomalies, scale, pairs)._replace(unit_scores=pairs.vectors)
+    return read_components(anomalies, scale, pairs.leading(scale.kept(pairs.values)), is_exact=True)
 
 
 def _refined(x: Matrix, request: Request) -> Solution | None:
@@ -51,10 +51,11 @@ def _refined(x: Matrix, request: Request) -> Solution | None:
     vectors, k = rotation @ basis.T, scale.kept(values)
     residuals = np.linalg.norm(rotation @ images.T - values[:, None] * vectors, axis=1)
     apart = values[:k] - values[-1] - 2 * residuals.max()
-    if not (residuals[:k] ** 2 < _REFINED_ERROR * values[0] * apart).all():
+    error = _REFINED_ERROR * values[0]
+    if not (residuals[:k] ** 2 < error * apart).all() or values[k - 1] < eigen.MARGIN * error:
         return None
     loadings = rotation[:k] @ totals.matrix((x.shape[1], len(values)), "loadings").T
-    pairs = Eigenpairs(values, vectors, np.full(len(values), _REFINED_ERROR * values[0]))
+    pairs = Eigenpairs(values, vectors, np.full(len(values), error))
     return Solution.of_samples(pairs.leading(k), scale, loadings)
 
 
@@ -90,13 +91,49 @@ def read_gram(
     return anomalies, scale, totals
 
 
-def read_components(anomalies: Matrix, scale: Scale, pairs: Eigenpairs) -> Solution:
-    """Turn eigenvectors over samples into components."""
-    vectors = anomalies.passes.keep(pairs.vectors.T.copy())
-    totals = anomalies.reduce("components", partial(products.transpose_times, matrix=vectors))
-    loadings = totals.matrix((anomalies.shape[1], vectors.shape[1]))
-    del totals
-    return Solution.of_samples(pairs, scale, loadings.T)
+def read_components(
+    anomalies: Matrix, scale: Scale, pairs: Eigenpairs, *, is_exact: bool
+) -> Solution:
+    """Turn eigenvectors over samples into components. The same read settles modes in doubt.
+
+    Probes show whether those are null. The loadings of a full basis are a root of the scatter.
+    """
+    (m, n), k, r = anomalies.shape, len(pairs.values), pairs.n_resolved
+    is_in_doubt = r < min(k, scale.rank)
+    may_be_null = resolving.may_be_null(pairs, scale.rank)
+    has_room = 56 * (m - k) * n <= scale.request.spare_bytes and m * n <= LARGEST_QR
+    is_graded = is_in_doubt and eigen.is_graded(
+        (scale.factor**2 * scale.features.squares)[scale.used]
+    )
+    is_full = is_in_doubt and has_room and (is_graded or not may_be_null or m <= 2 * k + 64)
+    vectors = pairs.padded(m).vectors if is_full else pairs.vectors
+    rows = _read_loadings(anomalies, vectors, probes.N_PROBES * may_be_null)
+
+    if may_be_null:
+        evidence = np.vstack([rows[:r], rows[len(vectors) :]])[:, scale.used]
+        if resolving.has_rank(evidence, r, scale):
+            pairs, is_in_doubt = pairs.null_from(r), False
+    if is_in_doubt and has_room and not is_full and anomalies.precision == "float64":
+        rows, is_full = _read_loadings(anomalies, pairs.padded(m).vectors), True
+    if is_in_doubt and is_full:
+        root = Root(rows[:m])
+        found = eigen.of_root(
+            rows[:m, scale.used] * scale.factor[scale.used], k + 1, scale.request.product_rounding
+        )
+        found = found.leading(k)
+        on_scores = root.times(widen(found.vectors, scale.used) * scale.factor, scale.light)
+        return Solution.of(found, scale, on_scores)
+    solution = Solution.of_samples(pairs, scale, rows[:k])
+    return solution._replace(unit_scores=pairs.vectors if is_exact else None)
+
+
+def _read_loadings(anomalies: Matrix, vectors: Floats, n_probes: int = 0) -> Floats:
+    """Return rows of vectors·C, and then of probes."""
+    m, n = anomalies.shape
+    operand = np.hstack([vectors.T, probes.weights(slice(0, m), n_probes)])
+    operand = anomalies.passes.keep(np.ascontiguousarray(operand))
+    totals = anomalies.reduce("components", partial(products.transpose_times, matrix=operand))
+    return totals.matrix((n, operand.shape[1])).T
 
 
 def order_with_components(order: int, budget: Budget) -> float:

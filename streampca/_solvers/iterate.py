@@ -24,7 +24,8 @@ def solve(
 ) -> Solution:
     def one_round(matrix: Matrix, missing: str) -> Solution:
         passes = x.passes.count + _PASSES_IN_A_ROUND
-        return solver(matrix, request._replace(missing=missing, tol=None, max_passes=passes))
+        found = solver(matrix, request._replace(missing=missing, tol=None, max_passes=passes))
+        return found._replace(moments=None)
 
     x = x.in_whole_rows() if x.passes.schedule.whole == "rows" else x
     solution = first = one_round(x, "fill_mean")

@@ -12,10 +12,12 @@ import dask.array as da
 import numpy as np
 
 from streampca._errors import MissingDataError
-from streampca._math import eigen, products, symmetric
+from streampca._math import eigen, integers, precision, probes, products, resolving, symmetric
 from streampca._math.arrays import Floats, Mask, divide
 from streampca._math.centring import Centred
+from streampca._math.eigen import Eigenpairs
 from streampca._math.faults import GapFound
+from streampca._math.features import FeatureMoments
 from streampca._math.scale import Request, Scaling
 from streampca._math.slab import Slab
 from streampca._math.stack import Stack
@@ -33,7 +35,8 @@ class LazySolution(NamedTuple):
     scores: Floats  # (m, k) in the samples' own order; NaN for those with no values
     n_seen: int  # Features with values,
     n_values: int  # and those values.
-    first_noisy: int
+    n_resolved: int
+    has_far_features: bool  # Whether any is too far from zero to be made in float32.
     stack: Stack
     stacks: list[da.Array]
 
@@ -43,7 +46,7 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
     heaviest = max(float(np.nanmax(each)) for each in weights) if weights else 1
     relative = weights and ColumnValues(x.grid, [each / heaviest for each in weights])
     scaling = Scaling(standardize, relative)  # type: ignore[arg-type]
-    totals = x.reduce("gram", partial(_gram, scaling, request.missing == "raise"), whole="columns")
+    totals = x.reduce("gram", partial(_gram, request._replace(scaling=scaling)), whole="columns")
     n_seen, n_values = (
         totals.matrix((size, 1), kind)[:, 0] for size, kind in ((1, "seen"), (m, "values"))
     )
@@ -54,8 +57,9 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
     gram *= heaviest * (divisor if standardize else 1)
     total = float(gram.trace())
     pairs = symmetric.leading(gram, request.n_components + 1, request.product_rounding)
-    values = np.where(pairs.values > pairs.noise, pairs.values, 0)
-    k = eigen.modes_for(values[: request.n_components], total, request.variance_fraction)
+    k = eigen.modes_for(pairs.values[: request.n_components], total, request.variance_fraction)
+    pairs = _settled(pairs.leading(k), x, totals, has_values, n_seen[0])
+    values = np.maximum([*pairs.values, *pairs.next_values], 0)
     order = np.argsort(x.grid.rows.positions())
     vectors = pairs.vectors[:k, order]
     vectors *= eigen.signs(vectors, np.arange(m))[:, None]
@@ -78,25 +82,53 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
         for field, own in zip(x.fields, weights or [None] * len(x.fields))  # type: ignore[list-item]
     ]
     scores = np.where(has_values[order, None], vectors.T * lengths, np.nan)
-    first_noisy = pairs.first_noisy(k)
-    counts = int(n_seen[0]), int(n_values.sum())
-    return LazySolution(
-        values[: k + 1] / divisor, total / divisor, scores, *counts, first_noisy, stack, stacks
-    )
+    counts = int(n_seen[0]), int(n_values.sum()), pairs.n_resolved
+    is_far = _total(totals, "far") > 0
+    return LazySolution(values / divisor, total / divisor, scores, *counts, is_far, stack, stacks)
 
 
-def _gram(scaling: Scaling, refuses_gaps: bool, slabs: Iterable[Slab]) -> Totals:
-    def record(totals: Totals, slab: Slab, _: object, centred: Centred) -> None:
-        counts = centred.counts
-        if refuses_gaps and counts.has_gaps:
+def _settled(pairs: Eigenpairs, x: Matrix, totals: Totals, has_values: Mask, n: int) -> Eigenpairs:
+    """Zero the modes that the baseline has used up, and those that the probes show to be null."""
+    group = x.samples.group
+    groups = [0] if group is None else np.unique(x.grid.rows.ravelled(group)[has_values])
+    rank = int(max(min(has_values.sum() - len(groups) - x.samples.n_covariates, n), 0))
+    pairs = pairs.null_from(rank)
+    if resolving.may_be_null(pairs, rank) and _total(totals, "probed") == x.shape[1]:
+        probed = totals.matrix((x.shape[0], probes.N_PROBES), "probes").T
+        if resolving.spans_probes(pairs, probed, _total(totals, "floor")):
+            return pairs.null_from(pairs.n_resolved)
+    return pairs
+
+
+def _total(totals: Totals, kind: str) -> float:
+    return float(totals.matrix((1, 1), kind)[0, 0])
+
+
+def _gram(request: Request, slabs: Iterable[Slab]) -> Totals:
+    def record(totals: Totals, slab: Slab, moments: FeatureMoments, centred: Centred) -> None:
+        counts, regression, squares = centred.counts, moments.regression, moments.varying_squares()
+        if request.missing == "raise" and counts.has_gaps:
             is_gappy = counts.seen & (counts.present < counts.n_rows)
             raise GapFound(slab.columns.start + int(is_gappy.argmax()))
-        totals.put("seen", slice(0, 1), np.array([[counts.seen.sum()]]))
+        trend = regression.trend_squares()
+        if request.has_long_integers:
+            mean, weight = regression.means.origin, max(counts.n_rows, 1)
+            integers.refuse_rounded(mean, squares, trend, weight, True, slab.columns.start)
+        floor = request.rounding_floor(squares + trend, squares + regression.baseline_squares())
+        sums = {
+            "seen": counts.seen.sum(),
+            "floor": divide(floor, squares).sum(),
+            "far": int(precision.are_far(regression, squares)),
+        }
+        for kind, value in sums.items():
+            totals.put(kind, slice(0, 1), np.array([[value]]))
         totals.put(
             "values", slab.rows, np.broadcast_to(centred.per_row, slab.stored.shape[0])[:, None]
         )
 
-    return products.gram(slabs, scaling, record)
+    return products.gram(
+        slabs, request.scaling, record, needs_probes=probes.Need(request.n_components)
+    )
 
 
 def _require_complete(n_values: Floats, n_seen: int, request: Request) -> Mask:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca._math import products
+from streampca._math import probes, products, resolving
 from streampca._math.arrays import Floats, Mask
 from streampca._math.eigen import Eigenpairs
 from streampca._math.krylov import Krylov, orthonormalise
@@ -69,6 +69,7 @@ class _Found(NamedTuple):
     carried: Floats
     residuals: Floats
     unconverged: Mask
+    errors: Floats  # Estimated, as a share of each value.
 
 
 def solve(x: Matrix, request: Request) -> Solution:
@@ -80,19 +81,31 @@ def solve(x: Matrix, request: Request) -> Solution:
     if found is None:  # Nothing varies.
         return _with_residuals(Solution.of_nothing(scale), [])
 
-    values, vectors, carried, residuals, unconverged = found
-    k = len(unconverged)
-    noise = np.full(len(values), 2 * request.product_rounding * values[0] * scale.total)
-    pairs = Eigenpairs(values * scale.total, vectors, noise).leading(k)
+    values, vectors, carried, residuals, unconverged, errors = found
+    k, level = len(unconverged), request.product_rounding * values[0]
+    # A residual within eight times the rounding level is taken as converged, whatever its mode.
+    noise = np.clip(residuals * values, 2 * level, 8 * level)
+    pairs = Eigenpairs(values * scale.total, vectors, noise * scale.total).leading(k)
+    if not reads_again and resolving.may_be_null(pairs, scale.rank):
+        pairs = pairs.null_from(pairs.n_resolved) if _has_rank(times, pairs.n_resolved) else pairs
     if reads_again:
-        solution = gram.read_components(times.c, scale, pairs)
+        solution = gram.read_components(times.c, scale, pairs, is_exact=False)
     elif times.on_samples:
         solution = Solution.of_samples(pairs, scale, carried)
     else:
         pairs = pairs._replace(vectors=vectors[:, scale.used[times.features]])
         solution = Solution.of(pairs, scale, carried)
     late = tuple(int(mode) + 1 for mode in np.flatnonzero(unconverged))
-    return _with_residuals(solution, residuals[:k])._replace(unconverged=late)
+    error = float(errors[unconverged].max(initial=0))
+    return _with_residuals(solution, residuals[:k])._replace(unconverged=late, error=error)
+
+
+def _has_rank(times: _Product, r: int) -> bool:
+    """Read once more, to see whether r modes are all that there are."""
+    c, scale, count = times.c.in_float64(), times.scale, r + probes.N_PROBES
+    totals = c.reduce("rank", partial(products.probed, count=count))
+    rows = totals.matrix((c.shape[1], count))[scale.used[times.features]].T
+    return resolving.has_rank(rows, r, scale, are_random=True)
 
 
 def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, _Found | None]:
@@ -121,7 +134,7 @@ def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, _F
         vectors = passes.keep(krylov.next_vectors(ritz, pairs))
         if len(vectors) == 0:
             break
-    return times, _Found(*krylov.refined(ritz, k), ritz.residuals, excess > 1)
+    return times, _Found(*krylov.refined(ritz, k), ritz.residuals, excess > 1, ritz.errors(k))
 
 
 def _is_on_samples(whole: str | None, m: int, n: int) -> bool:

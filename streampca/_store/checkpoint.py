@@ -18,14 +18,16 @@ from streampca._store import checkpoint_formats as formats
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
-_OURS = re.compile(r"((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?")
+_OURS = re.compile(r"(redo-[a-z]+\.)?((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?")
 
 
 class Checkpoint:
     """A manifest, and one array file for each pass. A new file is whole before it is named."""
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self, location: Location, redo: str | None = None) -> None:
+        """A fit that is redone keeps its state beside the first try's, under the solver's name."""
+        self.location, self._prefix = location, f"redo-{redo}." if redo else ""
+        self._manifest_name = self._prefix + MANIFEST
         self._manifest = self._read_manifest() or {"job": None, "plan": None, "done": {}}
         self.job: dict[str, Any] | None = self._manifest["job"]
         self.is_format_1 = self._manifest.get("format_version") == 1
@@ -34,7 +36,7 @@ class Checkpoint:
             try:
                 self.plan = formats.plan_from_json(self._manifest["plan"])
             except (KeyError, TypeError, ValueError):
-                raise self._damaged(MANIFEST) from None
+                raise self._damaged(self._manifest_name) from None
 
     def begin(self, job: dict[str, Any], plan: Plan) -> None:
         """`job` holds all that the state depends on."""
@@ -53,12 +55,12 @@ class Checkpoint:
         name = f"{kind}-{number}"
         if (n_tasks := self._manifest["done"].get(name)) is None:
             return None
-        data = self.location.get(_file(name, n_tasks))
+        data = self.location.get(self._file(name, n_tasks))
         try:
             with np.load(io.BytesIO(data or b""), allow_pickle=False) as arrays:
                 return n_tasks, formats.result_from_arrays(dict(arrays))
         except (zipfile.BadZipFile, ValueError, EOFError, KeyError, OSError, TypeError):
-            raise self._damaged(_file(name, n_tasks)) from None
+            raise self._damaged(self._file(name, n_tasks)) from None
 
     def record(self, kind: str, number: int, n_tasks: int, result: Any) -> None:
         confirm_lock(self.location)
@@ -68,21 +70,21 @@ class Checkpoint:
             self._keep_only(earlier)
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **formats.result_to_arrays(result))
-        self.location.put(_file(name, n_tasks), buffer.getbuffer())
+        self.location.put(self._file(name, n_tasks), buffer.getbuffer())
         self._keep_only(earlier | {name: n_tasks})
 
     def _keep_only(self, done: dict[str, int]) -> None:
         stale = self._manifest["done"].items() - done.items()
         self._manifest["done"] = done
         self._write_manifest()
-        self.location.remove([_file(*entry) for entry in stale])
+        self.location.remove([self._file(*entry) for entry in stale])
 
     def _read_manifest(self) -> dict[str, Any] | None:
         location = self.location
-        text = location.get(MANIFEST)
+        text = location.get(self._manifest_name)
         if text is None:
             is_file = isinstance(location, Folder) and location.path.is_file()
-            if is_file or not all(map(_OURS.fullmatch, set(location.entries()) - {LOCK})):
+            if is_file or not (self._prefix or _holds_only_ours(location)):
                 raise PathExistsError(
                     f"{location.name} exists and is not a checkpoint. Choose a new or empty folder."
                 )
@@ -96,13 +98,16 @@ class Checkpoint:
         except (ValueError, KeyError, TypeError):
             is_whole = False
         if not is_whole:
-            raise self._damaged(MANIFEST)
+            raise self._damaged(self._manifest_name)
         if is_newer:
             raise FormatError(f"The checkpoint {location.name} is from a newer streampca. Upgrade.")
         return manifest
 
     def _write_manifest(self) -> None:
-        self.location.put(MANIFEST, json.dumps(self._manifest, indent=1).encode())
+        self.location.put(self._manifest_name, json.dumps(self._manifest, indent=1).encode())
+
+    def _file(self, name: str, n_tasks: int) -> str:
+        return f"{self._prefix}{name}.{n_tasks}.npz"
 
     def _damaged(self, key: str) -> FormatError:
         return FormatError(
@@ -111,11 +116,15 @@ class Checkpoint:
         )
 
 
+def _holds_only_ours(location: Location) -> bool:
+    return all(map(_OURS.fullmatch, set(location.entries()) - {LOCK}))
+
+
 @contextmanager
-def holding(location: Location) -> Iterator[Checkpoint]:
+def holding(location: Location, redo: str | None = None) -> Iterator[Checkpoint]:
     Checkpoint(location)  # What is not a checkpoint is refused before a lock is put in it.
     with one_writer(location, inside=True):
-        yield Checkpoint(location)
+        yield Checkpoint(location, redo)
 
 
 def discard_checkpoint(location: Location) -> None:
@@ -124,7 +133,3 @@ def discard_checkpoint(location: Location) -> None:
     location.remove(sorted(ours))  # The manifest goes first.
     if isinstance(location, Folder) and not set(location.entries()) - {LOCK}:
         location.remove_whole()
-
-
-def _file(name: str, n_tasks: int) -> str:
-    return f"{name}.{n_tasks}.npz"

@@ -109,6 +109,8 @@ def _fields(part: Any) -> dict[str, Any]:
         fields |= sketch_to_arrays(part.scatter)
     else:
         fields[_FORMS[type(part.scatter)]] = part.scatter.matrix
+    if isinstance(part.scatter, Scatter) and part.scatter.probes is not None:
+        fields["probes"] = part.scatter.probes
     names = ("present", "n_rows", "n_complete", "weight_sums", "drops_features")
     return fields | {name: x for name, x in zip(names, part.counts) if x is not None}
 
@@ -129,6 +131,8 @@ def _record(fields: Arrays) -> Moments | FeatureMoments | Sketch:
     )
     if "sketch" in fields:
         return Moments(counts, regression, sketch_from_arrays(fields))
+    if "probes" in fields:
+        return Moments(counts, regression, Scatter(fields["scatter"], fields["probes"]))
     [scatter] = (form(fields[name]) for form, name in _FORMS.items() if name in fields)
     return Moments(counts, regression, scatter)
 

@@ -29,6 +29,7 @@ from streampca._options import FitOptions
 from streampca._version import VERSION
 
 Arrays = Mapping[str, NDArray[Any]]
+_PROBES = ("residual_probe", "residual_column")
 _SKETCH = {  # The dims of its arrays.
     "sketch": ("sketch_row", "sketch_column"),
     **dict.fromkeys(["sketch_size", "sketch_standardize", "sketch_in_float64"], ()),
@@ -171,6 +172,8 @@ def statistics_to_dataset(
         )
         if p:  # A large trend cannot be taken out of `scatter` again to full accuracy.
             variables["residual_scatter"] = (("residual_row", "residual_column"), matrix)
+    if isinstance(moments.scatter, Scatter) and moments.scatter.probes is not None:
+        variables["probes"] = (_PROBES, moments.scatter.probes)
     runs = [each for part in coverage for each in part.runs.values()]
     variables["n_rows"] = moments.counts.n_rows
     variables["coverage"] = (("run", "end"), np.concatenate([np.zeros((0, 2), np.int64), *runs]))
@@ -190,7 +193,7 @@ def statistics_to_dataset(
 
 def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tuple[Coverage, ...]]:
     metadata, arrays = _unpacked(dataset)
-    ours = (("row", "column"), ("residual_row", "residual_column"))
+    ours = (("row", "column"), ("residual_row", "residual_column"), _PROBES)
     arrays |= {str(k): v.values for k, v in dataset.data_vars.items() if v.dims in ours}
     arrays |= {name: dataset[name].values for name in ("n_rows", "count", "origin", "offset")}
     if dataset.attrs["format_version"] > 1:
@@ -230,7 +233,9 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
             return Moments(counts, regression, sketch_from_arrays(arrays))
         if "residual_root" in arrays:
             return Moments(counts, regression, Root(arrays["residual_root"]))
-        return Moments(counts, regression, Scatter(arrays["residual_scatter"]))
+        return Moments(
+            counts, regression, Scatter(arrays["residual_scatter"], arrays.get("probes"))
+        )
     if "root" in arrays:
         root = arrays["root"]
         regression, root = Regression.of(groups, means, root[:, :p].T[..., None], root[:, p:])
@@ -243,7 +248,7 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
         rest = scatter[p:, p:] - top[:, p:].T @ top[:, p:]
         varies = without_trend(scatter.diagonal()[p:], top[:, p:]) > 0
         rest *= varies & varies[:, None]
-    return Moments(counts, regression, Scatter(rest))
+    return Moments(counts, regression, Scatter(rest, arrays.get("probes")))
 
 
 def sketch_to_arrays(sketch: Sketch) -> dict[str, Any]:

@@ -1,0 +1,109 @@
+"""Put options to a solver as a request, and turn its answer into a model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca._api import cautions
+from streampca._errors import ConvergenceWarning
+from streampca._labels.metadata import Metadata
+from streampca._math import eigen
+from streampca._math.arrays import Floats, Ints
+from streampca._math.modes import Solution
+from streampca._math.scale import Request, Scaling
+from streampca._models.model import PCAModel
+from streampca._options import FitOptions
+from streampca._run.advice import Accepted
+from streampca._run.plan import Plan
+
+_KEPT_FINDINGS = ("period", "base_period", "redone")
+
+
+def request_of(
+    options: FitOptions,
+    plan: Plan,
+    metadata: Metadata,
+    weights: Floats | None,
+    features: Ints | None,
+) -> Request:
+    """`features` holds the grid's number for each column; a lazy fit has none."""
+    grid, findings = metadata.grid, metadata.findings
+    fields = grid.field_numbers() if options.standardize == "field" else None
+    scaling, stored = (
+        Scaling(options.standardize is True, weights, fields),
+        findings["stored_rounding"],
+    )
+    if features is not None:
+        scaling = scaling.take(features)
+        if len(set((each := findings.get("field_rounding", {})).values())) > 1:
+            by_field = np.array([each[str(name)] for name in grid.templates])
+            stored = by_field[grid.field_numbers()[features]]
+    return Request(
+        scaling,
+        plan.n_components,
+        options.variance_fraction,
+        options.first_missing if options.missing == "iterate" else metadata.options["missing"],
+        options.ddof,
+        findings["product_rounding"],
+        stored,
+        options.seed,
+        options.tol,
+        plan._most_passes or options.most_passes,
+        has_long_integers=findings.get("has_long_integers", False),
+        spare_bytes=max(plan.memory_limit - plan.peak_bytes, 0),
+    )
+
+
+def kept_findings(metadata: Metadata) -> dict[str, Any]:
+    """Return what a model repeats of all that was found before the solve."""
+    return {key: x for key, x in metadata.findings.items() if key in _KEPT_FINDINGS}
+
+
+def model_of(
+    solution: Solution,
+    features: Ints,
+    metadata: Metadata,
+    options: FitOptions,
+    plan: Plan,
+    reads: int,
+    notes: list[str],
+    accepted: Accepted,
+) -> PCAModel:
+    """Put the features in the grid's order, fix the signs, and say what the user should know."""
+    modes, counts, design = solution.modes, solution.counts, metadata.design
+    if (np.diff(features) < 0).any():
+        order = np.argsort(features)
+        modes, counts = modes.take(order), counts._replace(present=counts.present[order])
+    if design.groups is not None and len(solution.groups) < len(design.groups):
+        # A group whose samples were all left out has no mean, so the model has not seen it.
+        baseline = modes.baseline._replace(mean=modes.baseline.mean[solution.groups])
+        modes = modes._replace(baseline=baseline)
+        design = replace(design, groups=design.groups[solution.groups])
+    signs = eigen.signs(modes.components, metadata.grid.canonical_order())[:, None]
+    for maps in (modes.components, modes.patterns):
+        maps *= signs
+    if solution.unit_scores is not None:
+        solution.unit_scores[: len(signs)] *= signs[: len(solution.unit_scores)]
+
+    solution = solution._replace(modes=modes, counts=counts)
+    inaccuracies = list(cautions.of_convergence(solution, options, reads, accepted))
+    omissions = list(cautions.of_omissions(solution, metadata, accepted))
+    if accepted.modes == "n_components":  # The modes of an analysis's basis are not its own.
+        omissions += cautions.of_mode_count(modes, options, plan)
+    cautions.warn(inaccuracies, ConvergenceWarning)
+    cautions.warn(omissions)
+    n_gaps = int((counts.n_rows - counts.present[counts.seen]).sum())
+    findings = {
+        **kept_findings(metadata),
+        "solver": plan.solver,
+        "reads": reads,
+        "variances": [*modes.variance.tolist(), *solution.next_variances],
+        "empty_samples": max(metadata.findings["n_offered"] - counts.n_rows, 0),
+        "dropped_samples": counts.n_rows - modes.n_samples,
+        "dropped_features": int(np.count_nonzero(counts.present) - counts.seen.sum()),
+        "filled_values": n_gaps if metadata.options["missing"] in ("fill_mean", "iterate") else 0,
+        "rounds": solution.rounds,
+        "warnings": notes + omissions + inaccuracies,
+    }
+    return PCAModel(modes, replace(metadata, design=design, findings=findings))
