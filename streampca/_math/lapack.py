@@ -14,6 +14,14 @@ import scipy.linalg.cython_lapack
 from streampca._errors import SolverError
 from streampca._math.arrays import Floats
 
+_INTEGER_ARGUMENTS = (3, 5, 8, 9, 11, 14, 15, 17, 18, 19, 20)
+
+
+def takes_short_integers() -> bool:
+    """Whether this SciPy's LAPACK counts in the 32-bit integers that are passed here."""
+    types = _signature().decode().partition("(")[2].rstrip(")").split(", ")
+    return len(types) == 21 and all(types[i] == "int *" for i in _INTEGER_ARGUMENTS)
+
 
 def largest_eigenpairs(matrix: Floats, k: int) -> tuple[Floats, Floats]:
     """Return values, largest first, and vectors as rows. The upper triangle is overwritten."""
@@ -33,11 +41,19 @@ def largest_eigenpairs(matrix: Floats, k: int) -> tuple[Floats, Floats]:
     return values[:k][::-1], vectors[::-1].copy()
 
 
+def _capsule() -> Any:
+    """SciPy exports each routine for Cython as a capsule, which is how Numba calls it too."""
+    return scipy.linalg.cython_lapack.__pyx_capi__["dsyevr"]
+
+
+def _signature() -> bytes:
+    """A capsule's name is its C declaration."""
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    return name(("PyCapsule_GetName", ctypes.pythonapi))(_capsule())
+
+
 @cache
 def _dsyevr() -> Any:
-    """SciPy exports each routine for Cython as a capsule, which is how Numba calls it too."""
-    capsule, api = scipy.linalg.cython_lapack.__pyx_capi__["dsyevr"], ctypes.pythonapi
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = pointer(("PyCapsule_GetPointer", api))(capsule, name(capsule))
+    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(_capsule(), _signature())
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 21)(address)

@@ -9,7 +9,7 @@ from streampca._errors import SolverError
 from streampca._math.arrays import EPSILON, Floats, mirrored
 from streampca._math.eigen import Eigenpairs, check, of_small, product_noise
 from streampca._math.krylov import Krylov, orthonormalise
-from streampca._math.lapack import largest_eigenpairs
+from streampca._math.lapack import largest_eigenpairs, takes_short_integers
 
 _SLOW_ORDER = 4000  # From here LAPACK takes seconds, during which other threads must run.
 _LARGEST_SOLVED_WHOLE = 16_000
@@ -87,7 +87,7 @@ def _iterated(
 def _by_lapack(matrix: Floats, k: int) -> tuple[Floats, Floats]:
     order = len(matrix)
     diagonal = mirrored(matrix).diagonal().copy()  # gemm rounds the two triangles differently.
-    if order >= _SLOW_ORDER and matrix.flags.c_contiguous:
+    if order >= _SLOW_ORDER and matrix.flags.c_contiguous and takes_short_integers():
         values, vectors = largest_eigenpairs(matrix, k)
     else:
         wanted = (order - k, order - 1)
