@@ -1,7 +1,6 @@
 """scikit-learn estimators that are exact, and stay lazy on Dask input."""
 
 import numbers
-import warnings
 from functools import partial
 from typing import Any, Self
 
@@ -11,13 +10,15 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from streampca._api.functions import fit
+from streampca._api.fitting import Fitted, fit_precisely
+from streampca._api.job import Job
 from streampca._api.streams import Stream
 from streampca._errors import MissingDataError, PlanError, require
 from streampca._labels.inputs import as_labelled
 from streampca._math.arrays import divide, like, to_host
 from streampca._models.model import PCAModel
 from streampca._options import FitOptions, checked, choice, fraction, integer
+from streampca._run.advice import ESTIMATOR
 
 require("sklearn", "sklearn", "streampca.sklearn")
 
@@ -28,6 +29,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["PCA", "TruncatedSVD"]
 
 _BATCH_VALUES = 1 << 18
+# So that partial_fit can go on after fit, the covariance is chosen up to one number of features,
+_FEW_FEATURES = 512
+_MOST_FEATURES_KEPT = 2048  # and is kept up to another.
 _FLOATS = [np.float64, np.float32]
 _RESULTS = (
     *("model_", "mean_", "components_", "explained_variance_", "explained_variance_ratio_"),
@@ -61,14 +65,17 @@ class _Projection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def _fitted(self, X: Any, **options: Any) -> PCAModel:
+    def _fitted(self, X: Any, wants_statistics: bool = False, **options: Any) -> Fitted:
         state = self.random_state
         seed = 0 if state is None else check_random_state(state).randint(2**31 - 1)
         precision = "auto" if X.dtype == np.float32 else "double"
-        model = fit(X, **options, seed=seed, precision=precision)
-        if isinstance(X, np.ndarray) and model._metadata.findings["empty_samples"]:
+        job = Job(
+            X, FitOptions(**options, seed=seed, precision=precision), None, accepted=ESTIMATOR
+        )
+        fitted = fit_precisely(job, None, wants_statistics)
+        if isinstance(X, np.ndarray) and fitted.model._metadata.findings["empty_samples"]:
             raise MissingDataError("Some rows of X are all NaN. Drop them.")
-        return model
+        return fitted
 
     def _projected(self, X: Any, mean: Any, scale: Any = 1) -> Any:
         X = self._validated(X, reset=False, is_checked=False)
@@ -160,7 +167,9 @@ class PCA(_Projection):
         """Fit on all of X, forgetting earlier batches. The weights are `numpy.cov`'s `aweights`."""
         X = self._validated(X, reset=True, least=2)
         solver = _SOLVERS[checked("svd_solver", choice(*_SOLVERS), self.svd_solver)]
-        if solver == "exact":
+        if solver in ("auto", "exact") and X.shape[1] <= _FEW_FEATURES:
+            solver = "covariance"
+        elif solver == "exact":
             solver = "gram" if X.shape[0] < X.shape[1] else "covariance"
         self._stream: Any = None
         weight = None if sample_weight is None else np.asarray(sample_weight, float)
@@ -170,22 +179,30 @@ class PCA(_Projection):
             "tol": self.tol or None,
             "sample_weights": weight,
         }
-        return self._adopt(self._fitted(X, **self._wanted(), **options))
+        is_kept = weight is None and X.shape[1] <= _MOST_FEATURES_KEPT
+        model, _, self._statistics = self._fitted(X, is_kept, **self._wanted(), **options)
+        self.n_samples_seen_ = model.n_samples
+        return self._adopt(model)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Add a batch of any size. The result is that of one fit on all the batches."""
-        stream = getattr(self, "_stream", None)
-        if stream is None and "model_" in vars(self):
-            warnings.warn("partial_fit starts afresh: fit keeps no running totals.", stacklevel=2)
-        X = self._validated(X, reset=stream is None, least=1)
-        options = FitOptions(**self._wanted(), solver="covariance", precision="double")
+        """Add a batch of any size. The result is that of one fit on all the samples so far."""
+        stream, start = getattr(self, "_stream", None), getattr(self, "_statistics", None)
+        if stream is None and start is None and "model_" in vars(self):
+            raise PlanError(
+                "partial_fit cannot go on from this fit, which kept no covariance. That takes "
+                f'svd_solver="covariance", no sample_weight, and at most {_MOST_FEATURES_KEPT:,} '
+                "features. Or else give every batch, the first too, to partial_fit of a new PCA."
+            )
+        X = self._validated(X, reset=stream is None and start is None, least=1)
         if stream is None:
-            stream, self.n_samples_seen_ = Stream(options), 0
+            solver = "covariance" if start is None else self.model_._metadata.findings["solver"]
+            stream = Stream(FitOptions(**self._wanted(), solver=solver), start, is_estimator=True)
+            self.n_samples_seen_ = 0 if start is None else start.count
         stream.add(X)
         self.n_samples_seen_ = (
             stream.statistics().count if _is_lazy(X) else self.n_samples_seen_ + X.shape[0]
         )
-        self._stream, self._unsolved = stream, self._wanted()
+        self._stream, self._statistics, self._unsolved = stream, None, self._wanted()
         for name in _RESULTS:
             self.__dict__.pop(name, None)
         return self
@@ -297,8 +314,8 @@ class TruncatedSVD(_Projection):
         """Find the leading singular vectors of X."""
         checked("algorithm", choice("randomized", "arpack", "tsqr"), self.algorithm)
         X = self._validated(X, reset=True, least=2)
-        options = {"n_components": self.n_components, "tol": self.tol or None}
-        self.model_ = model = self._fitted(X, **options, center=False, ddof=0)
+        options: dict[str, Any] = {"n_components": self.n_components, "tol": self.tol or None}
+        self.model_ = model = self._fitted(X, **options, center=False, ddof=0).model
         self.components_, squares = model.components.values, model.explained_variance.values
         self.singular_values_ = np.sqrt(squares * model.n_samples)
         mean = np.asarray(X.sum(axis=0, dtype=float)).ravel() / model.n_samples

@@ -136,12 +136,14 @@ def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | Non
 
 
 def accumulate_data(
-    data: object,
-    options: FitOptions,
-    checkpoint: Location | None,
-    progress: bool | None,
-    accepted: advice.Accepted = advice.STATISTICS,
+    data: object, options: FitOptions, checkpoint: Location | None, progress: bool | None
 ) -> Statistics:
+    return accumulate_part(part_job(data, options, checkpoint, advice.STATISTICS), progress)
+
+
+def part_job(
+    data: object, options: FitOptions, checkpoint: Location | None, accepted: advice.Accepted
+) -> Job:
     """A sketch is sized and scaled for any modes, weights and standardising in the options."""
     solver = SOLVERS.get(options.solver, covariance.COVARIANCE)
     if solver.form is None or options.first_missing == "fill_mean":
@@ -156,13 +158,18 @@ def accumulate_data(
             "only once all are merged. Use fit, which finds it in the same read."
         )
     k = options.n_components if solver.form is Sketch else None
-    options = replace(options, solver=solver.name, n_components=k or 1, variance_fraction=None)
-    job = Job(data, options, checkpoint, is_part=True, accepted=accepted)
+    options = replace(options, solver=solver.name, n_components=k or 1)
+    return Job(data, options, checkpoint, is_part=True, accepted=accepted)
+
+
+def accumulate_part(job: Job, progress: bool | None) -> Statistics:
     while True:
         with job.running(progress) as x:
-            features = x.grid.column_positions()
+            options, features = job.options, x.grid.column_positions()
             scaling = request_of(options, job.plan, job.metadata, job.weights, features).scaling
-            moments = covariance.moments_of(x, scaling, options.missing, solver.form)
+            moments = covariance.moments_of(
+                x, scaling, options.missing, SOLVERS[options.solver].form
+            )
         if not (redoing.preprocesses_in_float32(job) and redoing.has_far_features(moments)):
             return _as_statistics(job, x, moments)
         job = redoing.next_job(job, redoing.Rounded())
@@ -234,5 +241,5 @@ def fit_statistics(
             *covariance.about_baseline(statistics._moments, request, n_groups)
         )
     if solution.n_resolved < len(solution.modes.variance):
-        raise redoing.refusal_of_statistics(solution.n_resolved, metadata, accepted.is_estimator)
+        raise redoing.refusal_of_statistics(solution.n_resolved, metadata, accepted)
     return model_of(solution, features, metadata, options, plan, 0, notes, accepted)

@@ -12,6 +12,7 @@ from streampca._labels.metadata import Metadata
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
 from streampca._math.precision import FARTHEST, are_far
+from streampca._run.advice import Accepted
 
 _FARTHEST_OF_ANY = 1e4  # Past this many deviations, a small feature's own mode loses its 1%.
 
@@ -66,16 +67,16 @@ def next_job(job: Job, found: Imprecise) -> Job:
             return job.redone(str(found), precision="double", **changes)
         obstacle = ", and no more precise way to fit it has room in memory"
     text = f"The {job.plan.solver} solver falls short, as {found}{obstacle}."
-    ways = _fewer_modes(found, job.metadata, job.accepted.is_estimator)
+    ways = _fewer_modes(found, job.metadata, job.accepted)
     if obstacle and not job.accepted.is_estimator:
         ways.append("raise memory_limit")
     raise PlanError(f"{text} To go on, {', or '.join(ways or ['fit fewer features'])}.")
 
 
-def refusal_of_statistics(n_resolved: int, metadata: Metadata, is_estimator: bool) -> PlanError:
+def refusal_of_statistics(n_resolved: int, metadata: Metadata, accepted: Accepted) -> PlanError:
     found = Unresolved(n_resolved)
-    ways = _fewer_modes(found, metadata, is_estimator)
-    if is_estimator:
+    ways = _fewer_modes(found, metadata, accepted)
+    if accepted.is_estimator:
         ways.append("fit all the samples at once")
     elif metadata.findings["product_rounding"] > 1e-10:
         ways.append('read the data again with precision="double" or solver="svd"')
@@ -99,13 +100,13 @@ def _better_ways(job: Job, found: Imprecise) -> Iterator[dict[str, Any]]:
         yield {"solver": "svd"}
 
 
-def _fewer_modes(found: Imprecise, metadata: Metadata, is_estimator: bool) -> list[str]:
+def _fewer_modes(found: Imprecise, metadata: Metadata, accepted: Accepted) -> list[str]:
     if not isinstance(found, Unresolved):
         return []
     ways = []
     if found.n_resolved:
-        ways.append(f"pass n_components={found.n_resolved} for the modes that are resolved")
-    if is_estimator:
+        ways.append(f"pass {accepted.modes}={found.n_resolved} for the modes that are resolved")
+    if accepted.is_estimator:
         ways.append("scale the features if they are in different units")
     elif metadata.options["standardize"] is not True:
         ways.append("pass standardize=True if the features are in different units")

@@ -1,13 +1,13 @@
 """A field as its scores on all its modes, which hold it exactly, and the way back to its features.
 
 Wide data is reduced through its Gram matrix, and mapped back in a second read. Other data is
-fitted, and scored in a second read. Where the short side is too long, the leading modes stand in.
+fitted, and scored in a second read. With n_pcs, the leading modes stand in for all.
 """
 
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,30 +15,35 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from streampca._api.fitting import as_model, fit_data, request_for
+from streampca._api import redoing
+from streampca._api.fitting import as_model, fit_data, request_for, solved
 from streampca._api.job import Job
 from streampca._api.streams import is_stream
-from streampca._errors import MissingDataError, PlanError
+from streampca._errors import MissingDataError, PlanError, size_text
 from streampca._labels.analysis import Analysis
 from streampca._labels.steps import Runs, even_time
 from streampca._math import eigen, products
 from streampca._math.arrays import EPSILON, Array, Floats, Ints, Mask
 from streampca._math.counts import Counts
+from streampca._math.eigen import Eigenpairs
 from streampca._math.modes import Modes, Solution
 from streampca._matrix.matrix import Matrix
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions, checked, integer
-from streampca._run import scheduler
+from streampca._run import advice, scheduler
 from streampca._solvers import gaps, gram
 
-_LEADING_MODES = 100  # Where not all fit, and n_pcs does not say.
-_OF_IDLE_MODES = ("From mode", "n_components=")  # How the cautions that do not apply here begin.
+_LEADING_MODES = 100  # That stand in for all, where only some of them are combined.
+_MAP_COPIES = 3  # Components, patterns, and the work on them.
 _SQUARES_HELD = 12  # Matrices of the short side's order, in the small problems.
 
 
 class Reduction:
-    """z ≈ scores @ components, with each sample's row times the root of its weight."""
+    """z ≈ scores @ components, with each sample's row times the root of its weight.
+
+    At first its small modes may be spoiled by rounding, which is no loss while they are idle.
+    """
 
     model: PCAModel  # Its baseline, scale and labels are the field's.
     scores: Array  # (m, r) in the samples' own order; zero for unused ones; lazy if large
@@ -50,12 +55,19 @@ class Reduction:
         self,
         data: Any,
         options: FitOptions,
-        n_maps: int,
-        n_pcs: int | None = None,
         *,
-        least: int = 1,
+        n_modes: int,
+        maps_each: int,
+        n_pcs: int | None = None,
+        n_combined: int | None = None,
+        modes_option: str = "n_components",
+        n_lags: int = 1,
+        n_fields: int = 1,
     ) -> None:
-        """Plan it; `read` does the rest. `least` modes are kept even if not all can be."""
+        """Plan it; `read` does the rest. All modes are kept, unless `n_pcs` says otherwise or the
+        analysis combines only the first `n_combined`. `n_fields` have shared out the memory.
+        The result has `n_modes`, set by `modes_option`, each with `maps_each` for each lag.
+        """
         if isinstance(data, Statistics) or is_stream(data):
             raise PlanError("This analysis needs the samples themselves, and reads them twice.")
         if options.variance_fraction or options.missing == "iterate" or options.solver != "auto":
@@ -64,30 +76,122 @@ class Reduction:
                 "n_components and n_pcs; to fill gaps, pass what reconstruct returns."
             )
         self.memory = options.memory_limit or scheduler.resources(None).driver_memory
-        analysis, self.is_cut = Analysis(data, options), n_pcs is not None
-        self._n_pcs = n_pcs = n_pcs and checked("n_pcs", integer(1), n_pcs)
-        self.analysis, self.table = analysis, analysis.fitted.table
+        self._data, self._n_fields, self._n_lags = data, n_fields, n_lags
+        self._n_modes, self._maps_each = n_modes, maps_each
+        self._n_pcs = None if n_pcs is None else checked("n_pcs", integer(1), n_pcs)
+        self._n_combined, self._modes_option, self._is_strict = n_combined, modes_option, False
+        self.noise = 0.0  # How far rounding may have moved the variance along any direction.
+        self.falls_short = False  # Whether a result has turned out to need more.
+        self._plan(options)
+
+    @property
+    def most_modes(self) -> int:
+        return min(*self.shape, self._n_pcs or math.inf)  # type: ignore[return-value]
+
+    @property
+    def smallest_squared(self) -> float:
+        """The least share of the first mode that products of the scores can be trusted with."""
+        return max(1e-10, (1e3 * self._rounding) ** 2)
+
+    def modes_of_root(self, root: Floats, k: int, each: int = 1) -> Eigenpairs:
+        """Solve for smaller modes than that. `each` of those found make one mode of the result."""
+        pairs = eigen.of_root(root, k, self._rounding).padded(k)
+        if pairs.n_resolved < k:
+            self._fall_short(pairs.n_resolved // each)
+        return pairs
+
+    def variance_up_to(self, count: int) -> Floats:
+        """Return the leading variances, and a zero for the next if it exists but was dropped."""
+        return np.append(self.variance, 0)[: min(count, self._rank)]
+
+    def require_room(self, n_bytes: float, purpose: str, ways: str) -> None:
+        if n_bytes > self.memory:
+            raise self._no_room(n_bytes, purpose, ways)
+
+    def require(self, variances: Floats, hidden: Floats | None = None) -> None:
+        """Make sure of the modes of a result, which have these variances in this field.
+
+        No direction that rounding has hidden may have more variance than `hidden`.
+        """
+        is_right = variances >= eigen.MARGIN * self.noise
+        if hidden is not None:
+            is_right &= hidden >= self.noise
+        if not is_right.all():
+            self._fall_short(int(is_right.argmin()))
+
+    def _fall_short(self, n_resolved: int) -> None:
+        self.falls_short = True
+        raise redoing.Unresolved(n_resolved)
+
+    def redone(self, found: redoing.Imprecise) -> "Reduction":
+        """Return one in float64, with every mode right or null if there is room for that."""
+        better, earlier = copy(self), self._job
+        better.falls_short, better.noise = False, 0.0
+        is_double = earlier.options.precision == "double" or (
+            earlier.matrix.precision == "float64" and not earlier.options.preprocess
+        )
+        for is_strict in (True, False) if isinstance(found, redoing.Unresolved) else (False,):
+            if is_double and (self._is_strict or not is_strict):
+                continue
+            better._is_strict = is_strict
+            with suppress(PlanError):
+                better._plan(replace(earlier.options, precision="double"))
+                better._job.succeed(earlier, str(found))
+                return better
+        raise PlanError(
+            f"The analysis falls short, as {found}. To go on, lower n_components or n_pcs, or "
+            "pass standardize=True if the features are in different units, or raise memory_limit."
+        )
+
+    @property
+    def _rounding(self) -> float:
+        return float(np.finfo(self._job.matrix.precision).eps)
+
+    def _plan(self, options: FitOptions) -> None:
+        self.analysis = analysis = Analysis(self._data, options)
+        self.table = analysis.fitted.table
         m, n = math.prod(self.table.sample_shape), analysis.grid.size
         if math.isnan(m):
             raise PlanError("The number of samples is unknown. Call compute_chunk_sizes() first.")
         self.shape, short = (m, n), min(m, n)
+        n_maps = (
+            min(self._n_modes, m, self.most_modes * self._n_lags) * self._maps_each * self._n_lags
+        )
+        maps = 8 * n * (_MAP_COPIES * n_maps + 16)
+        self.require_room(
+            maps, f"The result's {n_maps:,} maps of {n:,} features", f"lower {self._modes_option}"
+        )
 
         def job(solver: str, k: int) -> Job:
-            return Job(
-                analysis,
-                replace(options, solver=solver, n_components=min(k, short)),
-                None,
-                may_be_lazy=False,
-            )
+            wanted = replace(options, solver=solver, n_components=min(k, short))
+            return Job(analysis, wanted, None, may_be_lazy=False, accepted=advice.ANALYSIS)
 
-        self._is_wide = False
-        if _SQUARES_HELD * 8 * short**2 <= self.memory and (m <= n or n_pcs is None):
-            with suppress(PlanError):
-                self._job = job("gram", n_maps) if m <= n else job("covariance", n)
-                self._is_wide = m <= n
+        self._is_wide, squares = False, _SQUARES_HELD * 8 * short**2
+        if squares <= self.memory and (m <= n or self._n_pcs is None):
+            is_wide = m <= n and not self._is_strict
+            try:
+                k = n_maps if is_wide else self.most_modes
+                self._job, self._is_wide = job("gram" if m <= n else "covariance", k), is_wide
                 return
-        self._job = job(
-            "auto", n_pcs or max(min(_LEADING_MODES, self.memory // (64 * max(m, n))), least)
+            except PlanError:
+                if self._n_pcs is None and self._n_combined is None:
+                    job("auto", 1)  # If not even that fits, it says why.
+        if self._n_pcs is None and self._n_combined is None:
+            needed = squares if squares > self.memory else None
+            purpose = f"All {short:,} modes of {m:,} samples × {n:,} features"
+            raise self._no_room(needed, purpose, "pass n_pcs to analyse only the leading ones")
+        leading = min(_LEADING_MODES, self.memory // (64 * max(m, n)))
+        k = min(self._n_pcs or max(leading, self._n_combined or 1), short)
+        purpose = f"The result's {n_maps:,} maps and {k:,} modes of {n:,} features"
+        self.require_room(maps + 16 * n * k, purpose, "lower n_pcs")
+        self._job = job("auto", k)
+
+    def _no_room(self, n_bytes: float | None, purpose: str, ways: str) -> PlanError:
+        need = "more" if n_bytes is None else f"{size_text(n_bytes)} of"
+        share = f"each of the {self._n_fields} fields has" if self._n_fields > 1 else "the limit is"
+        return PlanError(
+            f"{purpose} need {need} memory, and {share} {size_text(self.memory)}. To go on, "
+            f"{ways}, or raise memory_limit."
         )
 
     @property
@@ -107,15 +211,6 @@ class Reduction:
                     "No feature varies, so there are no modes. Check the selection."
                 )
             yield self
-
-    def cut(self, r: int) -> None:
-        self.scores, self.variance = self.scores[:, :r], self.variance[:r]
-
-    def held(self, copies: int) -> Floats:
-        """Return the scores in memory: of the leading modes only, if not all fit so many times."""
-        self.cut(max(self.memory // (8 * copies * self.shape[0]), 1))
-        self.scores = np.asarray(self.scores)
-        return self.scores
 
     def runs(self, dim: Any) -> Runs:
         steps = self.analysis.positions(dim)
@@ -139,7 +234,7 @@ class Reduction:
             order = np.argsort(x.grid.column_positions())
             patterns = totals.matrix((x.shape[1], len(rows))).T.take(order, axis=1)
             patterns *= np.sign(modes.feature_variance)
-            self.model._metadata.findings["reads"] = x.passes.reads
+            self.model._metadata.findings["reads"] = self._job.reads
         else:
             patterns = rows @ modes.patterns[: rows.shape[1]]
         return modes._replace(
@@ -151,23 +246,44 @@ class Reduction:
         request = request_for(job, x)._replace(n_components=1)
         self._anomalies, scale, totals = gram.read_gram(x, request)
         solution = Solution.of_nothing(scale)
+        matrix = totals.matrix((m, m))
+        values, vectors = eigen.of_small(matrix)
+        to_variance = request.scaling.restoring(scale.divisor) / scale.divisor
+        noise = eigen.product_noise(request.product_rounding, m) * matrix.diagonal().max()
+        self._rank = min(scale.rank, self.most_modes)
+        self.noise = float(noise + 8 * EPSILON * values[0]) * to_variance
+        self._require_precise_steps(solution.modes._replace(variance=values[:1] * to_variance))
         self.model = as_model(job, x, solution, replace(job.options, n_components=1))
-        values, vectors = eigen.of_small(totals.matrix((m, m)))
         r = min(int((values > 8 * EPSILON * values[0]).sum()), scale.rank, self._n_pcs or m)
         order = np.argsort(x.grid.rows.positions())
-        squares = values[:r] * request.scaling.restoring(scale.divisor)
-        self.divisor, self.variance = scale.divisor, squares / scale.divisor
-        self.scores = vectors[:r, order].T * np.sqrt(squares)
+        self.divisor, self.variance = scale.divisor, values[:r] * to_variance
+        self.scores = vectors[:r, order].T * np.sqrt(self.variance * self.divisor)
         self.is_used = gaps.values_per_sample(x, totals)[order] > 0
 
+    def _require_precise_steps(self, modes: Modes) -> None:
+        try:
+            redoing.require_precise_steps(self._job, modes)
+        except redoing.Rounded:
+            self.falls_short = True
+            raise
+
     def _read_modes(self, progress: bool | None) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "|".join(_OF_IDLE_MODES))
-            self.model = model = fit_data(self._job, progress)[0]
-        notes = model._metadata.findings["warnings"]
-        notes[:] = [note for note in notes if not note.startswith(_OF_IDLE_MODES)]
+        if self._is_strict:
+            model = fit_data(self._job, progress)[0]
+        else:
+            with solved(self._job, progress) as (x, solution):
+                self._require_precise_steps(solution.modes)
+                model, self.noise = (
+                    as_model(self._job, x, solution, self._job.options),
+                    solution.noise,
+                )
+        self.model, variance = model, model._modes.variance
+        self._rank = len(variance)
         model._metadata.findings["reads"] += 1
-        (m, _), self.variance = self.shape, model._modes.variance[model._modes.variance > 0]
+        (m, _), self.variance = (
+            self.shape,
+            variance[: np.logical_and.accumulate(variance > 0).sum()],
+        )
         samples, r = self.analysis.fitted.samples, len(self.variance)
         scores = model._applier.of_fitted(self.table, samples, self.analysis.design)
         scores = scores[..., : max(r, 1)]

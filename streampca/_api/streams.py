@@ -1,19 +1,20 @@
 """Batches of samples that come one after another, and are seen once."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse
+import xarray as xr
 
-from streampca._api.fitting import accumulate_data, fit_statistics
+from streampca._api.fitting import accumulate_part, fit_statistics, part_job
 from streampca._errors import LayoutError, MissingDataError, PlanError, StreamPCAError, size_text
 from streampca._labels.analysis import Analysis
 from streampca._labels.conditions import NothingSelected
 from streampca._labels.coverage import Coverage
+from streampca._labels.repeats import SeenSamples
 from streampca._labels.selection import Selection
 from streampca._labels.table import as_table
 from streampca._labels.weights import spread
@@ -21,7 +22,7 @@ from streampca._math.arrays import Floats
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics, pooled
 from streampca._options import FitOptions
-from streampca._run import scheduler
+from streampca._run import advice, scheduler
 from streampca._run.progress import batch_counter
 from streampca._solvers.covariance import COVARIANCE
 
@@ -35,16 +36,21 @@ def is_stream(data: Any) -> bool:
 
 
 class Stream:
-    """The running statistics of batches. With solver="auto", a sketch if need be."""
+    """The running statistics of batches. With no second chance, exact ones use float64."""
 
-    def __init__(self, options: FitOptions) -> None:
+    def __init__(
+        self, options: FitOptions, start: Statistics | None = None, is_estimator: bool = False
+    ) -> None:
         for name in ("groupby", "sample_weights"):
             if not isinstance(getattr(options, name), str | None):
                 raise PlanError(
                     f"Batches carry their own labels: give {name} as a coordinate's name."
                 )
-        self.options, self.notes, self.n_batches = options, list[str](), 0
-        self._total: Statistics | None = None
+        self.options = (
+            options if options.solver == "sketch" else replace(options, precision="double")
+        )
+        self.n_batches, self._total, self._is_estimator = 0, start, is_estimator
+        self._seen = SeenSamples()
         self._weights: Floats | None = None
         self._waiting: list[Any] = []
         self._waiting_bytes, self._has_begun = 0, False
@@ -57,11 +63,18 @@ class Stream:
                 f"Batch {self.n_batches + 1:,} is a {type(batch).__name__}. Yield the samples "
                 "alone, as in (x for x, y in loader)."
             )
+        if _is_vector(batch, self.options):
+            raise LayoutError(
+                f"Batch {self.n_batches + 1:,} is a single vector or number, which could be one "
+                "sample or one feature. Yield samples × features, as in (x[None] for x in vectors) "
+                "for one sample at a time, or give sample_dims if each value is a sample."
+            )
         if self.options.select and _is_unselected(batch, self.options):
             self.n_batches += 1
             return None
         if not self._has_begun:
             self._begin(batch)
+            self._has_begun = True
         self.n_batches += 1
         if hasattr(batch, "__dlpack__") and not hasattr(batch, "__array_function__"):
             batch = np.asarray(batch)  # Such as a PyTorch tensor.
@@ -93,14 +106,16 @@ class Stream:
         """`wanted` may give another number of modes, or share of the variance."""
         unset: dict[str, Any] = {"n_components": None, "variance_fraction": None}
         options = replace(self.options, **unset | wanted) if wanted else self.options
-        model = fit_statistics(self.statistics(), options, self._weights)
+        options = replace(options, precision="auto")  # That of the statistics holds.
+        accepted = advice.ESTIMATOR if self._is_estimator else advice.FIT_OF_STATISTICS
+        model = fit_statistics(self.statistics(), options, self._weights, accepted)
         model._metadata.findings["reads"] = 1
         return model
 
     def _begin(self, batch: Any) -> None:
-        """Find what the first batch shows to be wrong, and choose the solver."""
+        """Find what the first batch shows to be wrong."""
         options, analysis = self.options, Analysis(batch, self.options, is_part=True)
-        grid, self._has_begun = analysis.grid, True
+        grid = analysis.grid
         self._weights = spread(analysis.weights, grid) if analysis.weights else None
         if (options.n_components or 0) > grid.size:
             raise PlanError(
@@ -111,14 +126,19 @@ class Stream:
         if options.solver == "auto" and (
             needed > self._memory or grid.size > COVARIANCE.largest_order
         ):
-            self.options = replace(options, solver="sketch")
-            self.notes.append(
-                f"The covariance of {grid.size:,} features would need {size_text(needed)}, and "
-                "batches can be read only once. So this is a sketch: its variances are lower "
-                "bounds, within to_dataset().error_bound. For exact ones, raise memory_limit or "
-                "fit a stored array."
+            text = (
+                f"The covariance of {grid.size:,} features would need {size_text(needed)}, and the "
+                f"limit is {size_text(self._memory)}."
             )
-            warnings.warn(self.notes[-1], stacklevel=5)
+            ways = "fit a stored array, which can be read more than once"
+            if grid.size <= COVARIANCE.largest_order:
+                ways = f"raise memory_limit, or {ways}"
+            else:
+                text = f"The covariance of {grid.size:,} features is too large for LAPACK."
+            raise PlanError(
+                f'{text} Pass solver="sketch" for variances within a stated error bound. For exact '
+                f"ones, {ways}."
+            )
 
     def _read_waiting(self, last: int) -> None:
         batches, self._waiting, self._waiting_bytes = self._waiting, [], 0
@@ -134,9 +154,13 @@ class Stream:
             return
         # The total and the sum of the two need room beside the read.
         options = replace(self.options, memory_limit=self._memory * 5 // 8)
+        accepted = advice.ESTIMATOR if self._is_estimator else advice.STATISTICS
         try:
-            part = accumulate_data(batch, options, None, False)
+            job = part_job(batch, options, None, accepted)
+            part = accumulate_part(job, False)
             total = part if self._total is None else pooled(self._total, part)
+            if part.count:  # A batch with no values counts for nothing.
+                self._seen.add(job.table)
         except StreamPCAError as error:
             raise type(error)(f"In {where}: {error}") from None
         total._coverage = (Coverage.joined(total._coverage),)
@@ -169,6 +193,16 @@ def _is_unselected(batch: Any, options: FitOptions) -> bool:
             raise
         return True
     return False
+
+
+def _is_vector(batch: Any, options: FitOptions) -> bool:
+    if options.sample_dims is not None or isinstance(batch, xr.Dataset):
+        return False
+    if isinstance(batch, list):
+        return len(batch) > 0 and np.isscalar(batch[0])
+    if isinstance(batch, xr.DataArray) and batch.dims == ("time",):
+        return False
+    return np.isscalar(batch) or len(getattr(batch, "shape", (0, 0))) < 2
 
 
 def _kind(batch: Any) -> tuple[Any, ...]:

@@ -26,7 +26,7 @@ class Coverage(NamedTuple):
         runs, distinct, extents = {}, [], []
         for name, coord in coords_on(table.holder, table.sample_dims).coords.items():
             values = label_values(coord).ravel()
-            codes = np.unique(_codes(values))
+            codes = np.unique(codes_of(values))
             runs[str(name)] = _runs(codes)
             if coord.ndim and len(codes) == len(values) > 0:
                 distinct.append(str(name))
@@ -55,7 +55,8 @@ class Coverage(NamedTuple):
         return bool({*self.distinct} & {*other.distinct}) or self.fingerprint == other.fingerprint
 
 
-def _codes(values: NDArray[Any]) -> Ints:
+def codes_of(values: NDArray[Any]) -> Ints:
+    """Return a number for each label, the same for equal labels of any type."""
     if calendar_of(values):
         is_fine = values.dtype.kind in "Mm" and np.datetime_data(values.dtype)[0] == "ns"
         finer = values.astype(np.int64) % 1000 if is_fine else 0

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca._math.arrays import Floats, Ints
+from streampca._math.arrays import Floats, Ints, spans
 from streampca._math.modes import Modes
+
+_PANEL_VALUES = 1 << 16
 
 
 def analytic_signal(series: Floats, runs: list[Ints], padding: int) -> Any:
@@ -14,7 +16,9 @@ def analytic_signal(series: Floats, runs: list[Ints], padding: int) -> Any:
 
     signal = np.zeros(series.shape, complex)
     for rows in (rows for rows in runs if len(rows)):
-        signal[rows] = hilbert(series[rows], len(rows) + padding, axis=0)[: len(rows)]
+        length = len(rows) + padding
+        for columns in spans(series.shape[1], max(_PANEL_VALUES // length, 1)):
+            signal[rows, columns] = hilbert(series[rows, columns], length, axis=0)[: len(rows)]
     return signal
 
 
@@ -25,12 +29,12 @@ def as_complex(rows: Any, k: int) -> Any:
 def turned(modes: Modes, order: Ints, k: int | None = None) -> Modes:
     """Fix each mode's phase: its first near-largest entry in `order` becomes real and positive."""
     k = k or len(modes.variance) // 2
-    leading = np.nan_to_num(as_complex(modes.components, k)[:, order])
-    first = (abs(leading) >= abs(leading).max(axis=1, keepdims=True) * (1 - 1e-6)).argmax(axis=1)
-    turn = np.exp(-1j * np.angle(leading[np.arange(k), first]))[:, None]
-
-    def each(rows: Floats) -> Floats:
-        maps = [as_complex(part, k) * turn for part in np.split(rows, len(rows) // (2 * k))]
-        return np.vstack([part for x in maps for part in (x.real, x.imag)])
-
-    return modes._replace(components=each(modes.components), patterns=each(modes.patterns))
+    for mode in range(k):  # One at a time and in place, as the maps may fill the memory.
+        leading = np.nan_to_num(modes.components[mode] + 1j * modes.components[k + mode])[order]
+        first = (abs(leading) >= abs(leading).max() * (1 - 1e-6)).argmax()
+        turn = np.exp(-1j * np.angle(leading[first]))
+        for maps in (modes.components, modes.patterns):
+            for real in range(mode, len(maps), 2 * k):
+                values = (maps[real] + 1j * maps[real + k]) * turn
+                maps[real], maps[real + k] = values.real, values.imag
+    return modes

@@ -21,6 +21,27 @@ class Series(NamedTuple):
     follows: Mask  # (m,) whether a row comes one step after the row before it
 
 
+class Products(NamedTuple):
+    """Σ series · (x - origin). The origin is a sample, so an offset costs no digits."""
+
+    origin: Floats  # (n,) NaN until a feature has a value
+    totals: Floats  # (q,) of the series, over the samples with values
+    sums: Floats  # (q, n)
+
+    @classmethod
+    def of(cls, series: Floats, values: Floats) -> "Products":
+        has_values = ~np.isnan(values).all(axis=1)
+        origin = values[has_values.argmax()].copy()
+        return cls(
+            origin, has_values @ series, series.T @ np.nan_to_num(values - origin, copy=False)
+        )
+
+    def merge(self, other: "Products") -> "Products":
+        origin = np.where(np.isnan(self.origin), other.origin, self.origin)
+        moved = np.outer(other.totals, np.nan_to_num(other.origin - origin))
+        return Products(origin, self.totals + other.totals, self.sums + other.sums + moved)
+
+
 class Steps(NamedTuple):
     """Sums over the steps within some spans of rows, and each span's ends, for joining them."""
 
@@ -59,7 +80,7 @@ def moments_and_products(slabs: Iterable[Slab], *, series: Series, refuses_gaps:
     def passing() -> Iterator[Slab]:
         for slab in slabs:
             values = to_host(slab.values())
-            more.put("products", slab.columns, series.values[slab.rows].T @ np.nan_to_num(values))
+            more.put("products", slab.columns, Products.of(series.values[slab.rows], values))
             more.put("steps", slab.columns, Steps.of(series, values, slab.rows.start))
             del values
             yield slab

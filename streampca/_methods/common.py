@@ -1,13 +1,16 @@
-"""The options and cautions that the analyses share."""
+"""The options and facts that the analyses share."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from streampca._api.redoing import Imprecise
+from streampca._api.reduction import Reduction
 from streampca._errors import PlanError, suggestion
 from streampca._options import FitOptions, checked, integer
 from streampca._run import scheduler
+
+Result = TypeVar("Result")
 
 _USUAL_MODES = 10
 
@@ -39,14 +42,15 @@ def mode_count(k: Any, most: int | None = None) -> int:
     return k
 
 
-def shares_kept(shares: Sequence[float], is_asked: bool) -> dict[str, Any]:
-    """Return the facts of a result. A cut that the user did not ask for is a warning."""
-    kept, notes = [1.0 if share > 1 - 1e-5 else float(share) for share in shares], []
-    if min(kept) < 1 and not is_asked:
-        notes.append(
-            f"Not all modes fit in memory, so this is the analysis of the leading ones, which hold "
-            f"{' and '.join(f'{x:.1%}' for x in kept)} of the variance. Raise memory_limit, or "
-            "choose n_pcs."
-        )
-        warnings.warn(notes[0], stacklevel=4)
-    return {"variance_kept": kept, "warnings": notes}
+def shares_kept(shares: Sequence[float]) -> dict[str, Any]:
+    """Return the facts of a result. Only n_pcs makes a share less than 1."""
+    return {"variance_kept": [1.0 if x > 1 - 1e-5 else float(x) for x in shares], "warnings": []}
+
+
+def precisely(analyse: Callable[..., Result], *fields: Reduction) -> Result:
+    """Run an analysis; and again, on better reductions, if rounding has spoiled its modes."""
+    while True:
+        try:
+            return analyse(*fields)
+        except Imprecise as found:
+            fields = tuple(x.redone(found) if x.falls_short else x for x in fields)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dask
@@ -13,7 +14,7 @@ from streampca._errors import LayoutError, MissingDataError, PlanError
 from streampca._labels.matching import sample_order
 from streampca._math import eigen
 from streampca._math.arrays import Floats, Ints
-from streampca._methods.common import mode_count, options_of, shares_kept
+from streampca._methods.common import mode_count, options_of, precisely, shares_kept
 from streampca._models.analyses import CoupledModel
 from streampca._options import checked, integer
 
@@ -36,8 +37,8 @@ def mca(
     `options` are those of `fit`; `left` and `right` hold any that are for x or for y alone.
     `n_pcs`, one number or two, keeps only each field's leading modes.
     """
-    fields = _fields(x, y, options, left, right, n_components, _pair(n_pcs), [1, 1])
-    return _coupled("mca", *fields, n_components, None, progress)
+    fields = _fields(x, y, options, left, right, n_components, _pair(n_pcs), [None, None])
+    return precisely(partial(_coupled, "mca", n_components, None, progress), *fields)
 
 
 def cca(
@@ -56,18 +57,17 @@ def cca(
         raise PlanError("cca needs n_pcs, the number of each field's modes to combine.")
     a, b = _fields(x, y, options, left, right, n_components or min(counts), [None, None], counts)
     _require_freedom(a, b, counts, a.shape[0])
-    return _coupled(
-        "cca", a, b, n_components or min(*counts, a.shape[1], b.shape[1]), counts, progress
-    )
+    k = n_components or min(*counts, a.shape[1], b.shape[1])
+    return precisely(partial(_coupled, "cca", k, counts, progress), a, b)
 
 
 def _coupled(
     kind: str,
-    a: Reduction,
-    b: Reduction,
     k: int | None,
     n_pcs: list[int] | None,
     progress: bool | None,
+    a: Reduction,
+    b: Reduction,
 ) -> CoupledModel:
     rows = _paired(a, b)
     with a.read(progress), b.read(progress):
@@ -77,11 +77,19 @@ def _coupled(
         p, q = (np.ones(len(x.variance)) for x in (a, b))
         if n_pcs:
             _require_freedom(a, b, n_pcs, a.model.n_samples)
+            for field, n in zip((a, b), n_pcs):
+                field.require(field.variance_up_to(n))
             p, q = (x.variance[:n] ** -0.5 for x, n in zip((a, b), n_pcs))
-        u, singular, vt = np.linalg.svd(
-            p[:, None] * cross[: len(p), : len(q)] * q, full_matrices=False
-        )
+        matrix = p[:, None] * cross[: len(p), : len(q)] * q
+        u, singular, vt = np.linalg.svd(matrix, full_matrices=False)
+        for field in (a, b):
+            field.require(field.variance_up_to(mode_count(k)))
         k = mode_count(k, len(singular))
+        if singular[k - 1] < 1e-10 * singular[0]:
+            u, singular, vt = eigen.graded_svd(matrix)
+        if not n_pcs:
+            for field, weights, other in ((a, u.T[:k], b), (b, vt[:k], a)):
+                field.require(weights**2 @ field.variance, singular[:k] ** 2 / other.variance[0])
         u, v = _padded(u.T[:k] * p, a), _padded(vt[:k] * q, b)
         left, su = _side(a, u, v @ cross.T, v**2 @ b.variance)
         right, sv = _side(b, v, u @ cross, u**2 @ a.variance)
@@ -95,7 +103,7 @@ def _coupled(
     }
     kept = [x.variance[: len(w)].sum() / x.model.total_variance for x, w in ((a, p), (b, q))]
     sides = [(left, a.model._metadata), (right, b.model._metadata)]
-    return CoupledModel(kind, sides, values, shares_kept(kept, is_asked=bool(n_pcs or a.is_cut)))
+    return CoupledModel(kind, sides, values, shares_kept(kept))
 
 
 def _side(field: Reduction, weights: Floats, with_other: Floats, other_variance: Floats) -> Any:
@@ -125,19 +133,20 @@ def _fields(
     right: Own,
     k: Any,
     n_pcs: list[Any],
-    least: list[int],
+    n_combined: list[Any],
 ) -> tuple[Reduction, Reduction]:
     if {"sample_weights", "ddof"} & {*(left or ()), *(right or ())}:
         raise PlanError(
             "The fields share their sample_weights and ddof. Give those once, for both."
         )
     options = [options_of(shared, own, n_fields=2) for own in (left, right)]
-    a = Reduction(x, options[0], 3 * mode_count(k), n_pcs[0], least=least[0])
+    reduced = partial(Reduction, n_modes=mode_count(k), maps_each=3, n_fields=2)
+    a = reduced(x, options[0], n_pcs=n_pcs[0], n_combined=n_combined[0])
     if isinstance(name := options[1].sample_weights, str):  # The first field's, for both.
         options[1] = replace(
             options[1], sample_weights=a.analysis.whole.holder[name].reset_coords(drop=True)
         )
-    return a, Reduction(y, options[1], 3 * mode_count(k), n_pcs[1], least=least[1])
+    return a, reduced(y, options[1], n_pcs=n_pcs[1], n_combined=n_combined[1])
 
 
 def _paired(a: Reduction, b: Reduction) -> Ints:

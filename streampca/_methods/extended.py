@@ -1,6 +1,7 @@
 """Extended EOFs: the PCA of the anomalies beside their later selves (Weare and Nasstrom, 1982)."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import dask
@@ -9,10 +10,14 @@ import numpy as np
 from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
 from streampca._math import eigen, symmetric
-from streampca._math.arrays import EPSILON, Array, Floats, Ints
-from streampca._methods.common import mode_count, options_of, shares_kept
+from streampca._math.arrays import EPSILON, Array, Floats, Ints, spans
+from streampca._methods.common import mode_count, options_of, precisely, shares_kept
 from streampca._models.analyses import ExtendedModel
-from streampca._options import checked, integer
+from streampca._options import FitOptions, checked, integer
+
+MOST_LAGS = 10_000
+_MOST_LAZY_LAGS = 64  # Each pair of them is a product in Dask's graph.
+_PANEL_VALUES = 1 << 18
 
 
 def extended(
@@ -25,23 +30,57 @@ def extended(
     **options: Any,
 ) -> ExtendedModel:
     """Find the leading sequences of patterns. `lags` are in steps, and `options` are `fit`'s."""
-    lags = [checked("lags", integer(0), lag) for lag in np.atleast_1d(lags).tolist()]
-    if not lags or len(set(lags)) < len(lags):
-        raise PlanError("lags must be distinct numbers of steps, such as [0, 1, 2].")
-    settings = options_of(options)
-    field = Reduction(data, settings, mode_count(n_components) * len(lags), n_pcs)
-    dim = field.time_dim("extended")
+    lags, settings = _checked(lags), options_of(options)
+    k, n_lags = mode_count(n_components), len(lags)
+    field = Reduction(data, settings, n_modes=k, maps_each=1, n_lags=n_lags, n_pcs=n_pcs)
+    dim, r = field.time_dim("extended"), field.most_modes
+    field.require_room(16 * field.shape[0] * n_lags, f"The windows of {n_lags:,} lags", "use fewer")
     field.is_used = np.ones(field.shape[0], bool)
-    _windows(field, dim, lags, settings.ddof)
+    order = min(len(_windows(field, dim, lags, settings.ddof)[0]), n_lags * r)
+    purpose = f"The products of {r:,} modes at {n_lags:,} lags"
+    field.require_room(32 * order**2, purpose, "pass a lower n_pcs, or use fewer lags")
+    return precisely(partial(_extended, dim, lags, n_components, settings, progress), field)
+
+
+def _checked(lags: Any) -> list[int]:
+    """Count them first: a range may be too long to lay out."""
+    given = lags if isinstance(lags, range) else np.atleast_1d(lags)
+    if len(given[: MOST_LAGS + 1]) > MOST_LAGS:
+        raise PlanError(f"lags may hold at most {MOST_LAGS:,} numbers of steps. Use fewer.")
+    found = [checked("lags", integer(0), lag) for lag in np.asarray(given).tolist()]
+    if not found or len(set(found)) < len(found):
+        raise PlanError("lags must be distinct numbers of steps, such as [0, 1, 2].")
+    return found
+
+
+def _extended(
+    dim: Any,
+    lags: list[int],
+    n_components: int | None,
+    settings: FitOptions,
+    progress: bool | None,
+    field: Reduction,
+) -> ExtendedModel:
     with field.read(progress):
+        field.require(field.variance_up_to(-(-mode_count(n_components) // len(lags))))
         windows = _windows(field, dim, lags, settings.ddof)
         m, width = len(windows[0]), len(lags) * len(field.variance)
-        if 32 * min(m, width) ** 2 > field.memory:
-            field.cut(max(int((field.memory / 32) ** 0.5) // len(lags), 1))
-        k = mode_count(n_components, min(m - settings.center, len(lags) * len(field.variance)))
-        solve = _between_windows if m < len(lags) * len(field.variance) else _between_lags
+        k = mode_count(n_components, min(m - settings.center, width))
+        if not isinstance(field.scores, np.ndarray) and len(lags) > _MOST_LAZY_LAGS:
+            field.require_room(
+                32 * field.scores.size,
+                f"The scores, for over {_MOST_LAZY_LAGS} lags,",
+                "pass a lower n_pcs",
+            )
+        solve = _between_windows if m < width else _between_lags
         values, vectors, means, total = solve(field.scores, windows, k, settings.center)
-        variance = values.clip(0) / (m - settings.ddof)
+        if values[-1] < field.smallest_squared * values[0]:
+            ways = "lower n_components, or pass standardize=True for mixed units"
+            field.require_room(48 * m * width, "Modes this small", ways)
+            lagged = np.hstack([np.asarray(field.scores)[rows] for rows in windows]) - means
+            values, vectors = field.modes_of_root(lagged, k)[:2]
+        variance = values / (m - settings.ddof)
+        field.require(variance / len(lags))
         modes = field.mapped(vectors.reshape(k * len(lags), -1), variance.repeat(len(lags)))
     order = field.model._metadata.grid.canonical_order()
     order = (order + len(order) * np.arange(len(lags))[:, None]).ravel()
@@ -50,15 +89,15 @@ def extended(
         maps *= signs.repeat(len(lags))[:, None]
     found = {
         "explained_variance": variance,
-        "explained_variance_ratio": values.clip(0) / total * field.kept,
+        "explained_variance_ratio": values / total * field.kept,
         "offset": vectors @ means * signs,
     }
-    facts = shares_kept([field.kept], field.is_cut) | {"lags": lags, "windows": m}
+    facts = shares_kept([field.kept]) | {"lags": lags, "windows": m}
     return ExtendedModel("extended", [(modes, field.model._metadata)], found, facts)
 
 
 def _windows(field: Reduction, dim: Any, lags: list[int], ddof: int) -> list[Ints]:
-    windows = field.runs(dim).windows(lags)
+    windows = field.runs(dim).windows([min(lag, field.shape[0]) for lag in lags])
     if len(windows[0]) < max(2, ddof + 1):
         raise PlanError(
             f"A lag of {max(lags)} leaves {len(windows[0])} unbroken windows along {dim!r}. Use "
@@ -71,11 +110,22 @@ def _between_lags(
     scores: Array, windows: list[Ints], k: int, center: bool
 ) -> tuple[Floats, Floats, Floats, float]:
     """The scatter is made of the scores' lagged products."""
-    lagged, lags = [rows_of(scores, rows) for rows in windows], range(len(windows))
-    products = {(i, j): lagged[i].T @ lagged[j] for i in lags for j in lags[i:]}
-    blocks, means = dask.compute(products, [x.mean(axis=0) for x in lagged])  # In one read.
-    means = np.concatenate(means) * center
-    scatter = np.block([[blocks[i, j] if i <= j else blocks[j, i].T for j in lags] for i in lags])
+    if isinstance(scores, np.ndarray):
+        width = len(windows) * scores.shape[1]
+        scatter, means = np.zeros((width, width)), np.zeros(width)
+        for span in spans(len(windows[0]), max(_PANEL_VALUES // width, width // 2)):
+            panel = np.hstack([scores[rows[span]] for rows in windows])
+            scatter += panel.T @ panel
+            means += panel.sum(axis=0) / len(windows[0])
+    else:
+        lagged, lags = [rows_of(scores, rows) for rows in windows], range(len(windows))
+        products = {(i, j): lagged[i].T @ lagged[j] for i in lags for j in lags[i:]}
+        blocks, each = dask.compute(products, [x.mean(axis=0) for x in lagged])  # In one read.
+        means = np.concatenate(each)
+        scatter = np.block(
+            [[blocks[i, j] if i <= j else blocks[j, i].T for j in lags] for i in lags]
+        )
+    means *= center
     scatter -= len(windows[0]) * np.outer(means, means)
     total, leading = float(scatter.trace()), symmetric.leading(scatter, k, EPSILON)
     return leading.values, leading.vectors, means, total

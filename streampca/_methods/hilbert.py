@@ -1,16 +1,21 @@
 """Hilbert EOFs: the complex PCA of the anomalies' analytic signal (Barnett, 1983)."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
 from streampca._api.reduction import Reduction
+from streampca._errors import PlanError
 from streampca._math import eigen
 from streampca._math.analytic import analytic_signal, turned
-from streampca._methods.common import mode_count, options_of, shares_kept
+from streampca._math.arrays import Floats
+from streampca._methods.common import mode_count, options_of, precisely, shares_kept
 from streampca._models.analyses import HilbertModel
 from streampca._options import checked, integer
+
+MOST_PADDING = 10_000_000
 
 
 def hilbert(
@@ -24,24 +29,59 @@ def hilbert(
 ) -> HilbertModel:
     """Find travelling patterns. `padding` zeros follow each series; `options` are `fit`'s."""
     padding, settings = checked("padding", integer(0), padding), options_of(options)
-    field = Reduction(data, settings, 2 * mode_count(n_components), n_pcs)
-    dim = field.time_dim("hilbert")
+    if padding > MOST_PADDING:
+        raise PlanError(f"padding must be at most {MOST_PADDING:,}, not {padding:,}.")
+    field = Reduction(data, settings, n_modes=mode_count(n_components), maps_each=2, n_pcs=n_pcs)
+    dim, (m, _), r = field.time_dim("hilbert"), field.shape, field.most_modes
+    field.require_room(
+        80 * m * r,
+        f"The scores of {m:,} samples on {r:,} modes",
+        f"pass an n_pcs below {max(field.memory // (80 * m), 1) + 1:,}",
+    )
+    field.require_room(
+        32 * m * r + 128 * padding, f"Series with {padding:,} zeros", "lower padding"
+    )
+    return precisely(partial(_hilbert, dim, n_components, padding, progress), field)
+
+
+def _hilbert(
+    dim: Any, n_components: int | None, padding: int, progress: bool | None, field: Reduction
+) -> HilbertModel:
     with field.read(progress):
+        field.require(field.variance_up_to(mode_count(n_components)))
         # The transform is linear and acts along time, so it may act on the scores instead.
-        signal = analytic_signal(field.held(copies=10), field.runs(dim).each(), padding)
+        signal = analytic_signal(np.asarray(field.scores), field.runs(dim).each(), padding)
         covariance = signal.T @ signal.conj() / field.divisor
         r, k = len(covariance), mode_count(n_components, len(covariance))
         values, vectors = scipy.linalg.eigh(covariance, subset_by_index=(r - k, r - 1))
-        variance, vectors = values[::-1].clip(0), vectors.T[::-1]
-        as_real = np.block(
-            [[covariance.real, -covariance.imag], [covariance.imag, covariance.real]]
-        )
-        eigen.check(lambda rows: rows @ as_real, values[::-1], np.c_[vectors.real, vectors.imag])
+        variance, vectors = values[::-1], vectors.T[::-1]
+        if variance[-1] >= field.smallest_squared * variance[0]:
+            as_real = _as_real(covariance)
+            eigen.check(lambda rows: rows @ as_real, variance, np.c_[vectors.real, vectors.imag])
+        else:
+            variance, vectors = _from_root(signal, k, field)
+        field.require(variance / 2)
         modes = field.mapped(np.vstack([vectors.real, vectors.imag]), np.tile(variance, 2))
     found = {
         "explained_variance": variance,
         "explained_variance_ratio": variance / covariance.trace().real * field.kept,
     }
-    metadata, facts = field.model._metadata, shares_kept([field.kept], field.is_cut)
+    metadata, facts = field.model._metadata, shares_kept([field.kept])
     modes = turned(modes, metadata.grid.canonical_order())
     return HilbertModel("hilbert", [(modes, metadata)], found, facts | {"padding": padding})
+
+
+def _as_real(matrix: Any) -> Floats:
+    return np.block([[matrix.real, -matrix.imag], [matrix.imag, matrix.real]])
+
+
+def _from_root(signal: Any, k: int, field: Reduction) -> tuple[Floats, Any]:
+    """Solve without squaring. As a real problem, each mode comes twice."""
+    pairs = field.modes_of_root(_as_real(np.linalg.qr(signal.conj(), mode="r")), 2 * k, each=2)
+    real, imaginary = np.hsplit(pairs.vectors, 2)
+    candidates, vectors = real + 1j * imaginary, []
+    for mode in range(k):  # Among modes of one variance, twins need not be neighbours.
+        lengths = np.linalg.norm(candidates[: 2 * mode + 2], axis=1)
+        vectors.append(candidates[lengths.argmax()] / lengths.max())
+        candidates = candidates - np.outer(candidates @ vectors[-1].conj(), vectors[-1])
+    return pairs.values[::2] / field.divisor, np.array(vectors)

@@ -1,5 +1,6 @@
 """Principal oscillation patterns: the eigenvectors of a linear step in time (Hasselmann, 1988)."""
 
+from functools import partial
 from typing import Any
 
 import dask
@@ -8,7 +9,7 @@ import numpy as np
 from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
 from streampca._math.analytic import turned
-from streampca._methods.common import options_of, shares_kept
+from streampca._methods.common import options_of, precisely, shares_kept
 from streampca._models.analyses import POPModel
 from streampca._options import checked, integer
 
@@ -18,22 +19,31 @@ def pop(data: Any, *, n_pcs: int, progress: bool | None = None, **options: Any) 
     n_pcs, settings = checked("n_pcs", integer(1), n_pcs), options_of(options)
     if settings.n_components:
         raise PlanError("pop has one mode for each of its n_pcs, so takes no n_components.")
-    field = Reduction(data, settings, 4 * n_pcs, n_pcs)
-    dim = field.time_dim("pop")
+    field = Reduction(data, settings, n_modes=n_pcs, maps_each=4, n_pcs=n_pcs, modes_option="n_pcs")
+    return precisely(partial(_pop, field.time_dim("pop"), progress), field)
+
+
+def _pop(dim: Any, progress: bool | None, field: Reduction) -> POPModel:
     with field.read(progress):
+        field.require(field.variance_up_to(field.most_modes))
         pairs = field.runs(dim).windows([0, 1])
         if len(pairs[0]) <= len(field.variance) + 1:
             raise PlanError(
                 f"{len(pairs[0]):,} pairs of neighbours along {dim!r} are too few for "
-                f"n_pcs={n_pcs}. Lower it."
+                f"{len(field.variance):,} modes. Lower n_pcs."
             )
+        # On scores of unit variance, so that the small modes keep their digits.
+        deviation = np.sqrt(field.variance)
         now, then = (rows_of(field.scores, rows) for rows in pairs)
-        step = np.linalg.solve(*dask.compute(now.T @ now, now.T @ then))
+        sums = dask.compute(now.T @ now, now.T @ then)
+        step = np.linalg.solve(*(x / np.outer(deviation, deviation) for x in sums))
         values, vectors = np.linalg.eig(step.T)
         order = np.lexsort((-values.imag, -abs(values).round(12)))
         values, patterns = values[order], vectors.T[order].astype(complex)
+        patterns /= np.linalg.norm(patterns * deviation, axis=1, keepdims=True)
         adjoints = np.linalg.inv(patterns).conj().T  # scores = z @ adjoints.conj().T
-        variance = abs(adjoints) ** 2 @ field.variance
+        variance = (abs(adjoints) ** 2).sum(axis=1)
+        patterns, adjoints = patterns * deviation, adjoints / deviation
         rows = np.vstack([patterns.real, patterns.imag, adjoints.real, adjoints.imag])
         modes = field.mapped(rows, np.tile(variance, 4))
     with np.errstate(divide="ignore"):
@@ -43,4 +53,4 @@ def pop(data: Any, *, n_pcs: int, progress: bool | None = None, **options: Any) 
         }
     metadata = field.model._metadata
     modes = turned(modes, metadata.grid.canonical_order(), len(values))
-    return POPModel("pop", [(modes, metadata)], found, shares_kept([field.kept], is_asked=True))
+    return POPModel("pop", [(modes, metadata)], found, shares_kept([field.kept]))

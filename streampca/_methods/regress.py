@@ -1,7 +1,6 @@
 """The regression of a field's anomalies on some series, in one read."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ import pandas as pd
 import scipy.sparse
 import xarray as xr
 
+from streampca._api import cautions
 from streampca._api.fitting import as_model, request_for
 from streampca._api.job import Job
 from streampca._errors import LayoutError, MissingDataError, PlanError, listing
@@ -28,6 +28,7 @@ from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._methods.common import options_of
 from streampca._models.model import PCAModel
+from streampca._run.advice import REGRESSION
 from streampca._run.costs import Budget, Cost, Solver, free_pass, total_cost
 from streampca._solvers import gaps
 
@@ -56,13 +57,14 @@ def regress_with_model(
             "regress takes each feature by itself, so has no use for modes, a solver, standardize "
             "or feature_weights, and filled gaps would bias it. Leave those options out."
         )
+    options = replace(options, precision="double", n_components=1)
     analysis = Analysis(field, options)
-    index = _on_samples(index, analysis, is_selected=bool(options.select))
+    index, notes = _on_samples(index, analysis)
+    cautions.warn(notes := notes + analysis.notes)
     dims = analysis.fitted.table.sample_dims
     values = index.values.reshape(-1, math.prod(index.shape[len(dims) :])).astype(float)
-    options = replace(options, precision="double", n_components=1)
     solver = Solver("regress", regress, partial(_costs, values.shape[1]), 1)
-    job = Job(analysis, options, None, may_be_lazy=False, solver=solver)
+    job = Job(analysis, options, None, may_be_lazy=False, solver=solver, accepted=REGRESSION)
     with job.running(progress) as x:
         request, rows, offered = request_for(job, x), x.grid.rows.positions(), None
         if options.missing == "drop_samples":
@@ -81,16 +83,19 @@ def regress_with_model(
                 "The index is NaN for samples that the field has. Select the others."
             )
         found = _finished(totals, scale, series, np.nan_to_num(y), weight * is_used)
-        model = as_model(job, x, Solution.of_nothing(scale), options)
+        model = as_model(job, x, Solution.of_nothing(scale), options, notes)
         found = found[..., np.argsort(x.grid.column_positions())]
     return _labelled(found, index.isel(dict.fromkeys(dims, 0), drop=True), model), model
 
 
 def _finished(totals: Totals, scale: Scale, series: Series, y: Floats, weight: Floats) -> Floats:
-    """Take the baseline out of the sums of raw values, and return (3, q, n) results."""
+    """Take the baseline out of the sums of products, and return (3, q, n) results."""
     baseline, is_used, total = scale.features.baseline, weight > 0, weight.sum()
-    fitted = np.vstack([baseline.mean - baseline.origin @ baseline.slope, baseline.slope])
-    raw = np.hstack([part for _, part in totals.parts("products")])
+    parts = [part for _, part in totals.parts("products")]
+    raw, origin = np.hstack([x.sums for x in parts]), np.concatenate([x.origin for x in parts])
+    fitted = np.vstack(
+        [(baseline.mean - origin) - baseline.origin @ baseline.slope, baseline.slope]
+    )
     sums, *products = raw - (series.design.T @ (y * weight[:, None])).T @ fitted
     mean = weight @ y[:, 1:] / total
     y = y[:, 1:] - mean
@@ -119,7 +124,8 @@ def _finished(totals: Totals, scale: Scale, series: Series, y: Floats, weight: F
     )
 
 
-def _on_samples(index: Any, analysis: Analysis, is_selected: bool) -> xr.DataArray:
+def _on_samples(index: Any, analysis: Analysis) -> tuple[xr.DataArray, list[str]]:
+    """Return the index at the fitted samples, and a note if it has some that the field lacks."""
     table = analysis.fitted.table
     dims, is_named = table.sample_dims, isinstance(index, pd.Series | pd.DataFrame)
     if is_named and len(dims) == 1:
@@ -136,9 +142,19 @@ def _on_samples(index: Any, analysis: Analysis, is_selected: bool) -> xr.DataArr
     )
     if shared := [dim for dim in found.dims[len(dims) :] if dim in table.holder.dims]:
         raise LayoutError(f"The index shares the feature dim {listing(shared)}. Rename it.")
-    if found.size < index.size and not is_selected:
-        warnings.warn("Left out the samples of the index that the field lacks.", stacklevel=4)
-    return found.compute()
+    offered = analysis.whole.holder  # Those that `select` leaves out are no news.
+    has_more = any(
+        index.sizes[dim] > offered.sizes[dim]
+        or (
+            dim in index.indexes
+            and dim in offered.indexes
+            and index.sizes[dim] > found.sizes[dim]
+            and not index.indexes[dim].isin(offered.indexes[dim]).all()
+        )
+        for dim in dims
+    )
+    notes = ["Left out the samples of the index that the field lacks."] if has_more else []
+    return found.compute(), notes
 
 
 def _design(x: Matrix) -> Any:
