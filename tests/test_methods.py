@@ -242,14 +242,15 @@ def test_reads(shape, tmp_path, monkeypatch):
         assert len(store.reads) == reads * data.data.npartitions
 
 
-def test_scores_too_large_for_memory_stay_lazy_or_are_cut(client):
+def test_scores_too_large_for_memory_stay_lazy_or_are_refused(client):
     x, y = red(40_000, 30, 0.5, 0).chunk(time=2000), red(40_000, 20, 0.5, 1).chunk(time=3000)
     expected = np.linalg.svd(np.cov(x.T, y.T)[:30, 30:])[1]
     assert_allclose(mca(x, y, memory_limit="30MB").singular_values, expected[:10], rtol=1e-9)
     lagged = extended(x, lags=[0, 1], n_components=2, memory_limit="20MB")
     assert_allclose(lagged.explained_variance, svd_pca(np.c_[x[:-1], x[1:]])[0][:2], rtol=1e-9)
-    with pytest.warns(UserWarning, match="leading ones, which hold"):
-        assert hilbert(x, n_components=2, memory_limit="20MB").variance_kept < 0.5
+    with pytest.raises(PlanError, match="n_pcs below 7"):
+        hilbert(x, n_components=2, memory_limit="20MB")
+    assert hilbert(x, n_components=2, n_pcs=6, memory_limit="20MB").variance_kept < 0.5
     assert regress(x, y[:, 0])["slope"].size == 30
 
 

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import FormatError, fit, load, open_data, plan
-from streampca._math import csr, half, integers, symmetric
+from streampca._math import csr, half, integers, lapack, symmetric
 from streampca._math.slab import Slab
 from streampca._matrix.chunks import ChunkGrid
 from streampca._matrix.zarr_reader import ZarrReader
@@ -44,11 +44,22 @@ def test_few_modes_of_a_large_matrix(kind, monkeypatch):
     basis = np.linalg.qr(rng.standard_normal((order, order)))[0]
     matrix = (basis * values) @ basis.T
     monkeypatch.setattr(symmetric, "_SMALLEST_ITERATED", 100)
-    lapack = calls_of(monkeypatch, scipy.linalg, "eigh")
+    solves = calls_of(monkeypatch, scipy.linalg, "eigh")
     pairs = symmetric.leading(matrix * 1e200, 3, np.finfo(float).eps)
-    assert bool(lapack) == (kind == "flat")
+    assert bool(solves) == (kind == "flat")
     assert_allclose(pairs.values / 1e200, values[:3], atol=1e-13)
     assert_allclose(pairs.vectors @ matrix, values[:3, None] * pairs.vectors, atol=1e-12)
+
+
+@pytest.mark.parametrize("integer", ["int", "int64_t"])
+def test_lapack_is_called_directly_only_with_its_own_integers(integer, monkeypatch):
+    signature = lapack._signature().replace(b"int *", f"{integer} *".encode())
+    if integer != "int":
+        monkeypatch.setattr(lapack, "_signature", lambda: signature)
+    monkeypatch.setattr(symmetric, "_SLOW_ORDER", 0)
+    direct, x = calls_of(monkeypatch, symmetric, "largest_eigenpairs"), decaying(50, 9)
+    assert_variances(fit(x, n_components=3), svd_pca(x)[0])
+    assert bool(direct) == (integer == "int" and lapack.takes_short_integers())
 
 
 @given(seed=st.integers(0, 999), dtype=st.sampled_from(["i1", "u1", "i2", "u2", "?"]))

@@ -1,5 +1,7 @@
 """The scikit-learn estimator."""
 
+import pickle
+
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -66,6 +68,26 @@ def test_partial_fit_is_exact_for_any_batches(edges):
         model.partial_fit(batch)
     assert model.n_samples_seen_ == 120
     assert_allclose(model.components_, decomposition.PCA(4).fit(X).components_, atol=1e-9)
+
+
+@pytest.mark.parametrize("solver", ["auto", "full", "tsqr"])
+@pytest.mark.parametrize("first, dtype", [(5, "f8"), (80, "f8"), (80, "f4")])
+def test_partial_fit_goes_on_after_fit(solver, first, dtype):
+    x = X.astype(dtype)
+    model = PCA(4, svd_solver=solver).fit(x[:first])
+    model = pickle.loads(pickle.dumps(model)).partial_fit(x[first:100]).partial_fit(x[100:])
+    expected = decomposition.PCA(4).fit(x.astype(float))
+    assert model.n_samples_ == model.n_samples_seen_ == 120
+    assert_allclose(model.components_, expected.components_, atol=1e-9 if dtype == "f8" else 1e-5)
+    assert model.fit(x[:50]).partial_fit(x[50:60]).n_samples_ == 60
+
+
+def test_partial_fit_never_starts_afresh():
+    weighted = PCA(2).fit(X, sample_weight=np.ones(120))
+    for model in (PCA(2, svd_solver="randomized").fit(X), weighted):
+        with pytest.raises(ValueError, match="cannot go on"):
+            model.partial_fit(X)
+        assert model.n_samples_ == 120
 
 
 def test_in_a_grid_search_with_pandas_output():

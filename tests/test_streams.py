@@ -11,6 +11,7 @@ from helpers import assert_variances, calls_of, decaying, field, svd_pca, traced
 from numpy.testing import assert_allclose
 
 from streampca import LayoutError, MissingDataError, PlanError, accumulate, fit, merge, plan
+from streampca._labels import repeats
 from streampca._math import symmetric
 
 X = decaying(300, 8, offset=5)
@@ -52,14 +53,19 @@ def test_labelled_batches_keep_their_analysis_and_their_coverage():
         merge([past, accumulate(data[23:], **read)])
 
 
-def test_too_many_features_give_a_sketch_in_bounded_memory(request):
+def test_too_many_features_need_a_sketch_which_runs_in_bounded_memory(request):
     gc.disable()  # Memory must not wait for the collector.
     request.addfinalizer(gc.enable)
     basis = decaying(20, 4000, power=2, dtype="f4")
     scores = np.random.default_rng(0).standard_normal((5000, 20), "f4")
-    with traced() as memory, pytest.warns(UserWarning, match="this is a sketch") as caught:
-        model = fit((x @ basis for x in np.split(scores, 100)), n_components=3, memory_limit="60MB")
-    assert memory.peak < 60e6 and caught[0].filename == __file__
+    options = {"n_components": 3, "memory_limit": "60MB"}
+    batches = iter([scores[:50] @ basis, None])
+    with pytest.raises(PlanError, match='solver="sketch".*raise memory_limit'):
+        fit(batches, **options)
+    assert list(batches) == [None]
+    with traced() as memory:
+        model = fit((x @ basis for x in np.split(scores, 100)), solver="sketch", **options)
+    assert memory.peak < 60e6
     expected = svd_pca(scores @ np.linalg.qr(basis.T.astype(float))[1].T)[0]
     assert_allclose(model.explained_variance, expected[:3], rtol=1e-5)
     assert "error_bound" in model.to_dataset() and "sketch" in repr(model)
@@ -72,6 +78,10 @@ def test_too_many_features_give_a_sketch_in_bounded_memory(request):
         ([X, X[:, :7]], {}, LayoutError, "In batch 2: .*grids"),
         ([(X, X[:, 0])], {}, LayoutError, "samples alone"),
         ([X, np.where(X > 6, np.nan, X)], {}, MissingDataError, "In batches 1 to 2"),
+        (X, {}, LayoutError, r"single vector.*x\[None\]"),
+        (X.tolist(), {}, LayoutError, "single vector"),
+        ([pd.Series(X[0])], {}, LayoutError, "single vector"),
+        (X[0], {}, LayoutError, "single vector or number"),
         ([X], {"checkpoint": "state"}, PlanError, "cannot be resumed"),
         ([X], {"solver": "gram"}, PlanError, "all the data at once"),
         ([X], {"n_components": 9}, PlanError, "more modes"),
@@ -81,6 +91,59 @@ def test_too_many_features_give_a_sketch_in_bounded_memory(request):
 def test_bad_streams(batches, options, error, text):
     with pytest.raises(error, match=text):
         fit(iter(batches), **options)
+
+
+def on(dim, labels, **others):
+    return xr.DataArray(X, {dim: labels, **others}, (dim, "feature"))
+
+
+DATES, NAMES = pd.date_range("2000", periods=300), [f"cell {i}" for i in range(300)]
+LABELLED = {
+    "dates": on("time", DATES),
+    "steps": on("time", np.arange(300)),
+    "names": on("obs", NAMES),
+    "a column of dates": on("row", np.arange(300), day=("row", DATES)),
+    "a column of ids": pd.DataFrame(X).rename(columns=str).assign(cell_id=NAMES),
+    "an index of ids": pd.DataFrame(X, pd.RangeIndex(1, 301, name="id")),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize("kind", LABELLED)
+def test_batches_that_repeat_a_sample_are_refused(kind):
+    data = LABELLED[kind]
+    assert_variances(fit(iter([data[200:], data[:90], data[90:200]])), svd_pca(X)[0])
+    with pytest.raises(LayoutError, match="In batch 3: The sample at .*count twice"):
+        fit(iter([data[:100], data[200:], data[99:200]]))
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize(
+    "label",
+    [
+        lambda x, i: pd.DataFrame(x, np.arange(100) + 7 * (i % 2)),
+        lambda x, i: xr.DataArray(x, {"obs": np.arange(100).astype(str)}, ("obs", "var")),
+        lambda x, i: xr.DataArray(x, {"step": np.arange(100)}, ("step", "x")),
+        lambda x, i: xr.DataArray(x, {"time": DATES[:100], "member": i}, ("time", "x")),
+        lambda x, i: pd.DataFrame(x).rename(columns=str).assign(kind=["a", "b"] * 50),
+    ],
+)
+def test_row_numbers_classes_and_members_repeat_no_sample(label):
+    batches = (label(part, i) for i, part in enumerate(np.split(X, 3)))
+    assert_variances(fit(batches), svd_pca(X)[0])
+
+
+def test_labels_are_compared_jointly_and_in_bounded_memory(monkeypatch):
+    data = xr.DataArray(
+        X.reshape(3, 100, 8), {"member": [4, 5, 6], "time": DATES[:100]}, ("member", "time", "x")
+    )
+    tiles = [data[:2, :50], data[2:, 50:], data[:2, 50:], data[2:, :50]]
+    assert_variances(fit(iter(tiles), feature_dims="x"), svd_pca(X)[0])
+    monkeypatch.setattr(repeats, "_MOST_KEYS", 64)
+    kept = calls_of(monkeypatch, repeats.SeenSamples, "_keep")
+    with pytest.raises(LayoutError, match="member=5"):
+        fit(iter([*tiles, data[1:2]]), feature_dims="x")
+    assert sum(map(len, kept[0][0]._runs)) <= 64
 
 
 def test_planning_consumes_nothing():

@@ -21,6 +21,7 @@ from streampca._locations.location import Location
 from streampca._math import products
 from streampca._math.arrays import Floats
 from streampca._math.base import Base
+from streampca._math.faults import GapsFound
 from streampca._math.modes import Solution
 from streampca._math.moments import Moments
 from streampca._math.scale import Request
@@ -170,6 +171,8 @@ def accumulate_part(job: Job, progress: bool | None) -> Statistics:
             moments = covariance.moments_of(
                 x, scaling, options.missing, SOLVERS[options.solver].form
             )
+            if options.missing == "raise" and moments.counts.has_gaps:
+                raise GapsFound(moments.counts, True)
         if not (redoing.preprocesses_in_float32(job) and redoing.has_far_features(moments)):
             return _as_statistics(job, x, moments)
         job = redoing.next_job(job, redoing.Rounded())

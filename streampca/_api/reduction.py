@@ -14,12 +14,13 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 
 from streampca._api import redoing
 from streampca._api.fitting import as_model, fit_data, request_for, solved
-from streampca._api.job import Job
+from streampca._api.reducing import Room, Wanted, reducing_job
 from streampca._api.streams import is_stream
-from streampca._errors import MissingDataError, PlanError, size_text
+from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
 from streampca._labels.steps import Runs, even_time
 from streampca._math import eigen, products
@@ -27,16 +28,13 @@ from streampca._math.arrays import EPSILON, Array, Floats, Ints, Mask
 from streampca._math.counts import Counts
 from streampca._math.eigen import Eigenpairs
 from streampca._math.modes import Modes, Solution
+from streampca._math.steps import RemoveBaseline, Weigh
 from streampca._matrix.matrix import Matrix
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions, checked, integer
-from streampca._run import advice, scheduler
+from streampca._run import scheduler
 from streampca._solvers import gaps, gram
-
-_LEADING_MODES = 100  # That stand in for all, where only some of them are combined.
-_MAP_COPIES = 3  # Components, patterns, and the work on them.
-_SQUARES_HELD = 12  # Matrices of the short side's order, in the small problems.
 
 
 class Reduction:
@@ -51,23 +49,8 @@ class Reduction:
     is_used: Mask  # (m,)
     divisor: float
 
-    def __init__(
-        self,
-        data: Any,
-        options: FitOptions,
-        *,
-        n_modes: int,
-        maps_each: int,
-        n_pcs: int | None = None,
-        n_combined: int | None = None,
-        modes_option: str = "n_components",
-        n_lags: int = 1,
-        n_fields: int = 1,
-    ) -> None:
-        """Plan it; `read` does the rest. All modes are kept, unless `n_pcs` says otherwise or the
-        analysis combines only the first `n_combined`. `n_fields` have shared out the memory.
-        The result has `n_modes`, set by `modes_option`, each with `maps_each` for each lag.
-        """
+    def __init__(self, data: Any, options: FitOptions, wanted: Wanted, n_fields: int = 1) -> None:
+        """Plan it; `read` does the rest. `n_fields` have shared out the memory."""
         if isinstance(data, Statistics) or is_stream(data):
             raise PlanError("This analysis needs the samples themselves, and reads them twice.")
         if options.variance_fraction or options.missing == "iterate" or options.solver != "auto":
@@ -75,18 +58,18 @@ class Reduction:
                 'This analysis takes no variance_fraction, solver or missing="iterate". Give '
                 "n_components and n_pcs; to fill gaps, pass what reconstruct returns."
             )
-        self.memory = options.memory_limit or scheduler.resources(None).driver_memory
-        self._data, self._n_fields, self._n_lags = data, n_fields, n_lags
-        self._n_modes, self._maps_each = n_modes, maps_each
-        self._n_pcs = None if n_pcs is None else checked("n_pcs", integer(1), n_pcs)
-        self._n_combined, self._modes_option, self._is_strict = n_combined, modes_option, False
+        self.room = Room(options.memory_limit or scheduler.resources(None).driver_memory, n_fields)
+        if wanted.n_pcs is not None:
+            wanted = wanted._replace(n_pcs=checked("n_pcs", integer(1), wanted.n_pcs))
+        self._data, self._wanted = data, wanted
+        self._is_strict = False  # Whether every mode is made right or null.
         self.noise = 0.0  # How far rounding may have moved the variance along any direction.
         self.falls_short = False  # Whether a result has turned out to need more.
         self._plan(options)
 
     @property
     def most_modes(self) -> int:
-        return min(*self.shape, self._n_pcs or math.inf)  # type: ignore[return-value]
+        return min(*self.shape, self._wanted.n_pcs or self.shape[0])
 
     @property
     def smallest_squared(self) -> float:
@@ -103,10 +86,6 @@ class Reduction:
     def variance_up_to(self, count: int) -> Floats:
         """Return the leading variances, and a zero for the next if it exists but was dropped."""
         return np.append(self.variance, 0)[: min(count, self._rank)]
-
-    def require_room(self, n_bytes: float, purpose: str, ways: str) -> None:
-        if n_bytes > self.memory:
-            raise self._no_room(n_bytes, purpose, ways)
 
     def require(self, variances: Floats, hidden: Floats | None = None) -> None:
         """Make sure of the modes of a result, which have these variances in this field.
@@ -149,50 +128,11 @@ class Reduction:
 
     def _plan(self, options: FitOptions) -> None:
         self.analysis = analysis = Analysis(self._data, options)
+        self._job, self._is_wide = reducing_job(
+            analysis, options, self._wanted, self.room, self._is_strict
+        )
         self.table = analysis.fitted.table
-        m, n = math.prod(self.table.sample_shape), analysis.grid.size
-        if math.isnan(m):
-            raise PlanError("The number of samples is unknown. Call compute_chunk_sizes() first.")
-        self.shape, short = (m, n), min(m, n)
-        n_maps = (
-            min(self._n_modes, m, self.most_modes * self._n_lags) * self._maps_each * self._n_lags
-        )
-        maps = 8 * n * (_MAP_COPIES * n_maps + 16)
-        self.require_room(
-            maps, f"The result's {n_maps:,} maps of {n:,} features", f"lower {self._modes_option}"
-        )
-
-        def job(solver: str, k: int) -> Job:
-            wanted = replace(options, solver=solver, n_components=min(k, short))
-            return Job(analysis, wanted, None, may_be_lazy=False, accepted=advice.ANALYSIS)
-
-        self._is_wide, squares = False, _SQUARES_HELD * 8 * short**2
-        if squares <= self.memory and (m <= n or self._n_pcs is None):
-            is_wide = m <= n and not self._is_strict
-            try:
-                k = n_maps if is_wide else self.most_modes
-                self._job, self._is_wide = job("gram" if m <= n else "covariance", k), is_wide
-                return
-            except PlanError:
-                if self._n_pcs is None and self._n_combined is None:
-                    job("auto", 1)  # If not even that fits, it says why.
-        if self._n_pcs is None and self._n_combined is None:
-            needed = squares if squares > self.memory else None
-            purpose = f"All {short:,} modes of {m:,} samples × {n:,} features"
-            raise self._no_room(needed, purpose, "pass n_pcs to analyse only the leading ones")
-        leading = min(_LEADING_MODES, self.memory // (64 * max(m, n)))
-        k = min(self._n_pcs or max(leading, self._n_combined or 1), short)
-        purpose = f"The result's {n_maps:,} maps and {k:,} modes of {n:,} features"
-        self.require_room(maps + 16 * n * k, purpose, "lower n_pcs")
-        self._job = job("auto", k)
-
-    def _no_room(self, n_bytes: float | None, purpose: str, ways: str) -> PlanError:
-        need = "more" if n_bytes is None else f"{size_text(n_bytes)} of"
-        share = f"each of the {self._n_fields} fields has" if self._n_fields > 1 else "the limit is"
-        return PlanError(
-            f"{purpose} need {need} memory, and {share} {size_text(self.memory)}. To go on, "
-            f"{ways}, or raise memory_limit."
-        )
+        self.shape = (math.prod(self.table.sample_shape), analysis.grid.size)
 
     @property
     def kept(self) -> float:
@@ -241,6 +181,25 @@ class Reduction:
             variance=variance, components=patterns * modes.factor, patterns=patterns, residual=None
         )
 
+    @property
+    def is_whole(self) -> bool:
+        return self._is_wide or self._rank == min(self.shape) or self.kept > 1 - 1e-12
+
+    def covariances(self, series: Floats, progress: bool | None) -> Floats:
+        """Read the field, for the (q, n) covariances of its anomalies with (m, q) scores."""
+        modes, groups = self.model._modes, self.model._metadata.design.groups
+        baseline = modes.baseline
+        if groups is not None:  # The model lacks any group that had no values.
+            numbers = pd.Index(groups).get_indexer(pd.Index(self.analysis.design.groups))
+            baseline = baseline._replace(mean=baseline.mean[numbers.clip(0)])
+        with self._job.running(progress) as x:
+            features = x.grid.column_positions()
+            anomalies = x.map(RemoveBaseline(baseline.take(features), fills=True)).map(Weigh())
+            statistic = partial(products.transpose_times, matrix=series[x.grid.rows.positions()])
+            sums = anomalies.reduce("maps", statistic).matrix((len(features), series.shape[1]))
+        self.model._metadata.findings["reads"] += x.passes.reads
+        return sums[np.argsort(features)].T * np.sign(modes.feature_variance) / self.divisor
+
     def _read_gram(self, x: Matrix) -> None:
         job, m = self._job, x.shape[0]
         request = request_for(job, x)._replace(n_components=1)
@@ -254,7 +213,7 @@ class Reduction:
         self.noise = float(noise + 8 * EPSILON * values[0]) * to_variance
         self._require_precise_steps(solution.modes._replace(variance=values[:1] * to_variance))
         self.model = as_model(job, x, solution, replace(job.options, n_components=1))
-        r = min(int((values > 8 * EPSILON * values[0]).sum()), scale.rank, self._n_pcs or m)
+        r = min(int((values > 8 * EPSILON * values[0]).sum()), self._rank)
         order = np.argsort(x.grid.rows.positions())
         self.divisor, self.variance = scale.divisor, values[:r] * to_variance
         self.scores = vectors[:r, order].T * np.sqrt(self.variance * self.divisor)
@@ -273,21 +232,16 @@ class Reduction:
         else:
             with solved(self._job, progress) as (x, solution):
                 self._require_precise_steps(solution.modes)
-                model, self.noise = (
-                    as_model(self._job, x, solution, self._job.options),
-                    solution.noise,
-                )
+                model = as_model(self._job, x, solution, self._job.options)
+            self.noise = solution.noise
         self.model, variance = model, model._modes.variance
         self._rank = len(variance)
         model._metadata.findings["reads"] += 1
-        (m, _), self.variance = (
-            self.shape,
-            variance[: np.logical_and.accumulate(variance > 0).sum()],
-        )
+        self.variance, m = variance[variance > 0], self.shape[0]
         samples, r = self.analysis.fitted.samples, len(self.variance)
         scores = model._applier.of_fitted(self.table, samples, self.analysis.design)
         scores = scores[..., : max(r, 1)]
-        if 32 * m * r <= self.memory:
+        if 32 * m * r <= self.room.n_bytes:
             scores = scores.compute()
         scores = scores.reshape(m, max(r, 1)).astype(float)
         self.is_used = np.ones(m, bool)

@@ -51,8 +51,8 @@ def in_labels(
         ) from None
     except IntegersRounded as fault:
         raise MissingDataError(
-            f"The integers of {grid.describe(numbers[fault.feature])} are above 2**53, so float64 "
-            "rounds them by more than their variation allows. Subtract a typical value from them "
+            f"The integers of {grid.describe(numbers[fault.feature])} are near or above 2**53, and "
+            "vary too little for float64 to hold. Subtract a typical value from them "
             "first, as integers."
         ) from None
     except InfinityFound as fault:

@@ -27,6 +27,7 @@ class Baseline(NamedTuple):
     mean: Floats  # (groups, n)
     slope: Floats  # (p, n)
     origin: Floats  # (p,)
+    low: Floats | None = None  # (groups, n) what float64 has rounded off the mean, during a fit
 
     @classmethod
     def zero(cls, n: int) -> "Baseline":
@@ -37,24 +38,45 @@ class Baseline(NamedTuple):
         return ~np.isnan(self.mean[0])
 
     def take(self, features: Any) -> "Baseline":
+        low = None if self.low is None else self.low[:, features]
         if isinstance(features, slice):
-            return Baseline(self.mean[:, features], self.slope[:, features], self.origin)
+            return Baseline(self.mean[:, features], self.slope[:, features], self.origin, low)
         width = len(self.mean[0][features])
         mean, slope = (np.empty((len(x), width), x.dtype) for x in (self.mean, self.slope))
         # Row by row, as indexing would lay a table out by columns and need a second copy.
         for target, row in zip([*mean, *slope], [*self.mean, *self.slope]):
             target[:] = row[features]
-        return Baseline(mean, slope, self.origin)
+        return Baseline(mean, slope, self.origin, low)
+
+    def moved(self, shift: Floats) -> "Baseline":
+        """Add to the mean, and keep what that rounds away."""
+        mean = self.mean + shift
+        low = np.nan_to_num((self.mean - mean) + shift, copy=False)
+        return self._replace(mean=mean, low=low if self.low is None else low + self.low)
+
+    def for_anomalies(self, deviation: Floats, precision: str) -> "Baseline":
+        """Drop the low part unless it matters, as it does thousands of deviations from zero."""
+        least = 4000 * float(np.finfo(precision).eps) * deviation
+        if self.low is None or (abs(self.low) > least)[:, deviation > 0].any():
+            return self
+        return self._replace(low=None)
 
     @staticmethod
     def side_by_side(parts: "Sequence[Baseline]", origin: Floats) -> "Baseline":
         """Join the baselines of neighbouring features, about one origin."""
         mean = np.hstack([part.mean for part in parts])
-        mean += np.concatenate([(origin - part.origin) @ part.slope for part in parts])
-        return Baseline(mean, np.hstack([part.slope for part in parts]), origin)
+        low = np.hstack([np.zeros_like(x.mean) if x.low is None else x.low for x in parts])
+        joined = Baseline(mean, np.hstack([part.slope for part in parts]), origin, low)
+        if not len(origin):
+            return joined
+        return joined.moved(np.concatenate([(origin - x.origin) @ x.slope for x in parts]))
 
     def remove(self, slab: Slab) -> Slab:
         """Return a dense slab of anomalies. The baseline has the slab's features only."""
+        if self.low is not None:  # In float64, as a trend may dwarf what is left.
+            left = Baseline(self.mean, self.slope[:0], self.origin[:0]).remove(slab.in_float64())
+            left = Baseline(self.low, self.slope, self.origin).remove(left)
+            return slab.holding(as_float(left.values(), slab.precision))
         is_one_row = slab.samples.group is None and not len(self.slope)
         if is_one_row and slab.is_widened_on_device:
             return slab.holding(slab.stored - namespace(slab.stored).asarray(self.mean))

@@ -62,6 +62,16 @@ def along(vectors: Floats, per_feature: Floats) -> Floats:
     return np.einsum("ij,ij,j->i", vectors, vectors, per_feature)
 
 
+def mainly_along(vectors: Floats, per_feature: Floats) -> Floats:
+    """The same, without a vector's faint entries. On huge features their own error would count."""
+    sums = np.empty(len(vectors))
+    for modes in spans(len(vectors), 64):
+        sizes = abs(vectors[modes])
+        sizes *= sizes > 0.01 * sizes.max(axis=1, keepdims=True)
+        sums[modes] = along(sizes, per_feature)
+    return sums
+
+
 def is_graded(squares: Floats) -> bool:
     """Whether features differ so much in size as to suggest mixed units."""
     return bool(squares.min() < 1e-4 * squares.max())
@@ -77,17 +87,16 @@ def of_root(root: Floats, k: int, rounding: float = EPSILON) -> Eigenpairs:
     squares = np.einsum("ij,ij->j", root, root)
     _, singular, vectors = np.linalg.svd(root, full_matrices=False)
     check(lambda rows: (rows @ root.T) @ root, singular[:k] ** 2, vectors[:k])
-    sizes = np.sqrt(along(vectors, squares))
-    is_null = singular <= FINEST * sizes
+    is_null = singular <= FINEST * np.sqrt(mainly_along(vectors, squares))
     is_blurred = (singular < 1e-12 * singular[0]) & (~is_null | is_graded(squares))
     if is_blurred[: k + int(is_null[:k].sum())].any():
         _, singular, vectors = graded_svd(root)
         check(lambda rows: (rows @ root.T) @ root, singular[:k] ** 2, vectors[:k])
-        sizes = np.sqrt(along(vectors, squares))
-        is_null = singular <= FINEST * sizes
+        is_null = singular <= FINEST * np.sqrt(mainly_along(vectors, squares))
     order = np.argsort(is_null, kind="stable")[:k]
-    singular = np.where(is_null, 0, singular)[order]
-    return Eigenpairs(singular**2, vectors[order], 4 * rounding * sizes[order] * singular)
+    singular, vectors = np.where(is_null, 0, singular)[order], vectors[order]
+    noise = 4 * rounding * singular * np.sqrt(along(vectors, squares))
+    return Eigenpairs(singular**2, vectors, noise)
 
 
 def graded_svd(matrix: Floats) -> tuple[Floats, Floats, Floats]:

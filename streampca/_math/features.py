@@ -23,6 +23,7 @@ from streampca._math.base import Base
 from streampca._math.baseline import Baseline
 from streampca._math.centring import Centred, centre, mean_only
 from streampca._math.counts import Counts
+from streampca._math.fills import refuse_cancelled
 from streampca._math.precision import is_in_range, is_precise, is_single
 from streampca._math.regression import Means, Regression
 from streampca._math.slab import Samples, Slab
@@ -115,6 +116,7 @@ def measure(slab: Slab) -> tuple[FeatureMoments, Centred] | None:
     squares = to_host(column_squares(residuals))[0] if counts.seen.any() else np.zeros(0)
     if is_single(residuals) and not is_precise(centred, squares):
         return None
+    refuse_cancelled(slab, squares)
     regression = centred.regression.widen(counts.seen)
     return FeatureMoments(counts.present, regression, widen(squares, counts.seen)), centred
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from streampca._math.arrays import Array, as_float, namespace, take, to_host
+from streampca._math.arrays import Array, Floats, as_float, namespace, take, to_host
 from streampca._math.faults import FillFound
+from streampca._math.slab import Slab
 
 SMALLEST_FILL = 1e28  # netCDF's is near 1e37, and a change of units may have divided it.
 _FILLS = np.array([9.969209968386869e36, float(np.finfo(np.float32).max)])
@@ -29,6 +30,12 @@ def refuse_fill(values: Array, first_feature: int) -> None:
     for column in np.flatnonzero(is_fill.any(axis=0))[:1]:
         value = float(suspects[is_fill[:, column].argmax(), column])
         raise FillFound(first_feature + int(np.flatnonzero(is_suspect)[column]), value)
+
+
+def refuse_cancelled(slab: Slab, squares: Floats) -> None:
+    """Fills of both signs can cancel in a mean, but not in a sum of squares."""
+    if squares.max(initial=0) >= SMALLEST_FILL**2:
+        refuse_fill(slab.values(), slab.columns.start)
 
 
 def fill_text(value: float, where: str = "") -> str:

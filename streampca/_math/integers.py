@@ -23,7 +23,9 @@ def refuse_rounded(
     """Refuse features that float64 has rounded by more than their variation allows."""
     largest = np.abs(np.nan_to_num(mean)).max(axis=0, initial=0) + np.sqrt(squares + trend)
     is_coarse = np.spacing(largest) > 1e-10 * np.sqrt(squares / weight)
-    if (is_rounded := is_integer & (largest >= 2**53) & is_coarse).any():
+    # Nor could a variation in the last few digits be told from none at all.
+    is_lost = (largest >= 2**45) & (squares == 0)
+    if (is_rounded := is_integer & (is_lost | ((largest >= 2**53) & is_coarse))).any():
         raise IntegersRounded(first + int(is_rounded.argmax()))
 
 

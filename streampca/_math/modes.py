@@ -104,7 +104,7 @@ class Solution(NamedTuple):
             values * to_variance,
             components,
             patterns,
-            features.baseline,
+            features.baseline._replace(low=None),
             factor,
             feature_variance,
             scale.total * to_variance,

@@ -13,6 +13,7 @@ from streampca._math.baseline import Baseline
 from streampca._math.centring import centre, mean_only
 from streampca._math.counts import Counts
 from streampca._math.features import Features
+from streampca._math.fills import refuse_cancelled
 from streampca._math.precision import (
     has_large_copies,
     has_repeats,
@@ -140,6 +141,8 @@ def _of_slab(form: Form, needs_probes: probes.Need, slab: Slab) -> Moments | Non
     scatter = form.of(centred.residuals, centred.counts.seen)
     if is_single(centred.residuals) and not is_precise(centred, scatter.diagonal()):
         return None
+    if isinstance(centred.residuals, np.ndarray):  # On a device, each look is a wait.
+        refuse_cancelled(slab, scatter.diagonal())
     if form is Scatter and needs_probes(scatter.matrix, centred.residuals.shape[0]):
         if is_single(centred.residuals) and (
             has_large_copies(scatter.matrix)

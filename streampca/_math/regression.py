@@ -107,19 +107,25 @@ class Regression(NamedTuple):
         total = means.weight.sum(axis=0)
         covariates = means.covariate_origin + means.covariate_offset
         origin = divide(((means.weight * covariates).sum(1) * seen).sum(1), (total * seen).sum())
-        fitted = means.origin + means.offset - self._trend(slope, origin)
+        own = Baseline(means.origin, slope, origin).moved(means.offset - self._trend(slope, origin))
+        fitted, low = own.mean, np.zeros((n_groups, len(seen)))
+        assert own.low is not None
+        low[self.groups] = np.where(means.weight > 0, own.low, 0)
         overall = np.where(seen, divide((means.weight * fitted).sum(axis=0), total), np.nan)
         mean = np.tile(overall, (n_groups, 1))
         mean[self.groups] = np.where((means.weight > 0) & seen, fitted, overall)
-        return Baseline(mean, slope, origin)
+        return Baseline(mean, slope, origin, low)
 
     def departures(self, baseline: Baseline) -> Floats:
         """Return the rows that the residuals gain when they are taken about another baseline."""
         means, mean = self.means, baseline.mean[self.groups]
         trend = self._trend(baseline.slope, baseline.origin)
         explained = (self.root * baseline.slope[:, None]).sum(axis=0)
-        rows = np.vstack([(means.origin - mean) + (means.offset - trend), self.cross - explained])
-        sizes = np.vstack([abs(mean) + abs(means.offset) + abs(trend), abs(explained)])
+        rest, size = means.offset - trend, abs(mean)
+        if baseline.low is not None:
+            rest, size = rest - baseline.low[self.groups], abs(means.origin - mean)
+        rows = np.vstack([(means.origin - mean) + rest, self.cross - explained])
+        sizes = np.vstack([size + abs(means.offset) + abs(trend), abs(explained)])
         rows[abs(rows) <= 8 * EPSILON * sizes] = 0  # The baseline's own rounding.
         rows[: len(mean)] *= np.sqrt(means.weight)
         return rows[rows.any(axis=1)]

@@ -106,34 +106,34 @@ def of_scatter(
     is accurate in any units, and its Cholesky factor is a root that keeps the small modes.
     """
     k, kept = len(pairs.values), scale.used[scale.features.baseline.seen]
-    if min(k, scale.rank) == 0 or _is_sharp(pairs, min(k, scale.rank), pairs.n_resolved):
+    possible = min(k, scale.rank)
+    if possible == 0 or (pairs.n_resolved >= possible and _is_sharp(pairs, possible)):
         return pairs
     squares, rounding = scatter.diagonal()[kept], scale.request.product_rounding
-    sizes, level = (
-        squares * scale.factor[scale.used] ** 2,
-        eigen.product_noise(rounding, len(squares)),
-    )
+    sizes = squares * scale.factor[scale.used] ** 2
+    level = eigen.product_noise(rounding, len(sizes))
     root = _Root.of(scatter[np.ix_(kept, kept)], eigen.MARGIN * level)
     if probes is not None and len(root.left):
         floor = scale.floor[scale.used] / sizes
         root = root.measured(probes[:, kept], np.sqrt(squares), floor, rounding)
     r = len(root.matrix)
+    dependent, last = sizes[root.order[r:]], min(r, possible)
 
     # With no mode hidden among the dependent features, each pair has the noise of its own.
-    hidden = (np.minimum(root.left, level) * sizes[root.order[r:]]).max(initial=0)
+    hidden = (np.minimum(root.left, level) * dependent).max(initial=0)
     noise = level * eigen.along(pairs.vectors, sizes) + hidden + 8 * EPSILON * pairs.values[0]
+    noise[r:] = pairs.noise[r:]
     found = pairs._replace(noise=noise)
-    could_gain = not _is_sharp(
-        found, min(k, r, scale.rank), found.n_resolved if eigen.is_graded(sizes) else k
-    )
-    if could_gain and 56 * root.matrix.size <= scale.request.spare_bytes + 32 * k * len(sizes):
+    # Among features of one size, the root would resolve no more than the scatter has.
+    if not _is_sharp(found, last) or (found.n_resolved < last and eigen.is_graded(sizes)):
+        if 56 * root.matrix.size > scale.request.spare_bytes + 32 * k * len(sizes):
+            return found
         found = root.leading(sizes, k, level)
-    found.noise[r:] = pairs.noise[0]
+        found.noise[r:] = root.left @ dependent + np.finfo(float).tiny
     if r < k and root.is_whole and _is_small(pairs, r):
         found = found.null_from(r)
     # The rounding of the stored values makes modes too, which need not be resolved.
     is_rounding = scale.only_rounding(found.values + found.noise, found.vectors)
-    is_rounding &= r >= k or found.noise[-1] == 0 or not could_gain
     return found.null_from(k - int(is_rounding.sum()))
 
 
@@ -169,14 +169,13 @@ def spans_probes(pairs: Eigenpairs, probes: Floats, floor: float) -> bool:
 
 def may_be_null(pairs: Eigenpairs, rank: int) -> bool:
     """Whether modes are in doubt, and are too small to be sure that they exist."""
-    return 0 < pairs.n_resolved < min(len(pairs.values), rank) and _is_small(
-        pairs, pairs.n_resolved
-    )
+    r = pairs.n_resolved
+    return 0 < r < min(len(pairs.values), rank) and _is_small(pairs, r)
 
 
 def _is_small(pairs: Eigenpairs, mode: int) -> bool:
     return bool(pairs.values[mode] <= LARGEST_NULL * pairs.values[0] + pairs.noise[mode])
 
 
-def _is_sharp(pairs: Eigenpairs, k: int, n_resolved: int) -> bool:
-    return n_resolved >= k and bool(pairs.values[k - 1] >= _SMALLEST_SOLVED * pairs.values[0])
+def _is_sharp(pairs: Eigenpairs, k: int) -> bool:
+    return bool(pairs.values[k - 1] >= _SMALLEST_SOLVED * pairs.values[0])

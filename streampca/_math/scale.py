@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampca._math import eigen, integers
-from streampca._math.arrays import EPSILON, Floats, Ints, Mask, divide
+from streampca._math.arrays import Floats, Ints, Mask, divide
 from streampca._math.base import Base
 from streampca._math.faults import InfinityFound, WeightMissing
 from streampca._math.features import Features
@@ -93,7 +93,7 @@ class Request(NamedTuple):
         Storing a value rounds it once. Arithmetic, before that or here, leaves a few times more
         of its variation.
         """
-        stored = np.maximum(self.stored_rounding, EPSILON)
+        stored = self.stored_rounding
         arithmetic = np.minimum(np.maximum(stored, self.product_rounding), _SINGLE_EPSILON)
         return (stored / 2) ** 2 * about_zero + np.maximum(
             2 * arithmetic, eigen.FINEST
@@ -142,7 +142,7 @@ class Scale:
             return np.zeros(len(values), bool)
         # In wide data, the rounding of many features adds up in each mode.
         crowding = max(vectors.shape[1] / self.n_samples, 1)
-        floor = crowding * eigen.along(vectors, self.floor[self.used])
+        floor = crowding * eigen.mainly_along(vectors, self.floor[self.used])
         is_null = values <= np.minimum(floor, eigen.LARGEST_NULL * values[0])
         return np.logical_and.accumulate(is_null[::-1])[::-1]  # Keep the order descending.
 

@@ -9,6 +9,7 @@ import dask
 import numpy as np
 import xarray as xr
 
+from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import LayoutError, MissingDataError, PlanError
 from streampca._labels.matching import sample_order
@@ -38,6 +39,7 @@ def mca(
     `n_pcs`, one number or two, keeps only each field's leading modes.
     """
     fields = _fields(x, y, options, left, right, n_components, _pair(n_pcs), [None, None])
+    mode_count(n_components, min(field.most_modes for field in fields))
     return precisely(partial(_coupled, "mca", n_components, None, progress), *fields)
 
 
@@ -55,9 +57,10 @@ def cca(
     """Find the pairs of patterns whose scores correlate most, among each field's `n_pcs` modes."""
     if None in (counts := _pair(n_pcs)):
         raise PlanError("cca needs n_pcs, the number of each field's modes to combine.")
-    a, b = _fields(x, y, options, left, right, n_components or min(counts), [None, None], counts)
+    a, b = _fields(x, y, options, left, right, n_components, [None, None], counts)
     _require_freedom(a, b, counts, a.shape[0])
-    k = n_components or min(*counts, a.shape[1], b.shape[1])
+    most = min(*counts, a.shape[1], b.shape[1])
+    k = mode_count(n_components or most, most)
     return precisely(partial(_coupled, "cca", k, counts, progress), a, b)
 
 
@@ -93,6 +96,13 @@ def _coupled(
         u, v = _padded(u.T[:k] * p, a), _padded(vt[:k] * q, b)
         left, su = _side(a, u, v @ cross.T, v**2 @ b.variance)
         right, sv = _side(b, v, u @ cross, u**2 @ a.variance)
+        # CCA's n_pcs cut what is combined, and not the field that its maps show.
+        if n_pcs and not a.is_whole:
+            scores = np.asarray(b.scores @ (v.T / sv))[rows]
+            left.patterns[2 * k :] = a.covariances(scores, progress)
+        if n_pcs and not b.is_whole:
+            scores = np.asarray(a.scores @ (u.T / su))[np.argsort(rows)]
+            right.patterns[2 * k :] = b.covariances(scores, progress)
     signs = np.tile(eigen.signs(left.components[:k], a.model._metadata.grid.canonical_order()), 3)
     for maps in (left.components, left.patterns, right.components, right.patterns):
         maps *= signs[:, None]
@@ -140,13 +150,15 @@ def _fields(
             "The fields share their sample_weights and ddof. Give those once, for both."
         )
     options = [options_of(shared, own, n_fields=2) for own in (left, right)]
-    reduced = partial(Reduction, n_modes=mode_count(k), maps_each=3, n_fields=2)
-    a = reduced(x, options[0], n_pcs=n_pcs[0], n_combined=n_combined[0])
+    option = "n_pcs" if k is None and None not in n_combined else "n_components"
+    k = min(n_combined) if option == "n_pcs" else mode_count(k)
+    wanted = [Wanted(k, 3, *each, modes_option=option) for each in zip(n_pcs, n_combined)]
+    a = Reduction(x, options[0], wanted[0], n_fields=2)
     if isinstance(name := options[1].sample_weights, str):  # The first field's, for both.
         options[1] = replace(
             options[1], sample_weights=a.analysis.whole.holder[name].reset_coords(drop=True)
         )
-    return a, reduced(y, options[1], n_pcs=n_pcs[1], n_combined=n_combined[1])
+    return a, Reduction(y, options[1], wanted[1], n_fields=2)
 
 
 def _paired(a: Reduction, b: Reduction) -> Ints:

@@ -7,6 +7,7 @@ from typing import Any
 import dask
 import numpy as np
 
+from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
 from streampca._math import eigen, symmetric
@@ -32,13 +33,14 @@ def extended(
     """Find the leading sequences of patterns. `lags` are in steps, and `options` are `fit`'s."""
     lags, settings = _checked(lags), options_of(options)
     k, n_lags = mode_count(n_components), len(lags)
-    field = Reduction(data, settings, n_modes=k, maps_each=1, n_lags=n_lags, n_pcs=n_pcs)
+    field = Reduction(data, settings, Wanted(k, 1, n_pcs, n_lags=n_lags))
     dim, r = field.time_dim("extended"), field.most_modes
-    field.require_room(16 * field.shape[0] * n_lags, f"The windows of {n_lags:,} lags", "use fewer")
+    field.room.require(16 * field.shape[0] * n_lags, f"The windows of {n_lags:,} lags", "use fewer")
     field.is_used = np.ones(field.shape[0], bool)
     order = min(len(_windows(field, dim, lags, settings.ddof)[0]), n_lags * r)
+    mode_count(n_components, order)
     purpose = f"The products of {r:,} modes at {n_lags:,} lags"
-    field.require_room(32 * order**2, purpose, "pass a lower n_pcs, or use fewer lags")
+    field.room.require(32 * order**2, purpose, "pass a lower n_pcs, or use fewer lags")
     return precisely(partial(_extended, dim, lags, n_components, settings, progress), field)
 
 
@@ -67,7 +69,7 @@ def _extended(
         m, width = len(windows[0]), len(lags) * len(field.variance)
         k = mode_count(n_components, min(m - settings.center, width))
         if not isinstance(field.scores, np.ndarray) and len(lags) > _MOST_LAZY_LAGS:
-            field.require_room(
+            field.room.require(
                 32 * field.scores.size,
                 f"The scores, for over {_MOST_LAZY_LAGS} lags,",
                 "pass a lower n_pcs",
@@ -76,7 +78,7 @@ def _extended(
         values, vectors, means, total = solve(field.scores, windows, k, settings.center)
         if values[-1] < field.smallest_squared * values[0]:
             ways = "lower n_components, or pass standardize=True for mixed units"
-            field.require_room(48 * m * width, "Modes this small", ways)
+            field.room.require(48 * m * width, "Modes this small", ways)
             lagged = np.hstack([np.asarray(field.scores)[rows] for rows in windows]) - means
             values, vectors = field.modes_of_root(lagged, k)[:2]
         variance = values / (m - settings.ddof)

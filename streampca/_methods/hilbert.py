@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction
 from streampca._errors import PlanError
 from streampca._math import eigen
@@ -31,14 +32,15 @@ def hilbert(
     padding, settings = checked("padding", integer(0), padding), options_of(options)
     if padding > MOST_PADDING:
         raise PlanError(f"padding must be at most {MOST_PADDING:,}, not {padding:,}.")
-    field = Reduction(data, settings, n_modes=mode_count(n_components), maps_each=2, n_pcs=n_pcs)
+    field = Reduction(data, settings, Wanted(mode_count(n_components), 2, n_pcs))
     dim, (m, _), r = field.time_dim("hilbert"), field.shape, field.most_modes
-    field.require_room(
+    mode_count(n_components, r)
+    field.room.require(
         80 * m * r,
         f"The scores of {m:,} samples on {r:,} modes",
-        f"pass an n_pcs below {max(field.memory // (80 * m), 1) + 1:,}",
+        f"pass an n_pcs below {max(field.room.n_bytes // (80 * m), 1) + 1:,}",
     )
-    field.require_room(
+    field.room.require(
         32 * m * r + 128 * padding, f"Series with {padding:,} zeros", "lower padding"
     )
     return precisely(partial(_hilbert, dim, n_components, padding, progress), field)

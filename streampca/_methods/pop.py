@@ -6,6 +6,7 @@ from typing import Any
 import dask
 import numpy as np
 
+from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
 from streampca._math.analytic import turned
@@ -19,7 +20,7 @@ def pop(data: Any, *, n_pcs: int, progress: bool | None = None, **options: Any) 
     n_pcs, settings = checked("n_pcs", integer(1), n_pcs), options_of(options)
     if settings.n_components:
         raise PlanError("pop has one mode for each of its n_pcs, so takes no n_components.")
-    field = Reduction(data, settings, n_modes=n_pcs, maps_each=4, n_pcs=n_pcs, modes_option="n_pcs")
+    field = Reduction(data, settings, Wanted(n_pcs, 4, n_pcs, modes_option="n_pcs"))
     return precisely(partial(_pop, field.time_dim("pop"), progress), field)
 
 

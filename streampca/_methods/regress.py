@@ -93,9 +93,8 @@ def _finished(totals: Totals, scale: Scale, series: Series, y: Floats, weight: F
     baseline, is_used, total = scale.features.baseline, weight > 0, weight.sum()
     parts = [part for _, part in totals.parts("products")]
     raw, origin = np.hstack([x.sums for x in parts]), np.concatenate([x.origin for x in parts])
-    fitted = np.vstack(
-        [(baseline.mean - origin) - baseline.origin @ baseline.slope, baseline.slope]
-    )
+    means = (baseline.mean - origin) + (0 if baseline.low is None else baseline.low)
+    fitted = np.vstack([means - baseline.origin @ baseline.slope, baseline.slope])
     sums, *products = raw - (series.design.T @ (y * weight[:, None])).T @ fitted
     mean = weight @ y[:, 1:] / total
     y = y[:, 1:] - mean
