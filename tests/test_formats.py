@@ -9,7 +9,8 @@ import pytest
 import xarray as xr
 from climate import assert_agrees, globe, reference
 from golden.write_v1 import ANALYSIS, CHECKPOINTS, FIT, WEIGHTS, data_for
-from golden.write_v2 import OPTIONS
+from golden.write_v2 import CHECKPOINTS as UNFINISHED_CHECKPOINTS
+from golden.write_v2 import OPTIONS, opened
 from helpers import ROOT, anomalies, assert_up_to_sign, assert_variances, live, svd_pca
 from numpy.testing import assert_allclose
 
@@ -17,6 +18,7 @@ from streampca import accumulate, fit, load, merge
 
 PLAIN = ROOT / "tests" / "golden" / "v1"
 TREND = PLAIN / "trend"
+UNFINISHED = ROOT / "tests" / "golden" / "v2" / "unfinished"
 DATA = xr.load_dataarray(TREND / "data.nc")
 DATASET = xr.Dataset({"sst": DATA[:, :3], "index": DATA[:, 5, 5].drop_vars(["lat", "lon"])})
 
@@ -75,7 +77,9 @@ def scale_stored_state(checkpoint, name):
     n_tasks = json.loads((checkpoint / "checkpoint.json").read_text())["done"][name]
     path = checkpoint / f"{name}.{n_tasks}.npz"
     arrays = dict(np.load(path))
-    sums = [key for key in arrays if key.startswith("sum/") or key.endswith(":spread")]
+    sums = [
+        key for key in arrays if key.startswith("sum/") or key.endswith((":spread", ":scatter"))
+    ]
     assert sums
     np.savez(path, **arrays | {key: 2 * arrays[key] for key in sums})
 
@@ -119,3 +123,30 @@ def test_format_2_still_opens():
             [load(folder / f"{solver}.nc"), accumulate(data[50:], **OPTIONS, solver=solver)]
         )
         assert_agrees(fit(total, n_components=2), data, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Nothing shows")
+@pytest.mark.parametrize("name", UNFINISHED_CHECKPOINTS)
+def test_a_half_done_checkpoint_of_format_2_still_resumes(name, tmp_path):
+    data, options = opened(UNFINISHED), UNFINISHED_CHECKPOINTS[name]
+    x = np.log1p(live(data)) if name == "preprocess" else live(data)
+    edges = np.sin(np.radians([-80, -40, 0, 40, 80]))
+    variance = svd_pca(x, weights=np.diff(edges).repeat(5) if name == "area" else 1)[0]
+
+    def shares(folder):
+        return fit(data, **options, checkpoint=folder).explained_variance_ratio
+
+    found = shares(shutil.copytree(UNFINISHED / name, tmp_path / "whole"))
+    assert_allclose(found, variance[:3] / variance.sum(), rtol=1e-6)
+    scale_stored_state(shutil.copytree(UNFINISHED / name, tmp_path / "altered"), "pass-1")
+    assert float(abs(shares(tmp_path / "altered") - found).max()) > 1e-3
+
+
+def test_zarr_statistics_and_a_lazy_model_of_format_2_still_open():
+    data = opened(UNFINISHED)
+    variance, _, scores = svd_pca(live(data))
+    total = merge([load(UNFINISHED / "statistics.zarr"), accumulate(data[25:], sample_dims="time")])
+    assert_variances(fit(total), variance, 1e-6)
+    lazy = load(UNFINISHED / "lazy.zarr")
+    assert_variances(lazy, variance, 1e-6)
+    assert_up_to_sign(lazy.transform(data).T, scores.T[:3], 1e-3)
