@@ -182,6 +182,14 @@ def test_a_small_mode_is_not_called_null(solver):
     assert_allclose(model.transform(x, whiten=True).std("sample", ddof=1), 1, rtol=1e-2)
 
 
+@pytest.mark.parametrize("dtype, decades, reads", [("f4", 45, 4), ("f8", 110, 3)])
+def test_few_small_modes_of_wide_data(dtype, decades, reads):
+    x = graded(100, 300, decades, dtype)
+    model = fit(x, n_components=10, solver="gram", standardize=True)
+    assert_modes(model, svd_pca(x, standardize=True)[0])
+    assert found(model)["reads"] == reads
+
+
 def test_a_fit_of_few_modes_keeps_no_probes(monkeypatch):
     made, x = calls_of(monkeypatch, probes, "of"), decaying(3000, 40, dtype="f4")
     assert found(fit(x, n_components=10))["reads"] == 1 and not made

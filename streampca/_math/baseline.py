@@ -27,7 +27,7 @@ class Baseline(NamedTuple):
     mean: Floats  # (groups, n)
     slope: Floats  # (p, n)
     origin: Floats  # (p,)
-    low: Floats | None = None  # (groups, n) what float64 has rounded off the mean, during a fit
+    low: Floats | None = None  # (groups, n) what float64 rounds off a mean that is far from zero
 
     @classmethod
     def zero(cls, n: int) -> "Baseline":
@@ -54,29 +54,23 @@ class Baseline(NamedTuple):
         low = np.nan_to_num((self.mean - mean) + shift, copy=False)
         return self._replace(mean=mean, low=low if self.low is None else low + self.low)
 
-    def for_anomalies(self, deviation: Floats, precision: str) -> "Baseline":
-        """Drop the low part unless it matters, as it does thousands of deviations from zero."""
-        least = 4000 * float(np.finfo(precision).eps) * deviation
-        if self.low is None or (abs(self.low) > least)[:, deviation > 0].any():
-            return self
-        return self._replace(low=None)
-
     @staticmethod
     def side_by_side(parts: "Sequence[Baseline]", origin: Floats) -> "Baseline":
         """Join the baselines of neighbouring features, about one origin."""
         mean = np.hstack([part.mean for part in parts])
+        slope = np.hstack([part.slope for part in parts])
+        shift = np.concatenate([(origin - part.origin) @ part.slope for part in parts])
+        if all(part.low is None for part in parts):
+            mean += shift
+            return Baseline(mean, slope, origin)
         low = np.hstack([np.zeros_like(x.mean) if x.low is None else x.low for x in parts])
-        joined = Baseline(mean, np.hstack([part.slope for part in parts]), origin, low)
-        if not len(origin):
-            return joined
-        return joined.moved(np.concatenate([(origin - x.origin) @ x.slope for x in parts]))
+        return Baseline(mean, slope, origin, low).moved(shift)
 
     def remove(self, slab: Slab) -> Slab:
         """Return a dense slab of anomalies. The baseline has the slab's features only."""
-        if self.low is not None:  # In float64, as a trend may dwarf what is left.
-            left = Baseline(self.mean, self.slope[:0], self.origin[:0]).remove(slab.in_float64())
-            left = Baseline(self.low, self.slope, self.origin).remove(left)
-            return slab.holding(as_float(left.values(), slab.precision))
+        if self.low is not None and slab.precision == "float64":
+            slab = Baseline(self.mean, self.slope[:0], self.origin[:0]).remove(slab)
+            return Baseline(self.low, self.slope, self.origin).remove(slab)
         is_one_row = slab.samples.group is None and not len(self.slope)
         if is_one_row and slab.is_widened_on_device:
             return slab.holding(slab.stored - namespace(slab.stored).asarray(self.mean))

@@ -86,7 +86,7 @@ class FeatureMoments(NamedTuple):
         return FeatureMoments(self.present + other.present, regression, squares)
 
     def baseline(self, n_groups: int) -> Baseline:
-        return self.regression.baseline(n_groups, self.present > 0)
+        return self.regression.baseline(n_groups, self.present > 0, self.squares)
 
     def varying_squares(self) -> Floats:
         return self.regression.above_rounding(self.squares)

@@ -79,7 +79,9 @@ class Moments(NamedTuple):
 
     def baseline(self, n_groups: int = 1) -> Baseline:
         """Return the least-squares baseline of these samples."""
-        return self.regression.widen(self.counts.seen).baseline(n_groups, self.counts.seen)
+        seen = self.counts.seen
+        squares = widen(self.scatter.diagonal(), seen)
+        return self.regression.widen(seen).baseline(n_groups, seen, squares)
 
     def about(self, baseline: Baseline) -> Any:
         """Return the scatter about any baseline."""

@@ -76,8 +76,7 @@ def gram(
             squares, c = moments.varying_squares(), anomalies_of(slab, moments, centred)
         else:
             own = baseline.take(slab.columns)
-            squares = moments.squares_about(own)
-            c = _about(slab, own, squares)
+            squares, c = moments.squares_about(own), _about(slab, own)
         seen = centred.counts.seen
         factor = scaling.factor(squares * seen, seen, slab.columns)
         if isinstance(basis, Sketching):
@@ -109,12 +108,11 @@ def anomalies_of(slab: Slab, moments: FeatureMoments, centred: Centred) -> Array
     """Return a new array of whole columns less their baseline, with zero where nothing is."""
     if centred.residuals is not None and centred.residuals.shape == slab.stored.shape:
         return centred.residuals
-    return _about(slab, moments.baseline(slab.samples.n_groups), moments.squares)
+    return _about(slab, moments.baseline(slab.samples.n_groups))
 
 
-def _about(slab: Slab, baseline: Baseline, squares: Floats) -> Array:
-    deviation = np.sqrt(squares / slab.stored.shape[0])
-    remove = RemoveBaseline(baseline.for_anomalies(deviation, slab.precision), fills=True)
+def _about(slab: Slab, baseline: Baseline) -> Array:
+    remove = RemoveBaseline(baseline, fills=True)
     return Weigh()(remove(slab._replace(columns=slice(0, None), is_copy=False))).values()
 
 

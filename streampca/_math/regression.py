@@ -14,6 +14,8 @@ import numpy as np
 from streampca._math.arrays import EPSILON, Floats, Ints, Mask, divide, widen
 from streampca._math.baseline import Baseline
 
+_FAR = 4000  # Deviations from zero, past which the rounding of a mean costs 1e-12.
+
 
 class Means(NamedTuple):
     """Weighted group means, each held as a sample of the group plus an offset from it.
@@ -101,19 +103,23 @@ class Regression(NamedTuple):
         covariates = np.concatenate([self.root, other.root, covariates], axis=1)
         return self.of(groups, means, covariates, np.vstack([self.cross, other.cross, features]))
 
-    def baseline(self, n_groups: int, seen: Mask) -> Baseline:
-        """Finish the fit. A group in which a feature has no value takes its overall mean."""
+    def baseline(self, n_groups: int, seen: Mask, squares: Floats) -> Baseline:
+        """Finish the fit. A group in which a feature has no value takes its overall mean.
+
+        `squares` are the residuals'. They tell whether the mean needs more digits than float64's.
+        """
         means, slope = self.means, self._slope()
         total = means.weight.sum(axis=0)
         covariates = means.covariate_origin + means.covariate_offset
         origin = divide(((means.weight * covariates).sum(1) * seen).sum(1), (total * seen).sum())
-        own = Baseline(means.origin, slope, origin).moved(means.offset - self._trend(slope, origin))
-        fitted, low = own.mean, np.zeros((n_groups, len(seen)))
-        assert own.low is not None
-        low[self.groups] = np.where(means.weight > 0, own.low, 0)
+        fitted = means.origin + means.offset - self._trend(slope, origin)
         overall = np.where(seen, divide((means.weight * fitted).sum(axis=0), total), np.nan)
         mean = np.tile(overall, (n_groups, 1))
         mean[self.groups] = np.where((means.weight > 0) & seen, fitted, overall)
+        if not ((squares > 0) & (abs(overall) > _FAR * np.sqrt(divide(abs(squares), total)))).any():
+            return Baseline(mean, slope, origin)
+        low, rest = np.zeros_like(mean), means.offset - self._trend(slope, origin)
+        low[self.groups] = np.where(means.weight > 0, (means.origin - fitted) + rest, 0)
         return Baseline(mean, slope, origin, low)
 
     def departures(self, baseline: Baseline) -> Floats:

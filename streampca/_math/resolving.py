@@ -110,8 +110,7 @@ def of_scatter(
     if possible == 0 or (pairs.n_resolved >= possible and _is_sharp(pairs, possible)):
         return pairs
     squares, rounding = scatter.diagonal()[kept], scale.request.product_rounding
-    sizes = squares * scale.factor[scale.used] ** 2
-    level = eigen.product_noise(rounding, len(sizes))
+    sizes, level = scale.sizes, eigen.product_noise(rounding, len(squares))
     root = _Root.of(scatter[np.ix_(kept, kept)], eigen.MARGIN * level)
     if probes is not None and len(root.left):
         floor = scale.floor[scale.used] / sizes

@@ -128,6 +128,11 @@ class Scale:
         fitted = own if request.base is None else request.constraints
         self.rank = max(int(min(n_samples - fitted, self.used.sum())), 0)  # At most.
 
+    @property
+    def sizes(self) -> Floats:
+        """The sum of squares in Z of each feature that is used."""
+        return (self.factor**2 * self.features.squares)[self.used]
+
     @cached_property
     def floor(self) -> Floats:
         """(n,) how much of each feature's sum of squares in Z may be only rounding."""

@@ -114,9 +114,7 @@ def without_baseline(
     has_nan = bool(((counts or features.counts).present[kept] < x.shape[0]).any())
     variance = features.squares[kept] / scale.weight
     baseline = features.baseline if kept.all() else features.baseline.take(kept)
-    remove = RemoveBaseline.of(
-        baseline.for_anomalies(np.sqrt(variance), x.precision), variance, has_nan
-    )
+    remove = RemoveBaseline.of(baseline, variance, has_nan)
     return x.select(columns=kept).map(remove).map(Weigh())
 
 

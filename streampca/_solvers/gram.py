@@ -99,32 +99,30 @@ def read_components(
     Probes show whether those are null. The loadings of a full basis are a root of the scatter.
     """
     (m, n), k, r = anomalies.shape, len(pairs.values), pairs.n_resolved
-    is_in_doubt = r < min(k, scale.rank)
-    may_be_null = resolving.may_be_null(pairs, scale.rank)
+    is_in_doubt, may_be_null = r < min(k, scale.rank), resolving.may_be_null(pairs, scale.rank)
     has_room = 56 * (m - k) * n <= scale.request.spare_bytes and m * n <= LARGEST_QR
-    is_graded = is_in_doubt and eigen.is_graded(
-        (scale.factor**2 * scale.features.squares)[scale.used]
-    )
-    is_full = is_in_doubt and has_room and (is_graded or not may_be_null or m <= 2 * k + 64)
+    # A full basis costs more than a second fit in float64, which cannot mend mixed units though.
+    is_full = is_in_doubt and has_room and (m <= 2 * k + 64 or eigen.is_graded(scale.sizes))
     vectors = pairs.padded(m).vectors if is_full else pairs.vectors
-    rows = _read_loadings(anomalies, vectors, probes.N_PROBES * may_be_null)
+    rows = _read_loadings(anomalies, vectors, probes.N_PROBES if may_be_null else 0)
 
     if may_be_null:
         evidence = np.vstack([rows[:r], rows[len(vectors) :]])[:, scale.used]
         if resolving.has_rank(evidence, r, scale):
             pairs, is_in_doubt = pairs.null_from(r), False
-    if is_in_doubt and has_room and not is_full and anomalies.precision == "float64":
-        rows, is_full = _read_loadings(anomalies, pairs.padded(m).vectors), True
     if is_in_doubt and is_full:
-        root = Root(rows[:m])
-        found = eigen.of_root(
-            rows[:m, scale.used] * scale.factor[scale.used], k + 1, scale.request.product_rounding
-        )
-        found = found.leading(k)
-        on_scores = root.times(widen(found.vectors, scale.used) * scale.factor, scale.light)
-        return Solution.of(found, scale, on_scores)
+        return _of_root(rows[:m], scale, k)
+    if is_in_doubt and has_room and anomalies.precision == "float64":
+        return _of_root(_read_loadings(anomalies, pairs.padded(m).vectors), scale, k)
     solution = Solution.of_samples(pairs, scale, rows[:k])
     return solution._replace(unit_scores=pairs.vectors if is_exact else None)
+
+
+def _of_root(root: Floats, scale: Scale, k: int) -> Solution:
+    scaled = root[:, scale.used] * scale.factor[scale.used]
+    pairs = eigen.of_root(scaled, k + 1, scale.request.product_rounding).leading(k)
+    on_scores = Root(root).times(widen(pairs.vectors, scale.used) * scale.factor, scale.light)
+    return Solution.of(pairs, scale, on_scores)
 
 
 def _read_loadings(anomalies: Matrix, vectors: Floats, n_probes: int = 0) -> Floats:
