@@ -319,10 +319,18 @@ class TruncatedSVD(_Projection):
         self.components_, squares = model.components.values, model.explained_variance.values
         self.singular_values_ = np.sqrt(squares * model.n_samples)
         mean = np.asarray(X.sum(axis=0, dtype=float)).ravel() / model.n_samples
-        self.explained_variance_ = np.maximum(squares - (self.components_ @ mean) ** 2, 0)
-        self.explained_variance_ratio_ = divide(
-            self.explained_variance_, model.total_variance - mean @ mean
+        variance, total = (
+            squares - (self.components_ @ mean) ** 2,
+            model.total_variance - mean @ mean,
         )
+        rounding = np.finfo(
+            np.float32 if X.dtype.kind == "f" and X.dtype.itemsize <= 4 else float
+        ).eps
+        if (variance < 1e4 * rounding * squares).any():  # The mean has cancelled their digits.
+            scores = self._projected(X, mean).astype(float)
+            variance = np.asarray(scores.var(axis=0))
+            total = self._fitted(X, n_components=1, ddof=0).model.total_variance
+        self.explained_variance_, self.explained_variance_ratio_ = variance, divide(variance, total)
         return self
 
     def transform(self, X: Any) -> Any:

@@ -136,6 +136,15 @@ def test_truncated_svd_matches_scikit_learn(form):
     assert_allclose(ours.transform(form(X)), theirs.transform(X), atol=1e-9)
 
 
+@pytest.mark.parametrize("offset, dtype", [(1e3, "f4"), (1e8, "f8")])
+def test_truncated_svd_far_from_zero(offset, dtype):
+    x = (X + offset).astype(dtype)
+    ours = TruncatedSVD(1).fit(x)
+    expected = (x.astype(float) @ np.linalg.svd(x.astype(float))[2][0]).var()
+    assert_allclose(ours.explained_variance_, expected, rtol=1e-4)
+    assert_allclose(ours.explained_variance_ratio_, expected / x.var(0, float).sum(), rtol=1e-4)
+
+
 def test_transform_uses_the_attributes():
     model = PCA(2).fit(X)
     model.components_, model.mean_ = -model.components_[:1], model.mean_ + 1
