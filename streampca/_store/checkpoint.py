@@ -12,7 +12,7 @@ import numpy as np
 
 from streampca._errors import FormatError, PathExistsError, listing
 from streampca._locations.location import Folder, Location
-from streampca._locations.lock import LOCK, confirm_lock, one_writer
+from streampca._locations.lock import confirm_lock, is_lock, one_writer
 from streampca._run.plan import Plan
 from streampca._store import checkpoint_formats as formats
 
@@ -117,7 +117,7 @@ class Checkpoint:
 
 
 def _holds_only_ours(location: Location) -> bool:
-    return all(map(_OURS.fullmatch, set(location.entries()) - {LOCK}))
+    return all(is_lock(name) or _OURS.fullmatch(name) for name in location.entries())
 
 
 @contextmanager
@@ -131,5 +131,5 @@ def discard_checkpoint(location: Location) -> None:
     """Remove a finished job's checkpoint, and nothing else that lies beside it."""
     ours = [key for key in location.listing() if _OURS.fullmatch(key)]
     location.remove(sorted(ours))  # The manifest goes first.
-    if isinstance(location, Folder) and not set(location.entries()) - {LOCK}:
+    if isinstance(location, Folder) and all(map(is_lock, location.entries())):
         location.remove_whole()
