@@ -111,7 +111,7 @@ def _notes(job: Job) -> list[str]:
     """Say what is doubtful before the read."""
     notes = cautions.of_units(job.metadata, job.options) + job.analysis.notes
     cautions.warn(notes)
-    return notes
+    return [*job.analysis.whole.notes, *notes]
 
 
 def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | None:
@@ -183,7 +183,9 @@ def _as_statistics(job: Job, x: Matrix, moments: Moments) -> Statistics:
     origin, matrix = moments.regression.means.origin, moments.scatter.matrix
     checksum = zlib.crc32(matrix.tobytes(), zlib.crc32(origin.tobytes()))
     coverage = Coverage.of(job.table, f"{moments.counts.n_rows}-{checksum}")
-    findings = job.metadata.findings | {"warnings": list(job.analysis.notes)}
+    findings = job.metadata.findings | {
+        "warnings": [*job.analysis.whole.notes, *job.analysis.notes]
+    }
     return Statistics(moments, replace(job.metadata, findings=findings), (coverage,))
 
 

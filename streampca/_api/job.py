@@ -21,6 +21,7 @@ from streampca._math.base import Base
 from streampca._math.scale import Request
 from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.matrix import Matrix
+from streampca._matrix.vouching import Watch
 from streampca._options import FitOptions
 from streampca._run import advice, scheduler
 from streampca._run.costs import Solver
@@ -71,8 +72,8 @@ class Job:
         )
         self.accepted = self._planning.accepted
         self.wants_scores, self.is_lazy = wants_scores, self._planning.is_lazy
-        weights = None if self.is_lazy else analysis.weights
-        self.weights = spread(weights, grid) if weights else None
+        self.weights = None if self.is_lazy else analysis.spread_weights()
+        self.watch: Watch | None = None  # From its first run on.
         self.plan, self._layout = self._planning.plan()
 
         dtypes = [field.array.dtype for field in self.matrix.fields]
@@ -82,6 +83,7 @@ class Job:
             "stored_rounding": max(roundings),
             "field_rounding": dict(zip(map(str, table.fields), roundings)),
             "has_long_integers": any(t.kind in "iu" and t.itemsize == 8 for t in dtypes),
+            "input": analysis.input,
         }
         for key, part in (("period", analysis.fitted), ("base_period", analysis.base)):
             if part and (dates := period(part.table.holder, table.sample_dims)):
@@ -117,7 +119,7 @@ class Job:
 
     def succeed(self, earlier: "Job", cause: str) -> None:
         """Count the reads of an earlier try, and record why it was not enough."""
-        self._passes = [*earlier._passes]
+        self._passes, self.watch = [*earlier._passes], earlier.watch
         self._metadata.findings["redone"] = (
             f"in float64, after the {earlier.plan.solver} solver in {earlier.matrix.precision}, "
             f"where {cause}"
@@ -128,10 +130,11 @@ class Job:
         """Make sure that the job can run, and yield its matrix. Faults are put in its labels."""
         identity, journal = self.matrix.identity, None
         scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
+        self.watch = self.watch or Watch(identity)
         if self.plan._schedule is None:
             self._planning.count_samples()
             self.plan, self._layout = self._planning.plan()
-        with ExitStack() as stack:
+        with self.watch.over_a_job(), ExitStack() as stack:
             if self._checkpoint is not None:
                 refuse_inputs(self._checkpoint, identity.inputs, self.table.source)
                 redo = self.options.solver if "redone" in self._metadata.findings else None
@@ -172,7 +175,9 @@ class Job:
         if stored is not None:
             self._layout = planning.layout(planning.part_for(stored.solver), stored.memory_limit)
         table, matrix, _ = self._layout
-        weights = self.analysis.weights if self.is_lazy else self.weights
+        weights: Any = self.analysis.given_weights  # No pass depends on their unit.
+        if weights and not self.is_lazy:
+            weights = spread(weights, self.analysis.grid)
         key = resuming.checked_key(checkpoint, table, matrix, weights, self._metadata.options)
         if stored is not None:
             plan = resuming.within_memory(checkpoint, planning.resources)

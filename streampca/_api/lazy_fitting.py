@@ -43,4 +43,5 @@ def fit_lazily(
         "filled_values": n_filled,
         "warnings": [*notes, *job.plan._warnings, *said],
     }
-    return LazyModel(modes, replace(job.metadata, findings=findings), found.stacks), found.scores
+    metadata = replace(job.metadata, findings=findings)
+    return LazyModel(modes, metadata, found.stacks, job.watch), found.scores

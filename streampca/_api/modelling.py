@@ -17,7 +17,7 @@ from streampca._options import FitOptions
 from streampca._run.advice import Accepted
 from streampca._run.plan import Plan
 
-_KEPT_FINDINGS = ("period", "base_period", "redone")
+_KEPT_FINDINGS = ("period", "base_period", "redone", "input")
 
 
 def request_of(

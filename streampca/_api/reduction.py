@@ -150,7 +150,9 @@ class Reduction:
                 raise MissingDataError(
                     "No feature varies, so there are no modes. Check the selection."
                 )
-            yield self
+            assert self._job.watch is not None
+            with self._job.watch.over_a_job():  # Lazy scores are read from here on.
+                yield self
 
     def runs(self, dim: Any) -> Runs:
         steps = self.analysis.positions(dim)

@@ -17,7 +17,6 @@ from streampca._labels.coverage import Coverage
 from streampca._labels.repeats import SeenSamples
 from streampca._labels.selection import Selection
 from streampca._labels.table import as_table
-from streampca._labels.weights import spread
 from streampca._math.arrays import Floats
 from streampca._models.model import PCAModel
 from streampca._models.statistics import Statistics, pooled
@@ -116,7 +115,7 @@ class Stream:
         """Find what the first batch shows to be wrong."""
         options, analysis = self.options, Analysis(batch, self.options, is_part=True)
         grid = analysis.grid
-        self._weights = spread(analysis.weights, grid) if analysis.weights else None
+        self._weights = analysis.spread_weights()
         if (options.n_components or 0) > grid.size:
             raise PlanError(
                 f"n_components={options.n_components} is more modes than {grid.size:,} features "

@@ -55,13 +55,16 @@ class Analysis:
         if (self.design.harmonics or self.design.covariates) and not is_part:
             table, samples = self.base or self.fitted
             self.design.refuse_collinear(design_regression(samples, table.sample_shape))
-        self.weights = self._weights(options.feature_weights)
+        self.weights = self.given_weights = given = self._weights(options.feature_weights)
+        unit = weights.unit_of(options.feature_weights, given, self.grid, self.fitted.table.holder)
+        if given and unit != 1:
+            self.weights = [each / unit for each in given]
         whole_grid = Grid.of(whole) if self._features.masks else self.grid
-        self.weight_unit = weights.unit_of(
-            options.feature_weights, self.weights, self.grid, self.fitted.table.holder
-        )
         self.notes = weights.weight_cautions(options.feature_weights, whole_grid)
         self.input = remembering.record_of(whole)
+
+    def spread_weights(self) -> Floats | None:
+        return weights.spread(self.weights, self.grid) if self.weights else None
 
     @cached_property
     def with_base(self) -> Part:

@@ -194,9 +194,11 @@ class Applier:
         units = {
             str(each.attrs.get("units", "")) for each in self._metadata.grid.templates.values()
         }
+        # Before models remembered their input, areas were in m².
+        unitless = (None, "coslat", "area" if "input" in self._metadata.findings else None)
         if whiten or options["standardize"]:
             attrs["units"] = "1"
-        elif len(units) == 1 and units != {""} and options["feature_weights"] in (None, "coslat"):
+        elif len(units) == 1 and units != {""} and options["feature_weights"] in unitless:
             [attrs["units"]] = units
         for field in fields:
             mapping = (field.attrs | field.encoding).get("grid_mapping")

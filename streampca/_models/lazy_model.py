@@ -19,6 +19,7 @@ from streampca._math.stack import Stack
 from streampca._matrix import stacks
 from streampca._matrix.fields import cut_alike
 from streampca._matrix.matrix import precision_for
+from streampca._matrix.vouching import Watch
 from streampca._models.applying import is_whitened
 from streampca._models.model import Labelled, PCAModel
 from streampca._store.formats import lazy_model_to_dataset
@@ -28,10 +29,19 @@ from streampca._store.output import write_result
 class LazyModel(PCAModel):
     """Its `Modes` have no features. Each variable has a lazy stack instead."""
 
-    def __init__(self, modes: Modes, metadata: Metadata, held: list[da.Array]) -> None:
+    def __init__(
+        self, modes: Modes, metadata: Metadata, held: list[da.Array], watch: Watch | None = None
+    ) -> None:
+        """`watch` is that of the fit, for as long as the stacks read its data."""
         super().__init__(modes, metadata)
         self._stack = Stack(len(modes.variance), metadata.design.n_groups, modes.baseline.origin)
-        self._stacks = dict(zip(metadata.grid.templates, held))
+        self._held, self._watch = dict(zip(metadata.grid.templates, held)), watch
+
+    @property
+    def _stacks(self) -> dict[Hashable, da.Array]:
+        if self._watch:
+            self._watch.check()
+        return self._held
 
     @property
     def components(self) -> Labelled:
@@ -79,7 +89,8 @@ class LazyModel(PCAModel):
     def truncate(self, k: int) -> "LazyModel":
         modes = super().truncate(k)._modes
         kept = np.r_[:k, self._stack.k : self._stack.height]
-        return LazyModel(modes, self._metadata, [each[kept] for each in self._stacks.values()])
+        held = [each[kept] for each in self._stacks.values()]
+        return LazyModel(modes, self._metadata, held, self._watch)
 
     def to_dataset(self) -> xr.Dataset:
         maps = {key: self._rows(key) for key in self._stack.rows} | {
@@ -95,7 +106,7 @@ class LazyModel(PCAModel):
     def _signed(self, signs: Floats) -> Self:
         flipped = super()._signed(signs)
         rows = np.append(signs, np.ones(self._stack.height - len(signs)))
-        flipped._stacks = {name: (each.T * rows).T for name, each in self._stacks.items()}
+        flipped._held = {name: (each.T * rows).T for name, each in self._stacks.items()}
         return flipped
 
     def _project(
