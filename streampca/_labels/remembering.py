@@ -47,6 +47,28 @@ def as_fitted(table: Table, metadata: Metadata) -> Table:
     return _dated_as_fitted(table.with_fields(fields), metadata)
 
 
+def differences(a: Metadata, b: Metadata) -> dict[str, tuple[Any, Any]]:
+    """Return what shows that two parts with the same variables hold different kinds of data."""
+    found: dict[str, tuple[Any, Any]] = {}
+    for name in a.grid.templates:
+        first, second = (
+            x.grid.templates[name].attrs | of_variables(x).get(str(name), {}) for x in (a, b)
+        )
+        of = "" if name is None else f" of {name!r}"
+        if units.differ(first.get("units"), second.get("units")):
+            found[f"units{of}"] = (first["units"], second["units"])
+        if {_is_anomaly(first), _is_anomaly(second)} == {True, False}:
+            found[f"being anomalies{of}"] = (_is_anomaly(first), _is_anomaly(second))
+        if "stage" in first and "stage" in second:
+            found["holding raw counts"] = (first["stage"] == "counts", second["stage"] == "counts")
+    if a.design.dates or "." in (a.design.groupby or ""):
+        first, second = (x.findings.get("input", {}) for x in (a, b))
+        if not (first and second):  # Without a record, the groups were made from the stamps.
+            ways = (first.get("has_midpoints", False), second.get("has_midpoints", False))
+            found["dating periods by their middle"] = ways
+    return found
+
+
 def refuse_second_log(field: xr.DataArray, steps: Sequence[str] | None) -> None:
     if "log1p" in (steps or ()) and field.encoding.get(provenance.STAGE) == "logged":
         raise LayoutError(

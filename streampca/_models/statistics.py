@@ -10,6 +10,7 @@ import xarray as xr
 
 from streampca._display import summary
 from streampca._errors import LayoutError, PlanError, listing
+from streampca._labels import remembering
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
 from streampca._labels.matching import feature_numbers
@@ -190,8 +191,7 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
         for name, ours in a.grid.templates.items():
             theirs = b.grid.templates[name]
             settings[f"dims of {name!r}"] = tuple(sorted(x.dims, key=str) for x in (ours, theirs))
-            if "units" in ours.attrs and "units" in theirs.attrs:
-                settings[f"units of {name!r}"] = (ours.attrs["units"], theirs.attrs["units"])
+        settings |= remembering.differences(a, b)
     for name, (first, second) in settings.items():
         if first != second:
             raise LayoutError(
