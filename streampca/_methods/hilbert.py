@@ -8,7 +8,6 @@ import scipy.linalg
 
 from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction
-from streampca._errors import PlanError
 from streampca._math import eigen
 from streampca._math.analytic import analytic_signal, turned
 from streampca._math.arrays import Floats
@@ -29,9 +28,7 @@ def hilbert(
     **options: Any,
 ) -> HilbertModel:
     """Find travelling patterns. `padding` zeros follow each series; `options` are `fit`'s."""
-    padding, settings = checked("padding", integer(0), padding), options_of(options)
-    if padding > MOST_PADDING:
-        raise PlanError(f"padding must be at most {MOST_PADDING:,}, not {padding:,}.")
+    padding, settings = checked("padding", integer(0, MOST_PADDING), padding), options_of(options)
     field = Reduction(data, settings, Wanted(mode_count(n_components), 2, n_pcs))
     dim, (m, _), r = field.time_dim("hilbert"), field.shape, field.most_modes
     mode_count(n_components, r)
