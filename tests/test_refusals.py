@@ -67,6 +67,15 @@ def test_by_any_route(call):
         call(x)
 
 
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_fill_value_gets_no_scores(standardize):
+    x = decaying(50, 4).astype("f4")
+    model = fit(x, standardize=standardize)
+    x[7, 3] = FILL
+    with pytest.raises(MissingDataError, match="mean missing"):
+        model.transform(x)
+
+
 def test_clean_data_is_not_scanned_and_huge_data_is_fitted(monkeypatch):
     scans, x = calls_of(monkeypatch, centring, "refuse_fill"), decaying(50, 4, offset=280)
     assert_variances(fit(x), svd_pca(x)[0])

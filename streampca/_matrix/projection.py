@@ -16,7 +16,8 @@ from streampca._errors import MissingDataError
 from streampca._math.arrays import Array, Floats, Ints, as_float, dense, like, namespace, to_host
 from streampca._math.baseline import Baseline
 from streampca._math.centring import refuse_infinity
-from streampca._math.faults import InfinityFound
+from streampca._math.faults import FillFound, InfinityFound
+from streampca._math.fills import fill_text, refuse_fill
 from streampca._math.slab import Product, Samples, Slab
 from streampca._math.steps import Step
 from streampca._matrix.axis import Axis
@@ -30,6 +31,7 @@ from streampca._run.blas import in_task
 from streampca._run.scheduler import warn_driver
 
 _SLAB_VALUES = 1 << 19
+_HUGE_SCORE = 1e18  # It may come of a fill value.
 
 
 def project(
@@ -147,21 +149,25 @@ def project_chunk(
     with in_task(), closing(slabs_of([[chunk]], whole, 0, length, steps)) as slabs:
         for slab in slabs:
             result[slab.rows] = product(slab, like(matrix, slab.stored))
-            if not xp.isfinite(result[slab.rows]).all():
+            if not (abs(result[slab.rows]) < _HUGE_SCORE).all():
                 _check_lost(dense(chunk[slab.rows]), result[slab.rows])
     return (to_host(result) if moves else result).reshape(*shape, *[1] * len(axes[1]), k)
 
 
 def _check_lost(values: Array, scores: Array) -> None:
     """A sample with no values at all is expected to have no scores."""
+    xp = namespace(values)
     try:
         refuse_infinity(values, 0)
+        if (abs(scores) >= _HUGE_SCORE).any():
+            refuse_fill(as_float(values, "float64"), 0)
+    except FillFound as found:
+        raise MissingDataError(fill_text(found.value)) from None
     except InfinityFound:
         raise MissingDataError(
             "The data holds infinity, which has no scores. Replace it with NaN, or open the "
             "data with nodata=inf."
         ) from None
-    xp = namespace(values)
     if (xp.isnan(scores[:, 0]) & ~xp.isnan(values).all(axis=1)).any():
         warn_driver(
             "Some samples lack a feature that the model was fitted on, so their scores are NaN. "
