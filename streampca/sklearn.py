@@ -1,6 +1,7 @@
 """scikit-learn estimators that are exact, and stay lazy on Dask input."""
 
 import numbers
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from streampca._api.fitting import Fitted, fit_precisely
+from streampca._api.fitting import Fitted, fit_precisely, fit_statistics
 from streampca._api.job import Job
 from streampca._api.streams import Stream
 from streampca._errors import MissingDataError, PlanError, require
@@ -280,8 +281,19 @@ class PCA(_Projection):
         )
         self.singular_values_ = np.sqrt(variance * (model.n_samples - 1))
         rest = min(model.n_samples, len(mean)) - len(variance)
-        self.noise_variance_ = max(model.total_variance - variance.sum(), 0) / rest if rest else 0.0
+        self.noise_variance_ = self._left_over(model) / rest if rest else 0.0
         return self
+
+    def _left_over(self, model: PCAModel) -> float:
+        """Where the difference cancels, as in mixed units, the other modes are added up."""
+        variance, total = model.explained_variance.values, model.total_variance
+        kept = self._statistics if self._stream is None else self._stream.statistics()
+        left = max(total - variance.sum(), 0)
+        if kept is not None and left < 1e3 * kept._metadata.findings["product_rounding"] * total:
+            with suppress(PlanError):
+                every = fit_statistics(kept, FitOptions()).explained_variance.values
+                return float(every[len(variance) :].sum())
+        return float(left)
 
 
 class TruncatedSVD(_Projection):

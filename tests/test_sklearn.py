@@ -90,6 +90,16 @@ def test_partial_fit_never_starts_afresh():
         assert model.n_samples_ == 120
 
 
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_the_noise_of_mixed_units_is_that_of_the_other_modes(method):
+    x = np.random.default_rng(0).standard_normal((200, 4)) * [1e9, 10, 1, 0.1]
+    small = x[:, 1:] - x[:, 1:].mean(axis=0)
+    big = x[:, :1] - x[:, :1].mean()
+    left = small - big @ np.linalg.lstsq(big, small)[0]
+    found = getattr(PCA(n_components=1), method)(x).noise_variance_
+    assert_allclose(found, (left**2).sum() / 199 / 3, rtol=1e-6)
+
+
 def test_in_a_grid_search_with_pandas_output():
     x, y = load_digits(return_X_y=True, as_frame=True)
     pipeline = make_pipeline(PCA(), RidgeClassifier()).set_output(transform="pandas")
