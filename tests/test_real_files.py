@@ -11,9 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import FormatError, MissingDataError, fit, open_data
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::streampca.ConvergenceWarning", "ignore:.*are absent"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*are absent")
 
 
 def by_netcdf4(path, name):

@@ -211,6 +211,7 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
         "dated by": "the middle of each period, by its bounds"
         if metadata.findings.get("input", {}).get("has_midpoints")
         else "",
+        "redone": metadata.findings.get("redone", ""),
         "features": "; ".join(variables),
         "samples": ", ".join(map(str, metadata.grid.sample_dims)),
         "period": " to ".join(metadata.findings.get("period") or ()),
