@@ -93,7 +93,7 @@ def _with_native_labels(data: Any) -> Any:
     swapped = {
         name: (coord.dims, coord.values.astype(coord.dtype.newbyteorder()), coord.attrs)
         for name, coord in data.coords.items()
-        if not getattr(coord.dtype, "isnative", True)
+        if isinstance(coord.dtype, np.dtype) and not coord.dtype.isnative
     }
     return data.assign_coords(swapped) if swapped else data
 

@@ -71,7 +71,7 @@ def _stored_names(dataset: xr.Dataset) -> dict[Hashable, str]:
 
 
 def _in_native_order(variable: xr.Variable) -> xr.Variable:
-    if getattr(variable.dtype, "isnative", True):
+    if not isinstance(variable.dtype, np.dtype) or variable.dtype.isnative:
         return variable
     return variable.to_base_variable().astype(variable.dtype.newbyteorder("="))
 
