@@ -188,6 +188,15 @@ def test_a_dask_dataframe_resumes(monkeypatch):
         fit(dd.read_parquet("x.parquet"), checkpoint="state")
 
 
+@pytest.mark.parametrize("k", [2, 12])
+@pytest.mark.parametrize("whiten", [False, True])
+def test_scores_show_all_that_they_read(k, whiten):
+    x = decaying(40, 12)
+    zarr.create_array("many.zarr", data=x, chunks=(10, 12))
+    scores = fit(x, n_components=k).transform(open_data("many.zarr"), whiten=whiten)
+    assert Identity([scores.data]).version() is not None
+
+
 def test_attributes_are_not_paths():
     data = open_data("p").assign_attrs(history="/" + "long " * 200)
     write(fit(data, checkpoint="state").reconstruct(data), "out")

@@ -69,9 +69,9 @@ class Applier:
         whiten = self._metadata.whitens if whiten is None else whiten
         variance = self._modes.variance[:_WATCHED_MODES]
         deviation = np.sqrt(variance[variance > 1e-6 * variance[0]])
-        values = values.map_blocks(
-            _noticed, deviation.tolist(), meta=da.utils.meta_from_array(values)
-        )
+        # As an argument, Dask would make the list a layer of the graph, like an unknown input.
+        noticed = partial(_noticed, deviation=deviation.tolist())
+        values = values.map_blocks(noticed, meta=da.utils.meta_from_array(values))
         if whiten:
             scale = divide(1, np.sqrt(self._modes.variance)).astype(values.dtype)
             values = values * np.asarray(scale, like=da.utils.meta_from_array(values))
