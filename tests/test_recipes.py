@@ -42,8 +42,8 @@ def test_the_nao_from_a_shell_a_config_and_python(cli, tmp_path):
         assert fact in printed
 
     box, years = height.sel(lat=[80, 50, 20], lon=[270, 315, 0]), height["time.year"].values
-    areas = -np.diff(np.sin(np.deg2rad([90, 65, 35, 5]))) * np.deg2rad(45) * 6_371_000.0**2
-    scaled = box * xr.DataArray(np.sqrt(areas), dims="lat")
+    areas = -np.diff(np.sin(np.deg2rad([90, 65, 35, 5])))
+    scaled = box * xr.DataArray(np.sqrt(areas / areas.mean()), dims="lat")
     rows, base = height["time.season"].values == "DJF", (years >= 2001) & (years <= 2005)
     expected = reference(scaled, rows=rows, base=base, groupby="time.month")
     model, data = load("nao.zarr"), open_data("z.nc")

@@ -68,13 +68,14 @@ def test_a_list_of_fields_must_share_its_labels():
         fit([globe(), globe(freq="D")], **FIT)
 
 
-SPHERE = 4 * np.pi * 6_371_000.0**2
-
-
 def weights_of(data, **options):
     model = fit(data, **FIT, feature_weights="area", **options).to_dataset()
     [factor] = (model[name] for name in model if name.startswith("factor"))
     return factor.values**2
+
+
+def of_mean_1(areas):
+    return np.divide(areas, np.mean(areas))
 
 
 def on_grid(lat, lon, **attrs):
@@ -85,10 +86,10 @@ def on_grid(lat, lon, **attrs):
 def test_the_cells_of_a_regular_grid_cover_the_sphere():
     data = on_grid(np.linspace(90, -90, 7), [200, 270, 330, 20, 80, 140])
     weights = weights_of(data.assign_coords(lon=np.arange(0, 360, 60)))
-    assert weights.sum() == pytest.approx(SPHERE)
-    assert weights[0].sum() == pytest.approx(SPHERE * (1 - np.sin(np.deg2rad(75))) / 2)
-    assert_allclose(weights_of(data)[3] / weights[3], np.array([70, 65, 55, 55, 60, 60]) / 60)
-    assert_allclose(weights_of(data, select={"lat": [90, 0]}), weights_of(data)[[0, 3]])
+    assert weights.mean() == pytest.approx(1)
+    assert weights[0].sum() == pytest.approx(weights.size * (1 - np.sin(np.deg2rad(75))) / 2)
+    assert_allclose(weights_of(data)[3] / weights[3], of_mean_1([70, 65, 55, 55, 60, 60]))
+    assert_allclose(weights_of(data, select={"lat": [90, 0]}), of_mean_1(weights_of(data)[[0, 3]]))
 
 
 def test_bounds_and_cell_measures_reach_the_fit_from_a_file(tmp_path):
@@ -99,7 +100,7 @@ def test_bounds_and_cell_measures_reach_the_fit_from_a_file(tmp_path):
         lon_bnds=(("lon", "two"), [[0, 90], [90, 180], [180, 270], [270, 0]]),
     )
     dataset.to_netcdf(tmp_path / "a.nc")
-    expected = np.outer([2, 1, 1], np.ones(4)) * SPHERE / 16
+    expected = of_mean_1(np.outer([2, 1, 1], np.ones(4)))
     for opened in (
         open_data(tmp_path / "a.nc"),
         dataset,
@@ -108,7 +109,7 @@ def test_bounds_and_cell_measures_reach_the_fit_from_a_file(tmp_path):
         assert_allclose(weights_of(opened), expected)
     dataset["x"].attrs["cell_measures"] = "area: areacella"
     dataset.assign(areacella=data[0] + 1).to_netcdf(tmp_path / "b.nc")
-    assert_allclose(weights_of(open_data(tmp_path / "b.nc")[:, 1:]), data[0, 1:] + 1)
+    assert_allclose(weights_of(open_data(tmp_path / "b.nc")[:, 1:]), of_mean_1(data[0, 1:] + 1))
 
 
 def test_a_rotated_grid_has_the_areas_of_its_own_latitudes():
@@ -135,11 +136,14 @@ def test_an_ocean_models_curvilinear_grid(cli):
         2,
     )
     areas = load("m").to_dataset()["factor"].values ** 2
-    assert np.nansum(areas) == pytest.approx(3.6e14, rel=0.02)  # The area of the oceans.
     corners = xr.load_dataset(sorted(Path(pattern).parent.glob("*.nc"))[0])
     lon, lat = (corners[name][150, 200].values for name in ("bounds_lon", "bounds_lat"))
     theirs = pyproj.Geod(a=6_371_000, f=0).polygon_area_perimeter(lon, lat)[0]
-    assert areas[150, 200] == pytest.approx(abs(theirs), rel=1e-9)
+    oceans = np.nansum(areas) * abs(theirs) / areas[150, 200]
+    assert oceans == pytest.approx(3.6e14, rel=0.02)
+    lon, lat = (corners[name][100, 120].values for name in ("bounds_lon", "bounds_lat"))
+    other = pyproj.Geod(a=6_371_000, f=0).polygon_area_perimeter(lon, lat)[0]
+    assert areas[100, 120] / areas[150, 200] == pytest.approx(abs(other / theirs), rel=1e-9)
     printed = cli(
         "fit",
         pattern,

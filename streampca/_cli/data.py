@@ -11,7 +11,6 @@ import xarray as xr
 from streampca._api.functions import load
 from streampca._cli.settings import Settings
 from streampca._errors import FormatError, LayoutError, PlanError
-from streampca._labels.areas import CELL_AREA
 from streampca._labels.metadata import Metadata
 from streampca._labels.remembering import opening_options
 from streampca._labels.table import as_table
@@ -95,9 +94,8 @@ def _fitted_options(settings: Settings, metadata: Metadata) -> dict[str, Any]:
     if len(paths) == 1 and options.get("concat_dim") not in features:
         options.pop("concat_dim", None)
     if metadata.source not in (*paths, *settings.arguments.input):
-        options.pop(
-            "absent_chunks", None
-        )  # What was accepted of one store says nothing of another.
+        # What was accepted of one store says nothing of another.
+        options.pop("absent_chunks", None)
     return {key: value for key, value in options.items() if key not in settings.given}
 
 
@@ -142,8 +140,7 @@ def _weights(text: str, data: Any, settings: Settings) -> Any:
     if text == "area":  # A variable of that name, if the input has one.
         with suppress(FormatError, LayoutError):
             first, remote = input_paths(settings)[0], settings.input.storage_options
-            area = open_data(first, variables=text, storage_options=remote).compute()
-            return area.assign_attrs(standard_name=CELL_AREA)
+            return open_data(first, variables=text, storage_options=remote).compute()
         return text
     file, _, variable = text.rpartition(":")
     if not file or variable.startswith("//") or Folder(text).path.exists():

@@ -8,7 +8,13 @@ import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels import geography
-from streampca._labels.areas import CELL_AREA, area_of, require_known_units, why_not_coslat
+from streampca._labels.areas import (
+    CELL_AREA,
+    area_of,
+    measure_name,
+    require_known_units,
+    why_not_coslat,
+)
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, require_numbers
 from streampca._labels.matching import positions
@@ -25,20 +31,21 @@ def feature_weights(given: Any, grid: Grid) -> Floats | None:
 
 def unit_of(given: Any, found: list[Floats] | None, grid: Grid, holder: Labelled | None) -> float:
     """Return what weights are divided by. Areas get a mean of 1, so results keep their units."""
-    if isinstance(given, str) and given not in ("area", "coslat"):
+    if isinstance(given, str) and given != "coslat" and _is_variable(given, grid, holder):
         given = _look_up(given, grid, holder)
     arrays = given.data_vars.values() if isinstance(given, xr.Dataset) else [given]
-    if found is None or not all(map(_is_area, arrays)):
+    measures = {measure_name(each.attrs) for each in grid.templates.values()} - {None}
+    if found is None or not all(_is_area(each, measures) for each in arrays):
         return 1.0
     repeats = [x.size / weights.size for weights, x in zip(found, grid.templates.values())]
     total = sum(np.nansum(weights) * n for weights, n in zip(found, repeats))
     return float(total / sum(np.isfinite(weights).sum() * n for weights, n in zip(found, repeats)))
 
 
-def _is_area(given: Any) -> bool:
+def _is_area(given: Any, measures: set[Any]) -> bool:
     if not isinstance(given, xr.DataArray):
         return isinstance(given, str) and given == "area"
-    is_named = given.attrs.get("standard_name") == CELL_AREA
+    is_named = given.attrs.get("standard_name") == CELL_AREA or given.name in measures
     return is_named or plain_units(given.attrs.get("units")) in ("m2", "km2", "cm2")
 
 
