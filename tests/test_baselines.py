@@ -201,6 +201,11 @@ def test_a_base_period_beyond_the_data_is_refused(period):
         fit(globe(), **FIT, base_period=period)
 
 
+def test_an_open_base_period_takes_what_there_is():
+    model = fit(globe(), **FIT, base_period={"time": slice(None, "2005")})
+    assert_allclose(model.mean, globe().mean("time"))
+
+
 def test_a_base_period_with_years_left_out_is_refused():
     data = globe(300)
     data = data.sel(time=data.time.dt.year != 2001)

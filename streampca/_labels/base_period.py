@@ -17,15 +17,15 @@ def require_covered(holder: Labelled, conditions: Mapping[str, Any]) -> None:
     """Refuse years that are asked for, and that data at its own pace would have had."""
     for name, condition in conditions.items():
         years = _years(holder, name)
-        if years is None:
-            continue
         ends = [condition.start, condition.stop] if isinstance(condition, slice) else condition
-        asked = [_year(each) for each in np.ravel(np.array(ends, object)) if each is not None]
+        is_open = isinstance(condition, slice) and any(end is None for end in ends)
+        if years is None or is_open:  # An open range asks for whatever there is.
+            continue
+        asked = [_year(each) for each in np.ravel(np.array(ends, object))]
         if not isinstance(condition, slice):
             is_covered = bool(np.isin(asked, years).all())
         else:
-            first = years[0] if condition.start is None else min(asked)
-            last = years[-1] if condition.stop is None else max(asked)
+            first, last = min(asked), max(asked)
             inside = years[(years >= first) & (years <= last)]
             pace = np.median(np.diff(years)) if len(years) > 1 else 1
             is_covered = np.diff([first - 1, *inside, last + 1]).max() <= pace
