@@ -206,12 +206,12 @@ def test_output_survives_an_ascii_locale(tmp_path):
     assert done.returncode == 0 and "48 samples ? 30 features" in done.stdout
 
 
-def test_a_table_with_several_candidates_asks_for_its_column_each_time(cli):
+def test_a_table_with_several_candidates_is_told_its_column_once(cli):
     vectors = np.random.default_rng(0).standard_normal((20, 4))
     pd.DataFrame({"id": range(20), "vector": list(vectors)}).to_parquet("table.parquet")
     cli("fit", "table.parquet", "model.zarr", "--variable", "vector")
-    error = cli("transform", "model.zarr", "table.parquet", "scores.zarr", status=2).err
-    assert "several candidates: 'vector', 'id'" in error
+    cli("transform", "model.zarr", "table.parquet", "scores.zarr")
+    assert_allclose(open_data("scores.zarr"), fit(vectors).transform(vectors))
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])

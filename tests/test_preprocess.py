@@ -11,7 +11,7 @@ from climate import ALL_SOLVERS
 from helpers import assert_up_to_sign, assert_variances, real_file, svd_pca
 from numpy.testing import assert_allclose
 
-from streampca import MissingDataError, PlanError, fit, load, open_data
+from streampca import LayoutError, MissingDataError, PlanError, fit, load, open_data
 
 RNG = np.random.default_rng(0)
 COUNTS = RNG.poisson(RNG.gamma(0.3, size=(150, 3)) @ RNG.gamma(0.2, size=(3, 400)) * 0.5 + 0.03)
@@ -83,7 +83,7 @@ def test_new_cells_are_matched_by_gene_and_normalised_over_all(h5ad):
     data = open_data(h5ad)
     model, shuffled = fit(data, **CELLS), data.compute().drop_vars("highly_variable")[:, ::-1]
     assert_allclose(model.transform(shuffled), model.transform(data), atol=1e-10)
-    with pytest.warns(UserWarning, match="normalised over 400 entries of 'var'"):
+    with pytest.raises(LayoutError, match="normalised over 400 entries of 'var'"):
         model.transform(data[:, IS_VARIABLE])
 
 

@@ -223,7 +223,7 @@ def test_small_chunks_are_read_in_runs_to_the_same_bits(
     settings = {"chunks": (10, n_features), "fill_value": 280, "compressors": compressors}
     zarr.create_array(tmp_path / "x", data=x, **settings)
     with pytest.warns(UserWarning, match="1 of 101 chunks"):
-        data = open_data(tmp_path / "x")
+        data = open_data(tmp_path / "x", absent_chunks="warn")
     reads = calls_of(monkeypatch, ZarrReader, "__getitem__")
     model, n_reads = fit(data), len(reads)
     assert_variances(model, svd_pca(x)[0], 1e-6)
