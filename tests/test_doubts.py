@@ -104,6 +104,13 @@ def test_numbers_that_would_be_left_out_are_refused(column, cause, tmp_path):
             open_data(tmp_path / "t.csv")
 
 
+def test_a_last_row_of_totals_is_refused(tmp_path):
+    x = decaying(30, 3, offset=50).round(2)
+    pd.DataFrame(np.vstack([x, x.sum(axis=0).round(1)])).add_prefix("c").to_csv(tmp_path / "a.csv")
+    with pytest.raises(FormatError, match="last row .* is the total"):
+        open_data(tmp_path / "a.csv")
+
+
 def test_decimals_are_numbers():
     assert_variances(fit(FRAME.assign(a=list(map(Decimal, X[:, 0])))), VARIANCES)
 

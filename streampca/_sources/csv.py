@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -70,6 +71,7 @@ def read_csv(file: File, options: InputOptions) -> Catalog:
                 "exclude the column."
             )
     array = from_frame(frame[[name for name in kept if name != key]], ID_ADVICE)
+    _refuse_totals(file, array.values)
     coords = {str(name): coord.variable.to_base_variable() for name, coord in array.coords.items()}
     if options.wanted:  # Then nothing is in doubt.
         coords["feature"].attrs.clear()
@@ -113,6 +115,20 @@ def _frame(file: File, options: InputOptions) -> pd.DataFrame:
     frame = frame.loc[:, ~is_spare]
     _check_header(file, frame, "header" in given)
     return frame
+
+
+def _refuse_totals(file: File, values: Any) -> None:
+    """A spreadsheet's last row often sums the others, and would be the first mode."""
+    if len(values) < 5:
+        return
+    sums = np.nansum(values[:-1], axis=0, dtype=float)
+    is_sum = np.isclose(values[-1], sums, rtol=1e-3, atol=0) & (sums != 0)
+    is_sum[is_sum] = np.count_nonzero(values[:-1, is_sum], axis=0) > 2
+    if 2 * is_sum.sum() > len(sums):
+        raise FormatError(
+            f"The last row of {file.name} is the total of the others, and would count as a "
+            "sample. Delete it; or if it is a sample, move it up."
+        )
 
 
 def _has_trailing_separators(file: File, settings: dict[str, Any]) -> bool:
