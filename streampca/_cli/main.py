@@ -75,7 +75,7 @@ _COMMA_LISTS = (
 # Messages are written for Python. These options are unlikely to be the names of a user's dims.
 _KEYWORD = re.compile(
     r"(?<![^ (])(sample_dims|feature_dims|n_components|variance_fraction|feature_weights|missing"
-    r"|solver|precision|device|concat_dim|absent_chunks)=(['\"]?)(\w+(?:\.\d+)?)\2(?![\w/])"
+    r"|solver|precision|device|concat_dim|absent_chunks|nodata)=(['\"]?)(\w+(?:\.\d+)?)\2(?![\w/])"
 )
 
 
