@@ -5,13 +5,14 @@ import warnings
 from pathlib import Path
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 import xarray as xr
 import zarr
-from helpers import ROOT, assert_up_to_sign, decaying, field, svd_pca
+from helpers import ROOT, assert_up_to_sign, assert_variances, decaying, field, live, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import LayoutError, accumulate, fit, load, merge, open_data, write
@@ -128,6 +129,29 @@ def test_anomalies_on_a_model_of_values():
     with pytest.warns(UserWarning, match="over 20 standard deviations"):  # They are its scores.
         scores = model.transform(anomalies.chunk(time=9)).compute()
     assert_allclose(scores, ((anomalies - model.mean) * model.components).sum(["lat", "lon"]))
+
+
+def test_what_is_left_out_or_joined_is_said_and_changes_no_number(tmp_path):
+    data = field()
+    expected = svd_pca(live(data))[0]
+    with pytest.warns(UserWarning, match="Left out 'depth', which do not vary"):
+        model = fit(data.to_dataset().assign(depth=data[0].drop_vars("time")), sample_dims="time")
+    assert_variances(model, expected)
+    assert "Left out 'depth'" in str(model)
+
+    for run, part in enumerate((data[:20], data[20:])):
+        part.assign_coords(run=run).to_netcdf(tmp_path / f"{run}.nc")
+    with pytest.warns(UserWarning, match="files that differ in 'run'"):
+        model = fit(open_data(f"{tmp_path}/*.nc"), sample_dims="time")
+    assert_variances(model, expected)
+    assert "differ in 'run'" in str(model)
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["labels"] = live(data), np.arange(len(data))
+    with pytest.warns(UserWarning, match="Took 'x' for the data, and left out 'labels'"):
+        assert_variances(fit(open_data(tmp_path / "a.h5")), expected)
+    with pytest.warns(UserWarning, match=r"iter\(batches\)"):
+        assert_variances(fit(list(data.values), sample_dims=0), expected)
 
 
 def test_another_domain_of_the_same_size():
