@@ -25,6 +25,8 @@ from streampca._models.model import Labelled, PCAModel
 from streampca._store.formats import lazy_model_to_dataset
 from streampca._store.output import write_result
 
+Stacks = dict[Hashable, da.Array]  # By variable.
+
 
 class LazyModel(PCAModel):
     """Its `Modes` have no features. Each variable has a lazy stack instead."""
@@ -37,31 +39,32 @@ class LazyModel(PCAModel):
         self._stack = Stack(len(modes.variance), metadata.design.n_groups, modes.baseline.origin)
         self._held, self._watch = dict(zip(metadata.grid.templates, held)), watch
 
-    @property
-    def _stacks(self) -> dict[Hashable, da.Array]:
+    def _stacks(self) -> Stacks:
+        """It lists the input, so a caller asks once."""
         if self._watch:
             self._watch.check()
         return self._held
 
     @property
     def components(self) -> Labelled:
-        return self._wrap(self._components(), "components")
+        return self._wrap(self._components(self._stacks()), "components")
 
     @property
     def patterns(self) -> Labelled:
-        return self._wrap(self._rows("patterns"), "patterns", has_units=True)
+        return self._wrap(self._rows(self._stacks(), "patterns"), "patterns", has_units=True)
 
     @property
     def mean(self) -> Labelled:
-        groups, means = self._metadata.group_coord(), self._rows("mean")
+        groups, means = self._metadata.group_coord(), self._rows(self._stacks(), "mean")
         means = means if groups else [each[0] for each in means]
         return self._metadata.grid.wrap_fields(means, "mean", groups, has_units=True)
 
     def covariance_maps(self) -> Labelled:
-        return self._wrap(self._lazy_covariances(), "covariance", has_units=True)
+        return self._wrap(self._lazy_covariances(self._stacks()), "covariance", has_units=True)
 
     def correlation_maps(self) -> Labelled:
-        pairs = zip(self._lazy_covariances(), self._rows("feature_variance"))
+        held = self._stacks()
+        pairs = zip(self._lazy_covariances(held), self._rows(held, "feature_variance"))
         maps = [(c / da.where(v == 0, np.inf, np.sqrt(v))).clip(-1, 1) for c, v in pairs]
         return self._wrap(maps, "correlation")
 
@@ -83,19 +86,19 @@ class LazyModel(PCAModel):
         spread = spread[applier.mode_positions(scores)].astype(precision_for([scores.dtype], False))
         values = da.asarray(scores.data) @ spread
         samples = self._metadata.design.samples(scores, scores.dims[:-1], groupby)
-        arrays = [stacks.expand(values, x, samples, self._stack) for x in self._stacks.values()]
+        arrays = [stacks.expand(values, x, samples, self._stack) for x in self._stacks().values()]
         return applier.as_fitted(arrays, scores)
 
     def truncate(self, k: int) -> "LazyModel":
         modes = super().truncate(k)._modes
         kept = np.r_[:k, self._stack.k : self._stack.height]
-        held = [each[kept] for each in self._stacks.values()]
+        held = [each[kept] for each in self._stacks().values()]
         return LazyModel(modes, self._metadata, held, self._watch)
 
     def to_dataset(self) -> xr.Dataset:
-        maps = {key: self._rows(key) for key in self._stack.rows} | {
-            "components": self._components()
-        }
+        held = self._stacks()
+        maps = {key: self._rows(held, key) for key in self._stack.rows}
+        maps["components"] = self._components(held)
         return lazy_model_to_dataset(self._modes, self._metadata, maps)
 
     def save(
@@ -106,7 +109,7 @@ class LazyModel(PCAModel):
     def _signed(self, signs: Floats) -> Self:
         flipped = super()._signed(signs)
         rows = np.append(signs, np.ones(self._stack.height - len(signs)))
-        flipped._held = {name: (each.T * rows).T for name, each in self._stacks.items()}
+        flipped._held = {name: (each.T * rows).T for name, each in self._stacks().items()}
         return flipped
 
     def _project(
@@ -116,11 +119,11 @@ class LazyModel(PCAModel):
         if device != "cpu":
             raise PlanError('Components too large for memory are applied with device="cpu" only.')
         grid, options = self._metadata.grid, self._metadata.options
-        table, held = table_on(self._metadata, data), []
+        table, fitted, held = table_on(self._metadata, data), self._stacks(), []
         for name, each in grid.templates.items():
             picked = positions(each, table.fields[name], "The data is not on the model's grid")
             row: Hashable = "mode"
-            values = xr.Variable((row, *each.dims), self._stacks[name]).isel(picked)
+            values = xr.Variable((row, *each.dims), fitted[name]).isel(picked)
             held.append(values.transpose(row, *table.feature_dims(name)).data)
         samples = self._metadata.design.samples(table.holder, table.sample_dims, groupby)
         fields = cut_alike(table.chunked(), by_rows=False)
@@ -129,14 +132,16 @@ class LazyModel(PCAModel):
         scores = stacks.project(fields, held, samples, self._stack, precision, fills)
         return table, samples, held, scores
 
-    def _rows(self, key: str) -> list[da.Array]:
-        return [each[self._stack.rows[key]] for each in self._stacks.values()]
+    def _rows(self, held: Stacks, key: str) -> list[da.Array]:
+        return [each[self._stack.rows[key]] for each in held.values()]
 
-    def _components(self) -> list[da.Array]:
-        return [p * factor for p, factor in zip(self._rows("patterns"), self._rows("factor"))]
+    def _components(self, held: Stacks) -> list[da.Array]:
+        pairs = zip(self._rows(held, "patterns"), self._rows(held, "factor"))
+        return [patterns * factor for patterns, factor in pairs]
 
-    def _lazy_covariances(self) -> list[da.Array]:
-        return [(each.T * np.sqrt(self._modes.variance)).T for each in self._rows("patterns")]
+    def _lazy_covariances(self, held: Stacks) -> list[da.Array]:
+        deviation = np.sqrt(self._modes.variance)
+        return [(each.T * deviation).T for each in self._rows(held, "patterns")]
 
     def _wrap(self, maps: list[da.Array], name: str, has_units: bool = False) -> Labelled:
         leading = {"mode": np.array(self._numbers)}
