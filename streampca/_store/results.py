@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, MissingDataError, listing
 from streampca._labels.packing import jsonable, storable
+from streampca._labels.provenance import CELLS
 from streampca._locations.location import is_desktop_file
 from streampca._math.arrays import dense, spans, to_host
 from streampca._matrix.graph import with_zarr_readers
@@ -42,7 +43,7 @@ def as_dataset(result: Any) -> xr.Dataset:
     dataset = xr.Dataset(variables, attrs=jsonable(result.attrs)).set_coords(list(result.coords))
     names = _stored_names(dataset)
     dataset = dataset.rename(names)
-    dataset.encoding = {"cells": cells, "names": {new: str(old) for old, new in names.items()}}
+    dataset.encoding = {CELLS: cells, "names": {new: str(old) for old, new in names.items()}}
     return dataset
 
 
@@ -51,8 +52,8 @@ def cells_of(result: Any) -> str | None:
     if not isinstance(result, xr.DataArray | xr.Dataset):
         raise LayoutError(f"write takes a DataArray or a Dataset, not a {type(result).__name__}.")
     if isinstance(result, xr.Dataset) and "scores" in result.data_vars:
-        return result["scores"].encoding.get("cells") or result.encoding.get("cells")
-    return result.encoding.get("cells")
+        return result["scores"].encoding.get(CELLS) or result.encoding.get(CELLS)
+    return result.encoding.get(CELLS)
 
 
 def _stored_names(dataset: xr.Dataset) -> dict[Hashable, str]:
