@@ -61,7 +61,7 @@ def differences(a: Metadata, b: Metadata) -> dict[str, tuple[Any, Any]]:
             found[f"being anomalies{of}"] = (_is_anomaly(first), _is_anomaly(second))
         if "stage" in first and "stage" in second:
             found["holding raw counts"] = (first["stage"] == "counts", second["stage"] == "counts")
-    if a.design.dates or "." in (a.design.groupby or ""):
+    if _goes_by_calendar(a):
         first, second = (x.findings.get("input", {}) for x in (a, b))
         if not (first and second):  # Without a record, the groups were made from the stamps.
             ways = (first.get("has_midpoints", False), second.get("has_midpoints", False))
@@ -103,6 +103,10 @@ def _check_kind(field: xr.DataArray, attrs: Mapping[Any, Any], fitted: dict[str,
         )
 
 
+def _goes_by_calendar(metadata: Metadata) -> bool:
+    return bool(metadata.design.dates) or "." in (metadata.design.groupby or "")
+
+
 def _is_anomaly(attrs: Mapping[Any, Any]) -> bool | None:
     names = [str(attrs[key]).lower() for key in ("standard_name", "long_name") if key in attrs]
     return any("anomal" in name for name in names) if names else None
@@ -132,7 +136,7 @@ def _dated_as_fitted(table: Table, metadata: Metadata) -> Table:
         return (
             replace(table, fields=fields, holder=table.holder.drop_vars(names)) if names else table
         )
-    if design.dates or "." in (design.groupby or ""):
+    if _goes_by_calendar(metadata):
         for field in table.fields.values():
             periods.refuse_lost_bounds(field)
         if record["has_midpoints"] and not names:
