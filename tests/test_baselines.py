@@ -18,15 +18,7 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfTransformer
 
-from streampca import (
-    LayoutError,
-    MissingDataError,
-    PlanError,
-    accumulate,
-    fit,
-    load,
-    merge,
-)
+from streampca import LayoutError, MissingDataError, PlanError, accumulate, fit, load, merge
 
 pytestmark = pytest.mark.usefixtures("every_cut")
 FIT = {"sample_dims": "time", "n_components": 3}
