@@ -1,0 +1,1 @@
+"""How often the tests of chance err, on a seeded grid of noises, shapes and options."""
