@@ -3,21 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from streampca._api.functions import write
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
 from streampca._cli.places import held, outputs, remote
 from streampca._cli.report import check_page, write_analysis_page
 from streampca._cli.settings import COMMANDS, Settings
-from streampca._display import plots, summary
 from streampca._methods.coupled import cca, mca
 from streampca._methods.extended import extended
 from streampca._methods.hilbert import hilbert
 from streampca._methods.pop import pop
-from streampca._methods.regress import regress_with_model
-from streampca._sources.opening import open_data
 from streampca._store.bundle import check_bundle
-from streampca._store.output import check_output
 
 METHODS: dict[str, Any] = {each.__name__: each for each in (mca, cca, extended, hilbert, pop)}
 
@@ -52,24 +47,6 @@ def analyse(name: str, settings: Settings) -> None:
             figure = result.plot_modes(select=arguments.level)
             write_analysis_page(places["report"], result._summary(), figure)
     print(result._summary()._replace(warnings=[]).as_text(most_rows=20))
-
-
-def regress(settings: Settings) -> None:
-    arguments = settings.arguments
-    field, options = inputs.open_for_fit(settings)
-    index = open_data(arguments.index, variables=arguments.index_variable, **remote(settings))
-    with held(outputs(settings, "output", "report")) as places:
-        check_output(places["output"], arguments.overwrite)
-        if arguments.report:
-            check_page(places["report"], arguments.overwrite)
-        with running(settings.cluster):
-            result, model = regress_with_model(field, index, arguments.progress, options)
-        write(result, arguments.output, overwrite=arguments.overwrite, **remote(settings))
-        told = summary.of_regression(result, model._summary())
-        if arguments.report:
-            figure = plots.regression(result, model._metadata.grid, arguments.level)
-            write_analysis_page(places["report"], told, figure)
-    print(told._replace(warnings=[]).as_text())
 
 
 def _of_side(settings: Settings, side: str) -> Settings:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from streampca._cli import analyses, applying, demo, describing, fitting
+from streampca._cli import analyses, applying, demo, describing, fitting, regression
 from streampca._cli.settings import Settings
 
 RUNNERS: dict[str, Callable[[Settings], None]] = {
@@ -16,7 +16,7 @@ RUNNERS: dict[str, Callable[[Settings], None]] = {
     "export": applying.export,
     "info": describing.info,
     "report": describing.report,
-    "regress": analyses.regress,
+    "regress": regression.regress,
     **{name: partial(analyses.analyse, name) for name in analyses.METHODS},
     "demo": demo.demo,
 }

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from streampca._display.maps import TEXT, draw_map, label, places, plane
 from streampca._errors import LayoutError, PlanError, listing, require
 from streampca._labels.conditions import meets
-from streampca._labels.grid import Grid
 from streampca._labels.lookup import date_names
 from streampca._labels.times import calendar_of, label_values, unboxed
 
@@ -89,23 +88,6 @@ def modes(
         title = title if name is None else f"{name}, {title}"
         _draw_features(axes, field.isel(mode=mode, drop=True), title, unit)
     return figure
-
-
-def regression(result: xr.Dataset, grid: Grid, select: Any) -> "Figure":
-    """Draw the slopes on the first four series, where p < 0.05."""
-    fields = {}
-    for name, each in grid.templates.items():
-        suffix = f"_{name}" * grid.is_dataset
-        slope = (
-            result[f"slope{suffix}"]
-            .where(result[f"p_value{suffix}"] < 0.05)
-            .transpose(..., *each.dims)
-        )
-        values = slope.values.reshape(-1, *each.shape)[:4]
-        fields[name if grid.is_dataset else None] = xr.DataArray(
-            values, each.coords, ("mode", *each.dims), attrs=slope.attrs
-        )
-    return modes(fields, ["slope, where p < 0.05"] * len(values), Canvas(), select, None)
 
 
 def scores(values: xr.DataArray, canvas: Canvas) -> "Figure":

@@ -160,14 +160,6 @@ def of_analysis(
     return Summary(title, details, [["mode", *columns], *rows], warnings)
 
 
-def of_regression(result: xr.Dataset, fitted: Summary) -> Summary:
-    details = {k: x for k, x in fitted.details.items() if k not in ("total variance", "errors")}
-    for name in (name for name in result if str(name).startswith("p_value")):
-        share = float((result[name] < 0.05).sum() / result[name].count())
-        details[f"{name} < 0.05"] = f"{share:.1%} of them; chance alone gives 5%"
-    return Summary(f"regress: {fitted.title.partition(' of ')[2]}", details, [], fitted.warnings)
-
-
 def of_statistics(moments: Moments, metadata: Metadata, extents: list[str]) -> Summary:
     count = moments.counts.n_complete
     title = (

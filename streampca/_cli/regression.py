@@ -1,0 +1,30 @@
+"""The command that regresses a field on an index."""
+
+from streampca._api.functions import write
+from streampca._cli import data as inputs
+from streampca._cli.cluster import running
+from streampca._cli.places import held, outputs, remote
+from streampca._cli.report import check_page, write_analysis_page
+from streampca._cli.settings import Settings
+from streampca._display import regression
+from streampca._methods.regress import regress_with_model
+from streampca._sources.opening import open_data
+from streampca._store.output import check_output
+
+
+def regress(settings: Settings) -> None:
+    arguments = settings.arguments
+    field, options = inputs.open_for_fit(settings)
+    index = open_data(arguments.index, variables=arguments.index_variable, **remote(settings))
+    with held(outputs(settings, "output", "report")) as places:
+        check_output(places["output"], arguments.overwrite)
+        if arguments.report:
+            check_page(places["report"], arguments.overwrite)
+        with running(settings.cluster):
+            result, model = regress_with_model(field, index, arguments.progress, options)
+        write(result, arguments.output, overwrite=arguments.overwrite, **remote(settings))
+        told = regression.summary(result, model._summary())
+        if arguments.report:
+            figure = regression.maps(result, model._metadata.grid, arguments.level)
+            write_analysis_page(places["report"], told, figure)
+    print(told._replace(warnings=[]).as_text())
