@@ -1,16 +1,12 @@
-"""Scores of samples that have gaps, by least squares, and the values that those put in the gaps."""
-
-from typing import NamedTuple
+"""Scores of samples that have gaps, by least squares."""
 
 import numpy as np
 
-from streampca._math.arrays import Array, Floats, divide, like, namespace, spans, to_host
-from streampca._math.baseline import Baseline
+from streampca._math.arrays import Array, Floats, divide, namespace, spans, to_host
 from streampca._math.modes import Modes
 from streampca._math.slab import Slab
-from streampca._math.steps import RemoveBaseline
 
-_PANEL_VALUES = 1 << 19
+PANEL_VALUES = 1 << 19
 # A mode of which a sample's values hold less than this share is damped. Fills are fitted again,
 # so must not amplify noise.
 RIDGE_OF_SCORES, RIDGE_OF_FILLS = 1e-7, 1e-3
@@ -34,7 +30,7 @@ def normal_equations(anomalies: Slab, matrix: Array) -> Array:
         (namespace(values).asarray(x) for x in np.triu_indices(k)),
     )
     total = xp.zeros((values.shape[0], width(k)), dtype=values.dtype)
-    for panel in spans(values.shape[1], max(_PANEL_VALUES // max(width(k), values.shape[0]), 16)):
+    for panel in spans(values.shape[1], max(PANEL_VALUES // max(width(k), values.shape[0]), 16)):
         part, is_there = matrix[panel], ~xp.isnan(values[:, panel])
         present = is_there.astype(values.dtype)
         total[:, 0] += present @ part[:, -1]
@@ -47,7 +43,7 @@ def solved(equations: Array, k: int, ridge: float) -> Floats:
     """Return the (..., k) scores; NaN for a sample with no values."""
     flat = to_host(equations).reshape(-1, width(k)).astype(float)
     scores, (left, right) = np.empty((len(flat), k)), np.triu_indices(k)
-    for rows in spans(len(flat), max(_PANEL_VALUES // (k * k), 1)):
+    for rows in spans(len(flat), max(PANEL_VALUES // (k * k), 1)):
         normal = np.empty((rows.stop - rows.start, k, k))
         normal[:, left, right] = normal[:, right, left] = flat[rows, k + 1 :]
         inverse, wanted = np.linalg.inv(normal + ridge * np.eye(k)), flat[rows, 1 : k + 1]
@@ -83,42 +79,3 @@ def diagnostics(sums: Array, variance: Floats, missing: str) -> Floats:
     both = [(sums[..., 0] - np.vecdot(scores, products)).clip(0), scores**2 @ divide(1, variance)]
     is_lost = (sums[..., 2] == 0) | ((sums[..., 1] > 0) & (missing not in ("iterate", "fill_mean")))
     return np.where(is_lost[..., None], np.nan, np.stack(both, axis=-1))
-
-
-class FillGaps(NamedTuple):
-    """With no scores, slabs must hold whole samples. A sample with no values stays so."""
-
-    baseline: Baseline
-    patterns: Floats  # (k, n)
-    matrix: Floats  # From `operand`.
-    scores: Floats | None  # (m, k)
-
-    def __call__(self, slab: Slab) -> Slab:
-        values = slab.values()
-        xp, baseline = namespace(values), self.baseline.take(slab.columns)
-        is_gap = xp.isnan(values) & xp.asarray(baseline.seen)
-        if not is_gap.any():
-            return slab
-        slab = slab.holding(values if slab.is_copy else values.copy())
-        patterns, matrix = like(self.patterns[:, slab.columns], values), like(self.matrix, values)
-        k = len(patterns)
-        for rows in spans(
-            values.shape[0], max(_PANEL_VALUES // max(width(k), values.shape[1]), 64)
-        ):
-            part = slab._replace(
-                stored=slab.stored[rows], samples=slab.samples.take(rows), is_copy=False
-            )
-            if self.scores is None:
-                anomalies = RemoveBaseline(self.baseline, fills=False)(part)
-                scores = solved(normal_equations(anomalies, matrix), k, RIDGE_OF_FILLS)
-            else:
-                scores = self.scores[slab.rows][rows]
-            fills = baseline.restore(like(scores, values) @ patterns, part.samples)
-            xp.copyto(part.stored, fills, where=is_gap[rows])
-        return slab
-
-    def for_columns(self, columns: slice) -> "FillGaps":
-        assert self.scores is not None
-        return self._replace(
-            baseline=self.baseline.take(columns), patterns=self.patterns[:, columns]
-        )

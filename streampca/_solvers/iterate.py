@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from streampca._math import filling, products
+from streampca._math.fill_gaps import FillGaps
 from streampca._math.modes import Modes, Solution
 from streampca._math.scale import Request
 from streampca._math.steps import RemoveBaseline
@@ -46,7 +47,7 @@ def _filled(x: Matrix, modes: Modes) -> Matrix:
         statistic = partial(products.times, matrix=matrix, product=filling.normal_equations)
         equations = anomalies.reduce("scores", statistic).matrix((x.shape[0], filling.width(k)))
         scores = filling.solved(equations, k, filling.RIDGE_OF_FILLS)
-    return x.map(filling.FillGaps(modes.baseline, modes.patterns, matrix, scores))
+    return x.map(FillGaps(modes.baseline, modes.patterns, matrix, scores))
 
 
 def _change(old: Modes, new: Modes) -> float:
