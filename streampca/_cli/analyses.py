@@ -24,6 +24,8 @@ def analyse(name: str, settings: Settings) -> None:
         for key in ("n_pcs", "lags", "padding")
         if key in COMMANDS[name].optional
     }
+    if "lags" in own:
+        own["lags"] = own["lags"] or (0, 1)
     if len(arguments.n_pcs or ()) == 1:
         [own["n_pcs"]] = arguments.n_pcs
     if name in ("mca", "cca"):

@@ -175,7 +175,7 @@ class Arguments(Record):
     index: str = option(None, path, "the series to regress on, such as scores", "INDEX")
     index_variable: str | None = option(None, text, "the index's variable", "NAME")
     n_pcs: Any = option(None, mode_numbers, "keep this many of each field's own modes", "N")
-    lags: Any = option((0, 1), step_counts, "lags in steps, such as 0,3,6 (default: 0,1)", "LAG")
+    lags: Any = option(None, step_counts, "lags in steps, such as 0,3,6 (extended: 0,1)", "LAG")
     padding: int = option(
         0, integer(0, 10_000_000), "zeros after each series, against wrapping round", "N"
     )
