@@ -36,7 +36,7 @@ def integer(least: int, most: int = _LARGEST_COUNT) -> Reader:
         if (
             isinstance(value, str)
             and len(value) < 99
-            and value.strip().replace("_", "").isdecimal()
+            and value.strip().removeprefix("-").replace("_", "").isdecimal()
         ):
             value = int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

@@ -73,7 +73,8 @@ def results(value: Any) -> tuple[str, ...]:
 
 
 def step_counts(value: Any) -> tuple[int, ...]:
-    return tuple(map(integer(0), comma_list(value)))
+    """An analysis that takes no negative lag refuses it."""
+    return tuple(map(integer(-(10**12)), comma_list(value)))
 
 
 def part(value: Any) -> tuple[int, int]:
@@ -174,6 +175,9 @@ class Arguments(Record):
     )
     index: str = option(None, path, "the series to regress on, such as scores", "INDEX")
     index_variable: str | None = option(None, text, "the index's variable", "NAME")
+    match: str | None = option(
+        None, choice("day", "month", "year"), "pair samples by this period", "day|month|year"
+    )
     n_pcs: Any = option(None, mode_numbers, "keep this many of each field's own modes", "N")
     lags: Any = option(None, step_counts, "lags in steps, such as 0,3,6 (extended: 0,1)", "LAG")
     padding: int = option(
@@ -326,7 +330,7 @@ COMMANDS = {
         "regress a field's anomalies on each series of an index, with p-values",
         "regress 'rain_*.nc' scores.nc maps.nc --sample-dims time --groupby time.month",
         ("input", "index", "output"),
-        ("index_variable", *_ANALYSING),
+        ("index_variable", "lags", "match", *_ANALYSING),
     ),
     **{
         name: Command(
@@ -335,6 +339,7 @@ COMMANDS = {
             ("left", "right", "model"),
             (
                 "n_pcs",
+                "match",
                 "left_variables",
                 "right_variables",
                 "left_select",
