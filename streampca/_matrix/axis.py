@@ -51,6 +51,15 @@ class Axis:
         whole = whole.reshape(self.shape)
         return np.concatenate([whole[self.box(chunk)].ravel() for chunk in range(len(self))])
 
+    def places(self, index: tuple[Ints, ...]) -> Ints:
+        """Return where the entries at these positions in the dims lie along this axis."""
+        chunk = inside = np.zeros_like(index[0])
+        for positions, count, along in zip(index, self.counts, map(np.array, self._edges)):
+            i = along.searchsorted(positions, side="right") - 1
+            chunk = chunk * count + i
+            inside = inside * (along[i + 1] - along[i]) + positions - along[i]
+        return (self.sizes.cumsum() - self.sizes)[chunk] + inside
+
     def ravelled(self, values: Array) -> Array:
         """Return values that broadcast against the dims, in the order of this axis."""
         return np.broadcast_to(values, self.shape).ravel()[self.positions()]

@@ -92,9 +92,8 @@ class Matrix:
         assert whole in (None, schedule.whole)
         cut = schedule.whole_cut if whole or self._whole else schedule.free_cut
         grid, is_cached = self.grid, schedule.cached_bytes > 0
-        reading = Reading(
-            grid, cut, self.precision, self._steps, statistic, self._to_gpu, is_cached
-        )
+        how = (self.precision, self._steps, statistic, self._to_gpu, is_cached)
+        reading = Reading(grid, cut, *how, self.passes.window)
         graph = cache(grid.loading_graph) if grid.sources else self._derived.graph
         return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from streampca._math.arrays import Array
+from streampca._math.excerpt import Excerpted, Pieces, Window
 from streampca._math.slab import Slab
 from streampca._math.steps import Step
 from streampca._matrix.chunks import ChunkGrid
@@ -35,6 +36,7 @@ class Reading:
     statistic: Statistic
     to_gpu: bool
     is_cached: bool
+    window: Window | None = None  # Of an excerpt to return with the result.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __dask_tokenize__(self) -> str:
@@ -42,15 +44,19 @@ class Reading:
 
     def __call__(self, task: int, *chunks: Array) -> Any:
         computed = dict(zip(self._indices(task), chunks)) if chunks else {}
+        pieces: Pieces = {}
         # Closing frees the GPU for other threads, even if the statistic fails.
-        with closing(self._slabs(task, computed)) as slabs:
-            return self.statistic(slabs)
+        with closing(self._slabs(task, computed, pieces)) as slabs:
+            result = self.statistic(slabs)
+        return result if self.window is None or result is None else Excerpted(result, pieces)
 
     def keys(self, task: int) -> list[Any]:
         reads_itself = self.grid.sources and not self.is_cached
         return [] if reads_itself else [self.grid.key(*each) for each in self._indices(task)]
 
-    def _slabs(self, task: int, computed: dict[tuple[int, int], Array]) -> Generator[Slab]:
+    def _slabs(
+        self, task: int, computed: dict[tuple[int, int], Array], pieces: Pieces
+    ) -> Generator[Slab]:
         def load(region: _Region) -> tuple[_Region, list[list[Array]]]:
             count = len(region.rows) if as_one else 1
             return region, [
@@ -67,6 +73,8 @@ class Reading:
         for region, chunks in mapped(load, self._regions(task)):  # type: ignore[operator]
             rows = slice(int(grid.row_edges[region.rows.start]), None)
             whole = Slab(None, self.precision, grid.samples(region.rows), rows, region.kept)
+            if self.window is not None:
+                pieces |= self.window.pieces_of(chunks, rows.start, region.kept.start)
             yield from slabs_of(chunks, whole, cut.slab_axis, cut.slab_length, self.steps)
             del chunks  # Free this region before the next is read.
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from dask.optimization import cull
 
 from streampca._math.arrays import Floats
+from streampca._math.excerpt import Excerpted, Pieces, Window
 from streampca._run.execution import Segment, Work, run
 from streampca._run.plan import Cut, Schedule
 from streampca._run.progress import progress_bar
@@ -33,9 +34,16 @@ class Passes:
     """The reads of one job, in order. The order of every merge is fixed, so reruns agree."""
 
     def __init__(
-        self, schedule: Schedule, journal: Journal | None, progress: bool | None, reads: int = 0
+        self,
+        schedule: Schedule,
+        journal: Journal | None,
+        progress: bool | None,
+        reads: int = 0,
+        window: Window | None = None,
     ) -> None:
-        self.schedule = schedule
+        """The first pass keeps an excerpt, if it is given a window."""
+        self.schedule, self.window = schedule, window
+        self.excerpt: Pieces = {}
         self.count = reads  # Of passes over the matrix.
         self.reads = reads  # Of the input, which are fewer if it is cached.
         self._cache: dict[Any, Any] = {}  # Graph nodes that stand for chunks in memory.
@@ -61,6 +69,7 @@ class Passes:
         """Return passes over other data, which share the journal and are counted apart."""
         other = copy(self)
         other.schedule, other.reads = self.schedule._replace(free_cut=cut, cached_bytes=0), 0
+        other.window = None
         return other
 
     def release(self) -> None:
@@ -81,6 +90,10 @@ class Passes:
         self.reads += (not self._has_read) if caches else cut.reads
         self._has_read = True
         done, total = (journal and journal.recall("pass", number)) or (0, None)
+        if self.window is not None:
+            check = check and partial(_check_result, check)
+            if total is not None and not isinstance(total, Excerpted):
+                total = Excerpted(total, {})  # A checkpoint need not hold an excerpt.
         share = n_bytes * cut.reads // cut.tasks
         # Dask would compute the chunks of every segment at once, as nothing holds those back.
         overlaps = not reading.keys(0) and _WORTH_OVERLAPPING <= cut.segment_tasks < cut.tasks
@@ -116,6 +129,9 @@ class Passes:
                 if not overlaps:
                     receive(tree.leaves, parts[0])
                 del parts
+        self.window = None
+        if isinstance(total, Excerpted):
+            total, self.excerpt = total
         return total
 
     def _with_chunks(
@@ -132,3 +148,7 @@ class Passes:
         if reading.cut.is_placed and len(kept) == len(readers):
             places = tree.places | {key: tree.places[readers[key]] for key in kept}
         return Work(graph, kept=kept, places=places, threads=self.schedule.threads)
+
+
+def _check_result(check: Check, found: Excerpted) -> None:
+    check(found.result)

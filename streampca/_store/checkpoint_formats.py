@@ -14,6 +14,7 @@ from streampca._locations.location import Folder, Location, Stamp
 from streampca._math.arrays import divide
 from streampca._math.counts import Counts
 from streampca._math.digest import digest
+from streampca._math.excerpt import Excerpted
 from streampca._math.features import FeatureMoments
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
@@ -30,6 +31,7 @@ from streampca._store.formats import (
     without_trend,
 )
 
+_EXCERPT = "excerpt/"
 _FORMS = {Scatter: "scatter", Root: "root", Diagonal: "diagonal"}
 _MEANS = ("weight", "origin", "offset", "covariate_origin", "covariate_offset")
 _PLAN = (
@@ -67,6 +69,9 @@ def result_to_arrays(result: Any) -> dict[str, Any]:
     """A key is the name of a part, and for a record a colon and the name of one of its arrays."""
     if isinstance(result, np.ndarray):
         return {"operand": result}
+    if isinstance(result, Excerpted):
+        pieces = {f"{_EXCERPT}{top}/{left}": x for (top, left), x in result.pieces.items()}
+        return result_to_arrays(result.result) | pieces
     parts = (
         {"moments": result}
         if isinstance(result, Moments)
@@ -84,6 +89,11 @@ def result_to_arrays(result: Any) -> dict[str, Any]:
 
 
 def result_from_arrays(arrays: Arrays) -> Any:
+    if names := [name for name in arrays if name.startswith(_EXCERPT)]:
+        rest = {name: x for name, x in arrays.items() if not name.startswith(_EXCERPT)}
+        corners = (name.split("/")[1:] for name in names)
+        pieces = {(int(top), int(left)): arrays[x] for x, (top, left) in zip(names, corners)}
+        return Excerpted(result_from_arrays(rest), pieces)
     parts: dict[str, Any] = {name: x for name, x in arrays.items() if ":" not in name}
     records: dict[tuple[str, ...], dict[str, NDArray[Any]]] = {}
     for key in arrays.keys() - parts.keys():
