@@ -1,10 +1,30 @@
 """What a model or statistics remember besides numbers."""
 
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid
+from streampca._math.sampling import Sampling
+
+
+class Deferred:
+    """A measurement that is made when it is first needed. It then lets go of its excerpt."""
+
+    def __init__(self, found: Callable[[], Sampling | None] | Sampling | None) -> None:
+        self._found = found
+
+    def __call__(self) -> Sampling | None:
+        if callable(found := self._found):
+            self._found = found = found()
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Deferred, (self(),)
+
+
+_UNMEASURED = Deferred(None)
 
 
 @dataclass(frozen=True)
@@ -16,11 +36,22 @@ class Metadata:
     options: dict[str, Any]
     source: str | None
     findings: dict[str, Any] = field(default_factory=dict)  # JSON values.
+    sampling: Deferred = _UNMEASURED  # For the tests of chance.
 
     @property
     def whitens(self) -> bool:
         """Whether scores have unit variance unless the user says otherwise."""
         return bool(self.findings.get("whiten"))
+
+    @property
+    def is_dated(self) -> bool:
+        """Whether the samples are known to lie in time."""
+        return bool(self.findings.get("period")) or names_time(self.grid.sample_dims)
+
+    def n_terms(self, n_groups: int | None = None) -> int:
+        """Return the degrees of freedom that the baseline takes, if it has this many groups."""
+        n_groups = n_groups or self.design.n_groups
+        return n_groups + len(self.design.terms) if self.options["center"] else 0
 
     def group_coord(self) -> dict[str, Any]:
         """Return the leading dim of group means, named as xarray's groupby would."""
@@ -29,3 +60,7 @@ class Metadata:
         name = self.design.groupby.rpartition(".")[2]
         is_taken = any(name in (*each.dims, *each.coords) for each in self.grid.templates.values())
         return {f"{name}_group" if is_taken else name: self.design.groups}
+
+
+def names_time(dims: Iterable[Hashable]) -> bool:
+    return any(str(dim).lower().startswith(("time", "year")) for dim in dims)

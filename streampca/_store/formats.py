@@ -14,7 +14,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._labels.coverage import Coverage
-from streampca._labels.metadata import Metadata
+from streampca._labels.metadata import Deferred, Metadata
 from streampca._labels.packing import PerFeature, pack, unpack
 from streampca._math.arrays import EPSILON, Floats, divide
 from streampca._math.baseline import Baseline
@@ -22,6 +22,7 @@ from streampca._math.counts import Counts
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
+from streampca._math.sampling import Sampling
 from streampca._math.scatter import Root, Scatter
 from streampca._math.sketch import Sketch
 from streampca._matrix.graph import with_zarr_readers
@@ -306,6 +307,8 @@ def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dat
         "facts": json.dumps(metadata.findings),
         "layout": json.dumps(layout),
     }
+    if sampling := metadata.sampling():
+        dataset.attrs["sampling"] = json.dumps(sampling.to_json())
     return dataset
 
 
@@ -326,4 +329,6 @@ def _maps(dataset: xr.Dataset) -> tuple[Metadata, dict[str, list[Any]]]:
     grid, design, arrays = unpack(dataset, json.loads(attrs["layout"]))
     options, findings = json.loads(attrs["options"]), json.loads(attrs["facts"])
     options = FitOptions().summary() | options  # An earlier release knew fewer.
-    return Metadata(grid, design, options, attrs["source"] or None, findings), arrays
+    stored = json.loads(attrs.get("sampling", "null"))
+    sampling = Deferred(stored and Sampling.from_json(stored))
+    return Metadata(grid, design, options, attrs["source"] or None, findings, sampling), arrays
