@@ -48,6 +48,13 @@ def integer(least: int, most: int = _LARGEST_COUNT) -> Reader:
     return read
 
 
+def count_or_auto(value: Any) -> int | str:
+    try:
+        return "auto" if isinstance(value, str) and value == "auto" else integer(1)(value)
+    except ValueError as wanted:
+        raise ValueError(f'{wanted}, or "auto"') from None
+
+
 def number(value: Any) -> float:
     try:
         return float(value)
@@ -271,8 +278,11 @@ class FitOptions(Record):
     preprocess: Any = option(
         None, steps, "steps on each sample, in order: normalize_total, l2, log1p, sqrt", "STEP"
     )
-    n_components: int | None = option(
-        None, integer(1), "modes to keep (default: all, if they fit in memory)", "K"
+    n_components: Any = option(
+        None,
+        count_or_auto,
+        "modes to keep, or auto for those above noise (default: all that fit in memory)",
+        "K|auto",
     )
     variance_fraction: float | None = option(
         None, fraction, "keep the fewest modes that explain this share of the variance", "F"
@@ -342,7 +352,11 @@ class FitOptions(Record):
         super().__post_init__()
         if self.sample_dims is not None and self.feature_dims is not None:
             raise PlanError("Give sample_dims or feature_dims, not both: each implies the other.")
-        if self.missing == "iterate" and (self.n_components is None or self.variance_fraction):
+        if self.n_components == "auto" and self.variance_fraction:
+            raise PlanError('Give n_components="auto" or variance_fraction, not both.')
+        if self.missing == "iterate" and (
+            self.n_components in (None, "auto") or self.variance_fraction
+        ):
             raise PlanError(
                 'missing="iterate" fills gaps from a fixed number of modes. Give n_components, '
                 "and no variance_fraction."

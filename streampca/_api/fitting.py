@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._api import cautions, redoing
+from streampca._api import cautions, choosing, measuring, redoing
 from streampca._api.job import Job
 from streampca._api.lazy_fitting import fit_lazily
 from streampca._api.modelling import model_of, request_of
@@ -61,25 +61,34 @@ def fit_precisely(job: Job, progress: bool | None, wants_statistics: bool = Fals
             return Fitted(*fit_lazily(job, request, notes, progress))
         except redoing.Imprecise as found:
             job = redoing.next_job(job, found)
+        except choosing.AllAboveNoise:
+            job = choosing.next_job(job)
 
 
 def _fit(job: Job, notes: list[str], progress: bool | None, wants_statistics: bool) -> Fitted:
-    with solved(job, progress) as (x, solution):
+    with solved(job, progress, keeps_excerpt=True) as (x, solution):
         redoing.require_precise_steps(job, solution.modes)
+        sampling, options = measuring.of_fit(job, x, solution), job.options
+        if job.chooses_modes:
+            solution = choosing.truncated(solution, sampling())
+            options = replace(options, n_components=len(solution.modes.variance))
         if solution.n_resolved < len(solution.modes.variance):
             raise redoing.Unresolved(solution.n_resolved)
-        model = as_model(job, x, solution, job.options, notes)
+        model = as_model(job, x, solution, options, notes)
+        model._metadata = replace(model._metadata, sampling=sampling)
         scores = _free_scores(x, solution, model) if job.wants_scores else None
     moments = solution.moments if wants_statistics else None
     return Fitted(model, scores, moments and _as_statistics(job, x, moments))
 
 
 @contextmanager
-def solved(job: Job, progress: bool | None) -> Iterator[tuple[Matrix, Solution]]:
+def solved(
+    job: Job, progress: bool | None, keeps_excerpt: bool = False
+) -> Iterator[tuple[Matrix, Solution]]:
     """Run the plan's solver, or the exact one that takes over. The matrix can still be read."""
     options = job.options
     while True:
-        with job.running(progress) as x:
+        with job.running(progress, keeps_excerpt) as x:
             solve = SOLVERS[job.plan.solver].solve
             if options.missing == "iterate":
                 solve = partial(iterate.solve, solver=solve, most_rounds=options.most_rounds)
@@ -158,6 +167,8 @@ def part_job(
             "Statistics take no base_period: a part may hold none of it, and its baseline is known "
             "only once all are merged. Use fit, which finds it in the same read."
         )
+    if solver.form is Sketch and choosing.is_auto(options):
+        raise PlanError("A sketch is sized before its read. Give n_components a number.")
     k = options.n_components if solver.form is Sketch else None
     options = replace(options, solver=solver.name, n_components=k or 1)
     return Job(data, options, checkpoint, is_part=True, accepted=accepted)
@@ -210,6 +221,9 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
     require_samples(statistics.count, options.ddof)
     statistics._metadata.design.refuse_collinear(moments.regression)
     m, n = statistics.count, len(moments.counts.present)
+    if choosing.is_auto(options):
+        choosing.require_undated(statistics._metadata.is_dated)
+        options = replace(options, n_components=None)
     k, limit = modes_wanted(m, n, options), scheduler.resources(options.memory_limit).driver_memory
     peak = 8 * n * n * (6 if solver.form is Root else 1) + 32 * n * k
     if isinstance(sketch := moments.scatter, Sketch):
@@ -245,6 +259,17 @@ def fit_statistics(
         solution = covariance.modes_of(
             *covariance.about_baseline(statistics._moments, request, n_groups)
         )
+    sampling = measuring.of_moments(statistics._moments, solution.modes, metadata)
+    if choosing.is_auto(options):
+        try:
+            solution = choosing.truncated(solution, sampling())
+        except choosing.AllAboveNoise:
+            raise PlanError(
+                f"All {plan.n_components:,} modes of this sketch stand above noise. Pass "
+                f"n_components={plan.n_components} to accept these."
+            ) from None
+        options = replace(options, n_components=len(solution.modes.variance))
     if solution.n_resolved < len(solution.modes.variance):
         raise redoing.refusal_of_statistics(solution.n_resolved, metadata, accepted)
+    metadata = replace(metadata, sampling=sampling)
     return model_of(solution, features, metadata, options, plan, 0, notes, accepted)

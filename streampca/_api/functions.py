@@ -1,14 +1,14 @@
 """The public functions."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 
+from streampca._api.choosing import job_for
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
-from streampca._api.job import Job
 from streampca._api.streams import consume, is_stream
 from streampca._errors import PlanError
 from streampca._labels.nearest import distances
@@ -39,7 +39,7 @@ def fit(
     *,
     sample_dims: DimsLike = None,
     feature_dims: DimsLike = None,
-    n_components: int | None = None,
+    n_components: int | Literal["auto"] | None = None,
     variance_fraction: float | None = None,
     standardize: bool | str = False,
     feature_weights: Any = None,
@@ -78,6 +78,7 @@ def fit(
         One of them: names, or axis numbers. 2-D data with neither is samples × features.
     n_components, variance_fraction
         How many modes to keep, or the share of variance to reach. With both, the first is a cap.
+        n_components="auto" keeps those that stand above noise, by the test of `rule_n`.
     standardize
         Scale each feature to unit variance; or with "field", each variable as a whole.
     feature_weights
@@ -122,7 +123,7 @@ def fit(
     if is_stream(data):
         return consume(data, options, checkpoint, progress).model()
     location = None if checkpoint is None else locate(checkpoint, storage_options)
-    return fit_data(Job(data, options, location), progress)[0]
+    return fit_data(job_for(data, options, location), progress)[0]
 
 
 def fit_and_score(
@@ -138,7 +139,7 @@ def fit_and_score(
 ) -> tuple[PCAModel, Any]:
     """Return the model and any scores, which are lazy unless the fit had them at no cost."""
     is_read = isinstance(data, Statistics)
-    job = None if is_read else Job(data, options, checkpoint, wants_scores=wants_scores)
+    job = None if is_read else job_for(data, options, checkpoint, wants_scores=wants_scores)
     if job and orient:  # A mistake should show before the read.
         distances(job.metadata.grid, orient)
     if job and max(flip, default=0) > job.plan.n_components:
@@ -167,7 +168,7 @@ def plan(data: Any, **options: Any) -> Plan:
     if is_stream(data):
         raise PlanError("An iterator cannot be planned without consuming it. Plan one batch.")
     location = None if checkpoint is None else locate(checkpoint, storage_options)
-    return Job(data, FitOptions(**options), location).plan
+    return job_for(data, FitOptions(**options), location).plan
 
 
 def accumulate(

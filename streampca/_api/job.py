@@ -15,6 +15,7 @@ from streampca._labels.lookup import period
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table
 from streampca._labels.weights import spread
+from streampca._labels.window import Choice
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
 from streampca._math.base import Base
@@ -33,6 +34,8 @@ from streampca._store.ownership import refuse_inputs
 
 class Job:
     """Making one reads no data, and finds every mistake that metadata can show."""
+
+    choice: Choice  # Of the excerpt, once a run has kept one.
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class Job:
             data if isinstance(data, Analysis) else Analysis(data, options, is_part=is_part)
         )
         table, grid, design = analysis.fitted.table, analysis.grid, analysis.design
+        self.chooses_modes, self._try = False, ""
         wants_scores &= analysis.has_every_sample and options.missing != "iterate"
         self._planning = Planning(
             analysis,
@@ -115,6 +119,27 @@ class Job:
         data = self._data if options.preprocess else self.analysis
         job = Job(data, options, self._checkpoint, **self._settings)
         job.succeed(self, cause)
+        return self._followed_by(job)
+
+    def seeking(self, n_components: int) -> "Job":
+        """Return the job that tries this many modes for n_components="auto"."""
+        options = replace(self.options, n_components=n_components)
+        job = Job(self.analysis, options, self._checkpoint, **self._settings)
+        job._passes, job.watch = [*self._passes], self.watch
+        job._metadata.findings.update(self._metadata.findings)
+        job = self._followed_by(job)
+        job._try = str(n_components)
+        return job
+
+    def choose_modes(self) -> None:
+        """Its n_components are only a first try."""
+        self.chooses_modes = True
+        self._metadata.options["n_components"] = "auto"
+
+    def _followed_by(self, job: "Job") -> "Job":
+        job._try = self._try
+        if self.chooses_modes:
+            job.choose_modes()
         return job
 
     def succeed(self, earlier: "Job", cause: str) -> None:
@@ -126,7 +151,7 @@ class Job:
         )
 
     @contextmanager
-    def running(self, progress: bool | None) -> Iterator[Matrix]:
+    def running(self, progress: bool | None, keeps_excerpt: bool = False) -> Iterator[Matrix]:
         """Make sure that the job can run, and yield its matrix. Faults are put in its labels."""
         identity, journal = self.matrix.identity, None
         scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
@@ -137,12 +162,16 @@ class Job:
         with self.watch.over_a_job(), ExitStack() as stack:
             if self._checkpoint is not None:
                 refuse_inputs(self._checkpoint, identity.inputs, self.table.source)
-                redo = self.options.solver if "redone" in self._metadata.findings else None
+                is_redone = "redone" in self._metadata.findings
+                redo = (self.options.solver if is_redone else "") + self._try
                 journal = self._resume(stack.enter_context(holding(self._checkpoint, redo)))
             cautions.warn(self.plan._warnings)
             assert self.plan._schedule is not None
             derived = self._layout.derived
-            passes = Passes(self.plan._schedule, journal, progress, len(derived.reductions))
+            if keeps_excerpt:
+                self.choice = Choice.of(self.table, self.matrix, self.plan.memory_limit)
+            window = self.choice.window if keeps_excerpt else None
+            passes = Passes(self.plan._schedule, journal, progress, len(derived.reductions), window)
             stack.callback(passes.release)
             self._passes.append(passes)
             grid = self.matrix.grid
@@ -178,7 +207,8 @@ class Job:
         weights: Any = self.analysis.given_weights  # No pass depends on their unit.
         if weights and not self.is_lazy:
             weights = spread(weights, self.analysis.grid)
-        key = resuming.checked_key(checkpoint, table, matrix, weights, self._metadata.options)
+        options = self._metadata.options | {"n_components": self.options.n_components}
+        key = resuming.checked_key(checkpoint, table, matrix, weights, options)
         if stored is not None:
             plan = resuming.within_memory(checkpoint, planning.resources)
             self.plan = replace(plan, _warnings=self.plan._warnings)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampca._api import cautions, redoing
+from streampca._api import cautions, choosing, measuring, redoing
 from streampca._api.job import Job
 from streampca._api.modelling import kept_findings
 from streampca._math.arrays import Floats
@@ -18,16 +18,19 @@ def fit_lazily(
     job: Job, request: Request, notes: list[str], progress: bool | None
 ) -> tuple[LazyModel, Floats]:
     """Return the model and its scores."""
-    with job.running(progress) as x:
+    with job.running(progress, keeps_excerpt=True) as x:
         found = lazy_gram.solve(x, request, job.analysis.weights)
     n_samples, k = int(np.isfinite(found.scores[:, 0]).sum()), found.stack.k
     if found.has_far_features and redoing.preprocesses_in_float32(job):
         raise redoing.Rounded
-    if found.n_resolved < k:
-        raise redoing.Unresolved(found.n_resolved)
     modes = Modes.without_features(
         found.variances[:k], found.total_variance, n_samples, found.stack.origin
     )
+    sampling = measuring.of_lazy_fit(job, x, modes, found.scores, found.n_seen)
+    if job.chooses_modes:
+        k = choosing.count_above_noise(modes, sampling(), found.n_seen)
+    if found.n_resolved < k:
+        raise redoing.Unresolved(found.n_resolved)
     n_filled = n_samples * found.n_seen - found.n_values
     said = list(cautions.of_fills(n_filled / (n_samples * found.n_seen), job.accepted))
     said += cautions.of_mode_count(modes, job.options, job.plan)
@@ -43,5 +46,6 @@ def fit_lazily(
         "filled_values": n_filled,
         "warnings": [*notes, *job.plan._warnings, *said],
     }
-    metadata = replace(job.metadata, findings=findings)
-    return LazyModel(modes, metadata, found.stacks, job.watch), found.scores
+    metadata = replace(job.metadata, findings=findings, sampling=sampling)
+    model = LazyModel(modes, metadata, found.stacks, job.watch)
+    return model.truncate(k) if job.chooses_modes else model, found.scores[:, :k]

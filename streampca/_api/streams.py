@@ -9,11 +9,14 @@ import numpy as np
 import scipy.sparse
 import xarray as xr
 
+from streampca._api import choosing
 from streampca._api.fitting import accumulate_part, fit_statistics, part_job
 from streampca._errors import LayoutError, MissingDataError, PlanError, StreamPCAError, size_text
 from streampca._labels.analysis import Analysis
 from streampca._labels.conditions import NothingSelected
 from streampca._labels.coverage import Coverage
+from streampca._labels.lookup import period
+from streampca._labels.metadata import names_time
 from streampca._labels.repeats import SeenSamples
 from streampca._labels.selection import Selection
 from streampca._labels.table import as_table
@@ -116,7 +119,10 @@ class Stream:
         options, analysis = self.options, Analysis(batch, self.options, is_part=True)
         grid = analysis.grid
         self._weights = analysis.spread_weights()
-        if (options.n_components or 0) > grid.size:
+        if choosing.is_auto(options):
+            dates = period(analysis.fitted.table.holder, grid.sample_dims)
+            choosing.require_undated(bool(dates) or names_time(grid.sample_dims))
+        elif (options.n_components or 0) > grid.size:
             raise PlanError(
                 f"n_components={options.n_components} is more modes than {grid.size:,} features "
                 "give. Ask for fewer."

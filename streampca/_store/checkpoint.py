@@ -18,14 +18,16 @@ from streampca._store import checkpoint_formats as formats
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
-_OURS = re.compile(r"(redo-[a-z]+\.)?((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?")
+_OURS = re.compile(
+    r"(redo-[a-z0-9]+\.)?((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?"
+)
 
 
 class Checkpoint:
     """A manifest, and one array file for each pass. A new file is whole before it is named."""
 
     def __init__(self, location: Location, redo: str | None = None) -> None:
-        """A fit that is redone keeps its state beside the first try's, under the solver's name."""
+        """A fit that is redone keeps its state beside the first try's, under a name of its own."""
         self.location, self._prefix = location, f"redo-{redo}." if redo else ""
         self._manifest_name = self._prefix + MANIFEST
         self._manifest = self._read_manifest() or {"job": None, "plan": None, "done": {}}
