@@ -16,8 +16,8 @@ from streampca._solvers import lazy_gram
 
 def fit_lazily(
     job: Job, request: Request, notes: list[str], progress: bool | None
-) -> tuple[LazyModel, Floats]:
-    """Return the model and its scores."""
+) -> tuple[LazyModel, Floats | None]:
+    """Return the model; and its scores, unless the filling of gaps has shrunk them."""
     with job.running(progress, keeps_excerpt=True) as x:
         found = lazy_gram.solve(x, request, job.analysis.weights)
     n_samples, k = int(np.isfinite(found.scores[:, 0]).sum()), found.stack.k
@@ -48,4 +48,5 @@ def fit_lazily(
     }
     metadata = replace(job.metadata, findings=findings, sampling=sampling)
     model = LazyModel(modes, metadata, found.stacks, job.watch)
-    return model.truncate(k) if job.chooses_modes else model, found.scores[:, :k]
+    model = model.truncate(k) if job.chooses_modes else model
+    return model, None if n_filled else found.scores[:, :k]

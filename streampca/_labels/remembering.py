@@ -36,12 +36,15 @@ def opening_options(metadata: Metadata) -> dict[str, Any]:
     return next(iter(of_variables(metadata).values()), {}).get("options", {})
 
 
-def as_fitted(table: Table, metadata: Metadata) -> Table:
+def as_fitted(table: Table, metadata: Metadata, baseline: str = "model") -> Table:
     """Mask new data as the fitted data was masked. Refuse it if it is plainly of another kind."""
     fields = {}
     for name, field in table.fields.items():
         fitted = of_variables(metadata).get(str(name), {})
-        _check_kind(field, metadata.grid.templates[name].attrs, fitted)
+        attrs = metadata.grid.templates[name].attrs
+        _check_scale(field, attrs, fitted)
+        if baseline == "model" or metadata.options["preprocess"]:
+            _check_zero(field, attrs, fitted, metadata.options)
         refuse_second_log(field, metadata.options["preprocess"])
         fields[name] = _masked(field, fitted.get("options", {}))
     return _dated_as_fitted(table.with_fields(fields), metadata)
@@ -77,20 +80,40 @@ def refuse_second_log(field: xr.DataArray, steps: Sequence[str] | None) -> None:
         )
 
 
-def _check_kind(field: xr.DataArray, attrs: Mapping[Any, Any], fitted: dict[str, Any]) -> None:
+def _check_zero(
+    field: xr.DataArray, attrs: Mapping[Any, Any], fitted: dict[str, Any], options: dict[str, Any]
+) -> None:
+    """Refuse data that is measured from another zero, which another baseline makes right."""
     subject = "The data" if field.name is None else repr(field.name)
+    has_baselines = options["center"] and not options["preprocess"]
+    own = ' A PCA also takes baseline="own", which removes the data\'s own means'
     theirs, ours = field.attrs.get("units"), fitted.get("units", attrs.get("units"))
-    if units.differ(theirs, ours):
+    if _differ_by_offset(theirs, ours):
+        way_out = f"{own}." if has_baselines else ""
         raise LayoutError(
-            f"{subject} is in {theirs!r}, but was fitted in {ours!r}. Convert it. If those are two "
-            f"names of one unit, set its attribute units to {ours!r}."
+            f"{subject} is in {theirs!r}, but was fitted in {ours!r}. Convert it.{way_out}"
         )
     is_anomaly, was_anomaly = _is_anomaly(field.attrs), _is_anomaly(attrs)
     if {is_anomaly, was_anomaly} == {True, False}:
         holds, held = ("anomalies" if x else "absolute values" for x in (is_anomaly, was_anomaly))
+        way_out = f'{own}, or baseline="none" for anomalies.' if has_baselines else ""
         raise LayoutError(
             f"{subject} holds {holds}, by its long_name or standard_name, and the model was fitted "
-            f"on {held}. Pass those, or correct the name."
+            f"on {held}. Pass those, or correct the name.{way_out}"
+        )
+
+
+def _differ_by_offset(a: Any, b: Any) -> bool:
+    return {units.plain_units(a), units.plain_units(b)} == {"K", "degC"}
+
+
+def _check_scale(field: xr.DataArray, attrs: Mapping[Any, Any], fitted: dict[str, Any]) -> None:
+    subject = "The data" if field.name is None else repr(field.name)
+    theirs, ours = field.attrs.get("units"), fitted.get("units", attrs.get("units"))
+    if units.differ(theirs, ours) and not _differ_by_offset(theirs, ours):
+        raise LayoutError(
+            f"{subject} is in {theirs!r}, but was fitted in {ours!r}. Convert it. If those are two "
+            f"names of one unit, set its attribute units to {ours!r}."
         )
     stages = [field.encoding.get(provenance.STAGE), fitted.get("stage")]
     if all(stages) and stages.count("counts") == 1:

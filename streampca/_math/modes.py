@@ -12,6 +12,16 @@ from streampca._math.eigen import Eigenpairs
 from streampca._math.moments import Moments
 from streampca._math.scale import Scale
 
+MOST_FURTHER = 24
+
+
+class Filling(NamedTuple):
+    """The modes that gaps are filled from, which may be more or fewer than a model keeps."""
+
+    variance: Floats  # (j,)
+    patterns: Floats  # (j, n)
+    noise: float  # The variance in z of a value about them.
+
 
 class Modes(NamedTuple):
     """A fitted PCA on bare arrays. Features with no values are NaN throughout."""
@@ -26,6 +36,7 @@ class Modes(NamedTuple):
     n_samples: int
     residual: Floats | None = None  # (k,) from an iterative solver
     error_bound: Floats | None = None  # (k,) from a sketch
+    filling: Filling | None = None
 
     @classmethod
     def without_features(
@@ -44,14 +55,30 @@ class Modes(NamedTuple):
             error_bound=None if self.error_bound is None else self.error_bound[modes],
         )
 
+    def for_filling(self) -> "Modes":
+        assert self.filling is not None
+        variance, patterns, _ = self.filling
+        return self.select(slice(0))._replace(
+            variance=variance, components=patterns * self.factor, patterns=patterns
+        )
+
     def take(self, features: Ints | slice) -> "Modes":
+        filling = self.filling
         return self._replace(
+            filling=filling and filling._replace(patterns=filling.patterns[:, features]),
             components=self.components[:, features],
             patterns=self.patterns[:, features],
             baseline=self.baseline.take(features),
             factor=self.factor[features],
             feature_variance=self.feature_variance[features],
         )
+
+
+class Validation(NamedTuple):
+    """How well the fills predicted values that were hidden from the fit."""
+
+    most_modes: int  # That might have been chosen.
+    misses: Floats  # (n, 2) each feature's hidden values, and their squared error in its units
 
 
 class Solution(NamedTuple):
@@ -68,7 +95,12 @@ class Solution(NamedTuple):
     error: float = 0  # The largest among those, as a share of its variance; an estimate.
     unit_scores: Floats | None = None  # (k, m) of unit length, if the solver found them exactly.
     rounds: tuple[int, float, bool] | None = None  # Of filling; their last change; if it settled.
+    validation: Validation | None = None
     moments: Moments | None = None  # If they were all that the solver read.
+    # For control limits: the sum of the squares of all eigenvalues, over the total squared. A
+    # solver that cannot tell it gives lower bounds on some variances after `next_variances`.
+    concentration: float | None = None
+    further_variances: tuple[float, ...] = ()
 
     @classmethod
     def of(
@@ -118,6 +150,12 @@ class Solution(NamedTuple):
         return cls(
             modes, features.counts, features.groups, next_variances, n_resolved, noise, n_in_base
         )
+
+    def with_further(self, shares: Floats) -> "Solution":
+        """`shares` are those of the total variance that all the eigenvalues found have."""
+        known = len(self.modes.variance) + len(self.next_variances)
+        further = shares[known : known + MOST_FURTHER].clip(0) * self.modes.total_variance
+        return self._replace(further_variances=tuple(further.tolist()))
 
     @classmethod
     def of_nothing(cls, scale: Scale) -> "Solution":

@@ -25,7 +25,7 @@ from streampca._matrix.chunks import ChunkGrid
 from streampca._matrix.fields import Field, ravel_chunk
 from streampca._matrix.graph import OPERAND, plain_origin
 from streampca._matrix.slabs import slabs_of
-from streampca._matrix.source import Box, Chunks, Source
+from streampca._matrix.source import Box, Chunks, Source, unmasked
 from streampca._run import gpu
 from streampca._run.blas import in_task
 from streampca._run.scheduler import warn_driver
@@ -51,7 +51,7 @@ def project(
             project_chunk,
             (*field.sample_axes, *field.feature_axes, mode),
             *(array, tuple(range(mode))),
-            *(_nodes(columns, shares), field.feature_axes),
+            *(nodes(columns, shares), field.feature_axes),
             *sample_arguments(grid.all_samples, grid.rows, field.sample_axes),
             axes=field[1:],
             **how,
@@ -90,13 +90,37 @@ def expand(
         expand_chunk,
         (*sample_axes, *feature_axes),
         *(scores.rechunk({scores.ndim - 1: -1}), (*sample_axes, mode)),
-        *(_nodes(columns, shares), feature_axes),
+        *(nodes(columns, shares), feature_axes),
         *sample_arguments(samples, rows, sample_axes),
         adjust_chunks=dict(zip(feature_axes, feature_chunks)),
         align_arrays=False,
         meta=np.empty_like(meta, patterns.dtype, shape=(0,) * (len(sample_axes) + features.ndim)),
         token="reconstruct",
     )
+
+
+def with_gaps_from(field: Field, fills: da.Array) -> da.Array:
+    """Return a field as (*samples, *features), with fills of that shape in its gaps."""
+    array, order = field.array, (*field.sample_axes, *field.feature_axes)
+    if math.prod(array.numblocks[axis] for axis in field.feature_axes) > 1:
+        array = _read_again(array)
+    return da.blockwise(
+        _fill_chunk,
+        order,
+        *(fills, order),
+        *(array, tuple(range(array.ndim))),
+        order=order,
+        align_arrays=False,
+        meta=da.utils.meta_from_array(fills),
+        token="fill",
+    )
+
+
+def _fill_chunk(fills: Array, chunk: Array, order: tuple[int, ...]) -> Array:
+    values = chunk if is_cupy_array(chunk) else unmasked(dense(chunk))
+    values = like(values.transpose(order), fills)
+    xp = namespace(fills)
+    return xp.where(xp.isnan(values), fills, values)
 
 
 def _as_stored(array: da.Array) -> da.Array:
@@ -109,11 +133,23 @@ def _as_stored(array: da.Array) -> da.Array:
     return da.from_array(origin, array.chunks, name, asarray=False, getitem=_read, meta=meta)
 
 
+def _read_again(array: da.Array) -> da.Array:
+    """Return the same values from tasks of their own, if these can read the store themselves.
+
+    Otherwise a chunk that is needed both before and after a sum over chunks waits in memory.
+    """
+    origin = plain_origin(array)
+    if origin is None:
+        return array
+    meta, name = da.utils.meta_from_array(array), f"streampca-again-{array.name}"
+    return da.from_array(origin, array.chunks, name, asarray=False, fancy=False, meta=meta)
+
+
 def _read(source: Source, box: Box, **_: Any) -> Array:
     return source.read(box)
 
 
-def _nodes(axis: Axis, values: list[Any]) -> da.Array:
+def nodes(axis: Axis, values: list[Any]) -> da.Array:
     """Return an array that holds one object for each chunk of an axis."""
     name = OPERAND + tokenize(axis.counts, values)
     keys = [(name, *axis.index(chunk)) for chunk in range(len(axis))]
@@ -125,7 +161,7 @@ def sample_arguments(samples: Samples, rows: Axis | None, axes: tuple[int, ...])
     if rows is None or samples.are_alike:
         return []
     each = [samples.within(rows.shape, [rows.box(chunk)]) for chunk in range(len(rows))]
-    return [_nodes(rows, each), axes]
+    return [nodes(rows, each), axes]
 
 
 def project_chunk(
@@ -169,10 +205,15 @@ def _check_lost(values: Array, scores: Array) -> None:
             "data with nodata=inf."
         ) from None
     if (xp.isnan(scores[:, 0]) & ~xp.isnan(values).all(axis=1)).any():
-        warn_driver(
-            "Some samples lack a feature that the model was fitted on, so their scores are NaN. "
-            'Fill their gaps, or fit with missing="iterate", which projects gappy samples.'
-        )
+        warn_of_lost_samples()
+
+
+def warn_of_lost_samples() -> None:
+    warn_driver(
+        "Some samples lack a feature that the model was fitted on, so their scores are NaN. "
+        'Fill their gaps, or apply a PCA with missing="least_squares", which scores them on the '
+        "values that they have."
+    )
 
 
 def expand_chunk(

@@ -7,11 +7,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from streampca._math import gap_sums
 from streampca._math.arrays import Array, Floats
+from streampca._math.gap_sums import GapSums
 from streampca._math.scale import Scaling
 from streampca._math.slab import Samples, Slab
 from streampca._math.stack import Stack
-from streampca._math.steps import RemoveBaseline
+from streampca._math.steps import RemoveBaseline, Step
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field, ravel_chunk
 from streampca._matrix.projection import expand_chunk, project_chunk, sample_arguments
@@ -74,9 +76,9 @@ def project(
     samples: Samples,
     stack: Stack,
     precision: str,
-    fills: bool,
+    layout: GapSums,
 ) -> da.Array:
-    """Return (*samples, k) scores. Each stack has its features in its field's order."""
+    """Return (*samples, width) sums. Each stack has its features in its field's order."""
     rows, total = Axis(fields[0].chunks(fields[0].sample_axes)), 0
     for field, values in zip(fields, stacks):
         n_dims = field.array.ndim
@@ -89,8 +91,8 @@ def project(
             axes=field[1:],
             stack=stack,
             precision=precision,
-            fills=fills,
-            new_axes={_MODE: stack.k + 1},
+            layout=layout,
+            new_axes={_MODE: layout.width},
             adjust_chunks=dict.fromkeys(field.feature_axes, 1),
             align_arrays=False,
             meta=np.empty((0,) * (n_dims + 1)),
@@ -98,7 +100,7 @@ def project(
         )
         total += products.sum(tuple(range(len(field.sample_axes), n_dims)))
     assert isinstance(total, da.Array)
-    return da.where(total[..., -1:] > 0, total[..., :-1], np.nan).astype(precision)
+    return total
 
 
 def _project_chunk(
@@ -109,15 +111,14 @@ def _project_chunk(
     axes: Any,
     stack: Stack,
     precision: str,
-    fills: bool,
+    layout: GapSums,
 ) -> Floats:
-    """The scores are followed by the number of values that went into them."""
     values = held[0].reshape(stack.height, -1)
-    baseline, operand = stack.baseline(values), stack.to_scores(values).astype(precision)
-    share = ([RemoveBaseline(baseline, fills)], operand)
-    scores = project_chunk(chunk, share, samples, axes=axes, to_gpu=False)  # type: ignore[arg-type]
-    n_values = (~np.isnan(ravel_chunk(chunk, *axes)) & baseline.seen).sum(axis=1)
-    return np.concatenate([scores, n_values.reshape(*scores.shape[:-1], 1)], axis=-1, dtype=float)
+    baseline, factor = stack.baseline(values), values[stack.rows["factor"]]
+    operand = gap_sums.operand(stack.to_scores(values), baseline.seen, factor).astype(precision)
+    steps: list[Step] = [RemoveBaseline(baseline, fills=False)]
+    how: dict[str, Any] = {"to_gpu": False, "product": layout.of, "width": layout.width}
+    return project_chunk(chunk, (steps, operand), samples, axes=axes, **how).astype(float)
 
 
 def expand(scores: da.Array, values: da.Array, samples: Samples, stack: Stack) -> da.Array:

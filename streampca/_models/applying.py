@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -15,21 +15,18 @@ from streampca._labels import provenance
 from streampca._labels.design import Design
 from streampca._labels.grid import without_stale
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, fields_of, require_numbers
-from streampca._labels.matching import feature_numbers, table_on
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table, coords_on
-from streampca._math import filling
 from streampca._math.arrays import Array, Floats, Ints, divide, namespace, to_host
 from streampca._math.modes import Modes
 from streampca._math.slab import Samples
-from streampca._math.steps import MarkPresent, RemoveBaseline
-from streampca._matrix.fields import cut_alike
-from streampca._matrix.matrix import Matrix, precision_for
-from streampca._matrix.projection import expand
+from streampca._matrix.gappy import finished_rows
+from streampca._matrix.matrix import precision_for
+from streampca._matrix.projection import expand, with_gaps_from
 from streampca._matrix.source import grown_chunks
 from streampca._matrix.vouching import vouched
-from streampca._options import FitOptions
-from streampca._run import scheduler
+from streampca._models.matched import Labels, Matched, Usage, by_rows, plain_missing
+from streampca._models.scoring import anomalies, gappy_scores
 from streampca._run.scheduler import warn_driver
 
 _CHUNK_VALUES = 8 << 20  # In one chunk of a reconstruction from scores.
@@ -37,35 +34,40 @@ _WATCHED_MODES = 10
 _FAR = 20  # Deviations. At most 1 in 400 of the fitted samples can lie further out.
 
 
-class _Input(NamedTuple):
-    """New data, matched to the model."""
-
-    table: Table
-    matrix: Matrix
-    features: list[Ints]  # On each field's own grid, the model's number for each feature.
-
-
 class Applier:
-    """`matrix`, of shape (n, k), takes anomalies to scores. The modes' patterns take them back."""
+    """`matrix`, of shape (n, k), takes anomalies to scores. The modes' patterns take them back.
 
-    def __init__(self, modes: Modes, matrix: Floats, metadata: Metadata) -> None:
+    Least squares needs orthonormal components, so rotated modes give their `unrotated` too.
+    """
+
+    def __init__(
+        self, modes: Modes, matrix: Floats, metadata: Metadata, unrotated: Modes | None = None
+    ) -> None:
         self._modes, self._matrix, self._metadata = modes, matrix, metadata
+        self._unrotated = unrotated
 
-    def transform(self, data: Any, whiten: bool | None, groupby: Any, device: str) -> xr.DataArray:
-        given = self._match(data, groupby, device)
-        return self.labelled_scores(self._scores(given), given.table, given.matrix.samples, whiten)
+    def transform(self, data: Any, whiten: bool | None, usage: Usage) -> xr.DataArray:
+        given = Matched.of(self._modes, self._metadata, data, usage)
+        return self.labelled_scores(self._scores(given, usage.missing), given.labels, whiten)
 
     def of_fitted(self, table: Table, samples: Samples, design: Design) -> da.Array:
-        """Return the scores of the fit's own table. Some of its groups may have had no values."""
-        if samples.group is not None and (groups := self._metadata.design.groups) is not None:
+        """Return the scores of the fit's own table, with any gaps filled as the fit filled them.
+
+        Some of its groups may have had no values.
+        """
+        metadata = self._metadata
+        if samples.group is not None and (groups := metadata.design.groups) is not None:
             numbers = pd.Index(groups).get_indexer(pd.Index(design.groups)).clip(0)
             samples = samples._replace(group=numbers[samples.group])
-        features = [each.values for each in self._metadata.grid.numbers().values()]
-        return self._scores(_Input(table, self._by_rows(table, samples, False), features))
+        features = [each.values for each in metadata.grid.numbers().values()]
+        labels = Labels(table, metadata.design, samples, None)
+        given = Matched(labels, by_rows(labels, metadata), features, self._modes.baseline)
+        return self._scores(given, plain_missing(metadata))
 
     def labelled_scores(
-        self, values: da.Array, table: Table, samples: Samples, whiten: bool | None
+        self, values: da.Array, labels: Labels, whiten: bool | None
     ) -> xr.DataArray:
+        table, design, samples, _ = labels
         whiten = self._metadata.whitens if whiten is None else whiten
         variance = self._modes.variance[:_WATCHED_MODES]
         deviation = np.sqrt(variance[variance > 1e-6 * variance[0]])
@@ -76,9 +78,7 @@ class Applier:
             scale = divide(1, np.sqrt(self._modes.variance)).astype(values.dtype)
             values = values * np.asarray(scale, like=da.utils.meta_from_array(values))
         coords = coords_on(table.holder, table.sample_dims)
-        coords = coords.assign_coords(
-            self._metadata.design.label_coords(table.holder, table.sample_dims, samples)
-        )
+        coords = coords.assign_coords(design.label_coords(table.holder, table.sample_dims, samples))
         coords = coords.assign_coords(mode=np.arange(1, values.shape[-1] + 1))
         if whiten or self._metadata.whitens:
             coords = coords.assign_coords(whitened=whiten)
@@ -90,35 +90,23 @@ class Applier:
             scores.encoding[provenance.CELLS] = cells
         return scores
 
-    def diagnostics(self, data: Any, groupby: Any, device: str) -> xr.Dataset:
-        """The residual is a difference of squares, so float64 is used throughout."""
-        given, missing = self._match(data, groupby, device), self._metadata.options["missing"]
-        x, modes = given.matrix.in_float64(), self._modes.take(_numbers(given))
-        k, anomalies = len(modes.variance), x.map(RemoveBaseline(modes.baseline, False))
-        operand = np.c_[filling.operand(modes), np.nan_to_num(modes.factor)]
-        product = partial(filling.squares_and_equations, is_complete=missing != "iterate")
-        width = 2 + (filling.width(k) if missing == "iterate" else k + 1)
-        sums = anomalies.project(operand, product, width)
-        finish = partial(filling.diagnostics, variance=modes.variance, missing=missing)
-        both = sums.map_blocks(
-            finish, chunks=(*sums.chunks[:-1], (2,)), meta=np.empty((0,) * sums.ndim)
-        )
-        table = given.table
-        variables = {
-            name: (table.sample_dims, both[..., i]) for i, name in enumerate(["spe", "t2"])
-        }
-        coords = coords_on(table.holder, table.sample_dims).drop_encoding().coords
-        return finished(xr.Dataset(variables, coords), table.is_lazy, table.source)
-
-    def reconstruct(self, data: Any, groupby: Any, device: str) -> Labelled:
-        given = self._match(data, groupby, device)
-        x, scores, baseline = given.matrix, self._scores(given), self._modes.baseline
-        patterns = self._modes.patterns.astype(x.precision)
-        arrays = [
-            expand(scores, each.chunks(each.feature_axes), features, x.samples, baseline, patterns)
-            for each, features in zip(x.fields, given.features)
-        ]
-        return self.as_given(arrays, given.table)
+    def reconstruct(self, data: Any, usage: Usage) -> Labelled:
+        """Return what the modes explain; or the data with its gaps filled, if they were tested."""
+        given = Matched.of(self._modes, self._metadata, data, usage)
+        x, modes = given.matrix, self._modes
+        if modes.filling is None:
+            scores = self._scores(given, usage.missing)
+        else:
+            noise, modes = modes.filling.noise, modes.for_filling()
+            scores = gappy_scores(given, modes, usage.missing, noise)
+        patterns, arrays = modes.patterns.astype(x.precision), []
+        for field, features in zip(x.fields, given.features):
+            chunks = field.chunks(field.feature_axes)
+            rebuilt = expand(scores, chunks, features, x.samples, given.baseline, patterns)
+            arrays.append(
+                rebuilt if self._modes.filling is None else with_gaps_from(field, rebuilt)
+            )
+        return self.as_given(arrays, given.labels.table)
 
     def inverse_transform(self, scores: Any, groupby: Any) -> Labelled:
         scores, is_lazy = self.as_scores(scores)
@@ -159,34 +147,14 @@ class Applier:
             fields[name] = rebuilt.transpose(*field.dims).drop_encoding()
         return finished(self._metadata.grid.gather(fields), table.is_lazy, table.source)
 
-    def _match(self, data: Any, groupby: Any, device: str) -> _Input:
-        metadata, to_gpu = self._metadata, FitOptions(device=device).device == "gpu"
-        table = table_on(metadata, data)
-        features = feature_numbers(
-            metadata.grid, table.fields, "The data is not on the model's grid"
-        )
-        samples = metadata.design.samples(table.holder, table.sample_dims, groupby)
-        if to_gpu:
-            scheduler.check_workers(needs_gpu=True)
-        return _Input(table, self._by_rows(table, samples, to_gpu), features)
-
-    def _by_rows(self, table: Table, samples: Samples, to_gpu: bool) -> Matrix:
-        fields = cut_alike(table.chunked(), by_rows=True)
-        is_double = self._metadata.options["precision"] == "double"
-        return Matrix(fields, samples, is_double=is_double, to_gpu=to_gpu)
-
-    def _scores(self, given: _Input) -> da.Array:
-        x, fills = given.matrix, self._metadata.options["missing"] == "fill_mean"
-        numbers = _numbers(given)
-        if self._metadata.options["missing"] == "iterate":
-            return _by_least_squares(x, self._modes.take(numbers))
-        baseline = self._modes.baseline.take(numbers)
-        variance = self._modes.feature_variance[numbers]
-        scores = x.map(RemoveBaseline.of(baseline, variance, fills)).project(self._matrix[numbers])
-        if not fills:
-            return scores
-        n_values = x.map(MarkPresent()).project(baseline.seen[:, None].astype(float))
-        return da.where(n_values > 0, scores, np.nan)
+    def _scores(self, given: Matched, missing: str) -> da.Array:
+        if missing == "nan":
+            return anomalies(given, self._modes).project(self._matrix[given.numbers])
+        if self._unrotated is None:
+            return gappy_scores(given, self._modes, missing)
+        scores = gappy_scores(given, self._unrotated, missing)
+        mixing = (np.nan_to_num(self._unrotated.patterns) @ self._matrix).astype(scores.dtype)
+        return finished_rows(scores, partial(_mixed, mixing=mixing), len(mixing))
 
     def _score_attrs(self, table: Table, whiten: bool) -> dict[str, Any]:
         options, fields = self._metadata.options, table.fields.values()
@@ -247,22 +215,8 @@ class Applier:
         )
 
 
-def _numbers(given: _Input) -> Ints:
-    """Return the model's number for each column."""
-    numbers = np.concatenate([each.ravel() for each in given.features])
-    return numbers[given.matrix.grid.column_positions()]
-
-
-def _by_least_squares(x: Matrix, modes: Modes) -> da.Array:
-    k, anomalies = len(modes.variance), x.in_float64().map(RemoveBaseline(modes.baseline, False))
-    equations = anomalies.project(
-        filling.operand(modes), filling.normal_equations, filling.width(k)
-    )
-    solve = partial(filling.solved, k=k, ridge=filling.RIDGE_OF_SCORES)
-    meta = np.empty((0,) * equations.ndim)
-    return equations.map_blocks(solve, chunks=(*equations.chunks[:-1], (k,)), meta=meta).astype(
-        x.precision
-    )
+def _mixed(scores: Floats, mixing: Floats) -> Floats:
+    return scores @ mixing
 
 
 def is_whitened(scores: xr.DataArray, metadata: Metadata) -> bool:
@@ -277,7 +231,8 @@ def _noticed(scores: Array, deviation: list[float]) -> Array:
     if some.size and (np.median(abs(some), axis=0) > _FAR * np.array(deviation)).any():
         warn_driver(
             f"Some of this data lies over {_FAR} standard deviations from the fitted data. Check "
-            "that it is of the same kind: in the same units, and not anomalies for values."
+            "that it is of the same kind: in the same units, and not anomalies for values. "
+            'For data with other means, a PCA takes baseline="own", and for anomalies "none".'
         )
     return scores
 
@@ -290,7 +245,8 @@ def finished(result: Any, is_lazy: bool, source: str | None) -> Any:
         if fields and all(namespace(x).isnan(x).all() for x in fields):
             raise MissingDataError(
                 "Every value of the result is NaN: each sample is empty, or lacks a feature that "
-                'the model was fitted on. Fill those gaps, or fit with missing="iterate".'
+                "the model was fitted on. Fill those gaps, or apply a PCA with "
+                'missing="least_squares".'
             )
     if source:
         result.encoding["source"] = source  # So that `write` never replaces it.

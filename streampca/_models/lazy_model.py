@@ -8,19 +8,22 @@ import numpy as np
 import xarray as xr
 
 from streampca._errors import PlanError
-from streampca._labels.matching import positions, table_on
+from streampca._labels.matching import positions
 from streampca._labels.metadata import Metadata
-from streampca._labels.table import Table
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.arrays import Floats
+from streampca._math.baseline import Baseline
+from streampca._math.gap_sums import GapSums
+from streampca._math.least_squares import Prior
 from streampca._math.modes import Modes
-from streampca._math.slab import Samples
 from streampca._math.stack import Stack
 from streampca._matrix import stacks
 from streampca._matrix.fields import cut_alike
+from streampca._matrix.gappy import Scoring, finished_rows, within_memory
 from streampca._matrix.matrix import precision_for
 from streampca._matrix.vouching import Watch
 from streampca._models.applying import is_whitened
+from streampca._models.matched import Labels, Usage
 from streampca._models.model import Labelled, PCAModel
 from streampca._store.formats import lazy_model_to_dataset
 from streampca._store.output import write_result
@@ -68,17 +71,6 @@ class LazyModel(PCAModel):
         maps = [(c / da.where(v == 0, np.inf, np.sqrt(v))).clip(-1, 1) for c, v in pairs]
         return self._wrap(maps, "correlation")
 
-    def transform(
-        self, data: Any, *, whiten: bool | None = None, groupby: Any = None, device: str = "cpu"
-    ) -> xr.DataArray:
-        table, samples, _, scores = self._project(data, groupby, device)
-        return self._applier.labelled_scores(scores, table, samples, whiten)
-
-    def reconstruct(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> Labelled:
-        table, samples, held, scores = self._project(data, groupby, device)
-        arrays = [stacks.expand(scores, values, samples, self._stack) for values in held]
-        return self._applier.as_given(arrays, table)
-
     def inverse_transform(self, scores: Any, *, groupby: Any = None) -> Labelled:
         applier = self._applier
         scores, sizes = applier.as_scores(scores)[0], np.sqrt(self._modes.variance)
@@ -112,25 +104,38 @@ class LazyModel(PCAModel):
         flipped._held = {name: (each.T * rows).T for name, each in self._stacks().items()}
         return flipped
 
-    def _project(
-        self, data: Any, groupby: Any, device: str
-    ) -> tuple[Table, Samples, list[da.Array], da.Array]:
-        """Return the data's table and samples, the stacks in its order, and its scores."""
-        if device != "cpu":
+    def _transform(self, data: Any, whiten: bool | None, usage: Usage) -> xr.DataArray:
+        labels, _, _, scores = self._project(data, usage)
+        return self._applier.labelled_scores(scores, labels, whiten)
+
+    def _reconstruct(self, data: Any, usage: Usage) -> Labelled:
+        labels, stack, held, scores = self._project(data, usage)
+        arrays = [stacks.expand(scores, values, labels.samples, stack) for values in held]
+        return self._applier.as_given(arrays, labels.table)
+
+    def _project(self, data: Any, usage: Usage) -> tuple[Labels, Stack, list[da.Array], da.Array]:
+        """Return the data's labels, the stacks in its order with their rows, and its scores."""
+        if usage.device != "cpu":
             raise PlanError('Components too large for memory are applied with device="cpu" only.')
-        grid, options = self._metadata.grid, self._metadata.options
-        table, fitted, held = table_on(self._metadata, data), self._stacks(), []
+        grid, options, k = self._metadata.grid, self._metadata.options, self._stack.k
+        labels, fitted, held = Labels.of(self._metadata, data, usage), self._stacks(), []
+        table, stack = labels.table, self._stack
         for name, each in grid.templates.items():
             picked = positions(each, table.fields[name], "The data is not on the model's grid")
             row: Hashable = "mode"
             values = xr.Variable((row, *each.dims), fitted[name]).isel(picked)
             held.append(values.transpose(row, *table.feature_dims(name)).data)
-        samples = self._metadata.design.samples(table.holder, table.sample_dims, groupby)
+        if usage.baseline != "model":
+            stack, held = _with_baseline(stack, held, labels.baseline)
+
         fields = cut_alike(table.chunked(), by_rows=False)
         precision = precision_for([x.array.dtype for x in fields], options["precision"] == "double")
-        fills = options["missing"] == "fill_mean"
-        scores = stacks.project(fields, held, samples, self._stack, precision, fills)
-        return table, samples, held, scores
+        layout, of_sums = GapSums(k, None), precision
+        if usage.missing == "least_squares":
+            layout, of_sums = within_memory(GapSums.with_triangles(k), fields[0]), "float64"
+        sums = stacks.project(fields, held, labels.samples, stack, of_sums, layout)
+        scoring = Scoring(layout, usage.missing, Prior.of(self._modes.variance, self.n_samples))
+        return labels, stack, held, finished_rows(sums, scoring.scores, k).astype(precision)
 
     def _rows(self, held: Stacks, key: str) -> list[da.Array]:
         return [each[self._stack.rows[key]] for each in held.values()]
@@ -146,3 +151,19 @@ class LazyModel(PCAModel):
     def _wrap(self, maps: list[da.Array], name: str, has_units: bool = False) -> Labelled:
         leading = {"mode": np.array(self._numbers)}
         return self._metadata.grid.wrap_fields(maps, name, leading, has_units=has_units)
+
+
+def _with_baseline(
+    stack: Stack, held: list[da.Array], own: Baseline | None
+) -> tuple[Stack, list[da.Array]]:
+    """Put the data's own baseline, or else zero, in place of the model's."""
+    changed, start = [], 0
+    for values in held:
+        rows = 0 * values[stack.rows["factor"]][None]  # It is NaN where the model has no feature.
+        if own is not None:
+            part = own.take(slice(start, start + rows.size))
+            terms = np.nan_to_num(np.vstack([part.mean, part.slope])).reshape(-1, *rows.shape[1:])
+            rows, start = rows + da.from_array(terms, (-1, *rows.chunks[1:])), start + rows.size
+        changed.append(da.concatenate([values[: stack.k], rows, values[-2:]]))
+    own = own or Baseline.zero(0)
+    return Stack(stack.k, len(own.mean), own.origin), changed

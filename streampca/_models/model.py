@@ -19,8 +19,9 @@ from streampca._math import eigen
 from streampca._math.arrays import Floats, divide
 from streampca._math.modes import Modes
 from streampca._math.varimax import promax, varimax
-from streampca._models import significance
+from streampca._models import diagnosing, significance
 from streampca._models.applying import Applier
+from streampca._models.matched import Usage
 from streampca._options import FitOptions, checked, fraction, integer, positive
 from streampca._store.bundle import save_bundle
 from streampca._store.formats import model_to_dataset
@@ -82,24 +83,54 @@ class _ModeSet(summary.Summarised):
         return int(self._modes.n_samples)
 
     def transform(
-        self, data: Any, *, whiten: bool | None = None, groupby: Any = None, device: str = "cpu"
+        self,
+        data: Any,
+        *,
+        whiten: bool | None = None,
+        baseline: str = "model",
+        missing: str | None = None,
+        groupby: Any = None,
+        device: str = "cpu",
     ) -> xr.DataArray:
-        """Return (*samples, mode) scores; lazily, for chunked data.
+        """Return (*samples, mode) scores; lazily, for chunked data. Features are matched by label.
 
-        Features are matched by label. A sample that lacks a fitted feature gets NaN, unless the
-        model was fitted to fill gaps. `whiten` gives scores of unit variance; by default, only
-        if the model is from `streampca fit --whiten`.
-        `groupby` supplies group labels that the data does not carry itself.
+        Parameters
+        ----------
+        whiten
+            Give scores of unit variance; by default, only if `streampca fit --whiten` did.
+        baseline
+            What is removed: the "model"'s means and trend; the same terms fitted to the data's
+            "own" samples, which reads it at once; or "none", if it holds anomalies already.
+        missing
+            What a sample with gaps gets: scores by "least_squares" on its values, those of
+            "fill_mean", which are shrunken, or "nan". The default is "least_squares" if the
+            fit filled gaps, and otherwise "nan".
+        groupby
+            Group labels that the data does not carry itself.
         """
-        return self._applier.transform(data, whiten, groupby, device)
+        usage = Usage.of(self._metadata, baseline, missing, groupby, device)
+        return self._transform(data, whiten, usage)
 
     def inverse_transform(self, scores: Any, *, groupby: Any = None) -> Labelled:
         """Return the data that scores stand for. Scores selected by `mode` rebuild those modes."""
         return self._applier.inverse_transform(scores, groupby)
 
-    def reconstruct(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> Labelled:
-        """Return the part of the data that the modes explain, with its baseline put back."""
-        return self._applier.reconstruct(data, groupby, device)
+    def reconstruct(
+        self,
+        data: Any,
+        *,
+        baseline: str = "model",
+        missing: str | None = None,
+        groupby: Any = None,
+        device: str = "cpu",
+    ) -> Labelled:
+        """Return the part of the data that the modes explain, with its baseline put back.
+
+        A model fitted with missing="iterate" keeps every value instead, and fills only the gaps.
+        The options are those of `transform`.
+        """
+        usage = Usage.of(self._metadata, baseline, missing, groupby, device)
+        return self._reconstruct(data, usage)
 
     def flip(self, *modes: int) -> Self:
         """Return the model with these modes negated."""
@@ -166,6 +197,12 @@ class _ModeSet(summary.Summarised):
         first = slice(0, checked("k", integer(1), k))
         return plots.scores(scores.isel(mode=first), plots.Canvas(ax, projection))
 
+    def _transform(self, data: Any, whiten: bool | None, usage: Usage) -> xr.DataArray:
+        return self._applier.transform(data, whiten, usage)
+
+    def _reconstruct(self, data: Any, usage: Usage) -> Labelled:
+        return self._applier.reconstruct(data, usage)
+
     def _signs_at(self, labels: Mapping[str, Any]) -> Floats:
         name, distance = distances(self._metadata.grid, labels)
         patterns = self.patterns[name] if self._metadata.grid.is_dataset else self.patterns
@@ -186,6 +223,12 @@ class _ModeSet(summary.Summarised):
         findings = self._metadata.findings | {"whiten": True}
         whitening._metadata = replace(self._metadata, findings=findings)
         return whitening
+
+    def _smoothing(self) -> Self:
+        """Return the model whose `reconstruct` replaces observed values too."""
+        smoothing = copy(self)
+        smoothing._modes = self._modes._replace(filling=None)
+        return smoothing
 
     def _summary(self) -> summary.Summary:
         return summary.of_modes(type(self).__name__, self._modes, self._metadata, None)
@@ -228,11 +271,32 @@ class PCAModel(_ModeSet):
             )
         return PCAModel(self._modes.select(np.arange(k)), self._metadata)
 
-    def diagnostics(self, data: Any, *, groupby: Any = None, device: str = "cpu") -> xr.Dataset:
-        """Return each sample's squared residual in z, `spe`, and Hotelling's `t2`; lazily."""
-        if not self._modes.components.size:
-            raise PlanError("diagnostics needs the components in memory. Use reconstruct.")
-        return self._applier.diagnostics(data, groupby, device)
+    def diagnostics(
+        self,
+        data: Any,
+        *,
+        baseline: str = "model",
+        missing: str | None = None,
+        groupby: Any = None,
+        device: str = "cpu",
+    ) -> xr.Dataset:
+        """Return each sample's squared residual in z, `spe`, and Hotelling's `t2`; lazily.
+
+        The options are those of `transform`. Under least squares, `spe` is taken over a sample's
+        values, and scaled to be judged by the same `limits` as that of a complete sample.
+        """
+        self._require_components("diagnostics")
+        usage = Usage.of(self._metadata, baseline, missing, groupby, device)
+        return diagnosing.diagnostics(self._modes, self._metadata, data, usage)
+
+    def limits(self, level: float = 0.99) -> xr.Dataset:
+        """Return the `spe` and `t2` of `diagnostics` that this share of new samples stay below.
+
+        They hold for independent normal samples like the fitted ones. A limit that the model
+        cannot tell is NaN, with a warning and the attribute `reason`.
+        """
+        self._require_components("limits")
+        return diagnosing.limits(self._modes, self._metadata, level)
 
     def north_errors(self, effective_samples: Any = None) -> xr.DataArray:
         """Return each eigenvalue's sampling error, λ√(2/N), by North et al. (1982).
@@ -313,6 +377,10 @@ class PCAModel(_ModeSet):
         """Write the model as a zarr group or one .nc file. `overwrite` replaces only a model."""
         save_bundle(self.to_dataset(), locate(store, storage_options), overwrite)
 
+    def _require_components(self, method: str) -> None:
+        if not self._modes.components.size:
+            raise PlanError(f"{method} needs the components in memory. Use reconstruct.")
+
     def _summary(self, effective_samples: Any = None) -> summary.Summary:
         errors = self.north_errors(effective_samples)
         is_assumed = effective_samples is None and bool(self._metadata.findings.get("period"))
@@ -344,6 +412,7 @@ class RotatedModel(_ModeSet):
             error_bound=None,
         )
         super().__init__(rotated, model._metadata)
+        self._unrotated = modes
         self._matrix = model._to_scores / deviation @ np.linalg.inv(rotation.T) * np.sqrt(variance)
         self._correlations = np.linalg.inv(rotation.T @ rotation)  # Of the scores.
 
@@ -354,6 +423,10 @@ class RotatedModel(_ModeSet):
     @property
     def _to_scores(self) -> Floats:
         return self._matrix
+
+    @property
+    def _applier(self) -> Applier:
+        return Applier(self._modes, self._matrix, self._metadata, self._unrotated)
 
     def _signed(self, signs: Floats) -> Self:
         flipped = super()._signed(signs)

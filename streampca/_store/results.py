@@ -118,6 +118,6 @@ def no_value_error(names: Iterable[Hashable]) -> MissingDataError:
     return MissingDataError(
         f"Every value of {listing(names)} is NaN, so nothing was written. A sample has no scores "
         "if it lacks any feature that the model was fitted on, so the data may have another mask, "
-        'or a feature that is missing throughout. Fill its gaps, or fit with missing="iterate" or '
-        "without such features."
+        "or a feature that is missing throughout. Fill its gaps, or fit without such features, "
+        'or apply a PCA with missing="least_squares".'
     )
