@@ -22,7 +22,7 @@ from streampca._math.arrays import Ints
 from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
 
 
-def table_on(metadata: Metadata, data: Any) -> Table:
+def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
     """Find a model's variables in the data. Whatever dims are not features index samples."""
     grid, options = metadata.grid, metadata.options
     [(_, first), *_] = grid.templates.items()
@@ -51,7 +51,7 @@ def table_on(metadata: Metadata, data: Any) -> Table:
     check_fields(table)
     if not (is_bare or is_nameless):
         _warn_of_positions(grid, fields)
-    table = as_fitted(table, metadata)
+    table = as_fitted(table, metadata, baseline)
     steps = options["preprocess"]
     for dim, old in grid.picked.items() if NEEDS_WHOLE_SAMPLES & set(steps or ()) else ():
         if (size := holder.sizes.get(dim, 1)) != old.size:

@@ -14,6 +14,7 @@ from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.analytic import analytic_signal, as_complex
 from streampca._math.arrays import Floats, divide
 from streampca._math.modes import Modes
+from streampca._models.matched import plain_missing
 from streampca._models.model import Labelled, PCAModel
 from streampca._options import FitOptions, checked, integer
 from streampca._store.analysis_format import analysis_to_dataset
@@ -73,7 +74,8 @@ class Result(summary.Summarised):
         return self._metadata.grid.wrap(values.copy(), name, leading, has_units=has_units)
 
     def _projections(self, data: Any, rows: slice, groupby: Any) -> xr.DataArray:
-        return PCAModel(self._modes.select(rows), self._metadata).transform(data, groupby=groupby)
+        maps = PCAModel(self._modes.select(rows), self._metadata)
+        return maps.transform(data, missing=plain_missing(self._metadata), groupby=groupby)
 
     def plot_scores(self, scores: xr.DataArray, k: int = 4, *, ax: Any = None) -> "Figure":
         """Draw the first k modes' scores, or their real parts."""
@@ -121,7 +123,8 @@ class Field:
 
     def transform(self, data: Any, *, whiten: bool = False, groupby: Any = None) -> xr.DataArray:
         """Return (*samples, mode) scores; lazily, for chunked data."""
-        return self._weights.transform(data, whiten=whiten, groupby=groupby)
+        missing = plain_missing(self._metadata)  # Least squares needs orthonormal maps.
+        return self._weights.transform(data, whiten=whiten, missing=missing, groupby=groupby)
 
     def homogeneous_maps(self) -> Labelled:
         """Return the correlation of each feature with this field's scores."""
