@@ -18,10 +18,23 @@ from streampca._math.arrays import (
     dot,
     like,
     namespace,
+    spans,
     to_host,
     triangular_factor,
 )
 from streampca._math.eigen import Eigenpairs
+
+_CACHED_VALUES = 1 << 16
+
+
+def squared_norm(matrix: Floats, factor: Floats) -> float:
+    """Return the sum of the squared eigenvalues of factor·matrix·factor, from one triangle."""
+    total = 0.0
+    for rows in spans(len(matrix), max(_CACHED_VALUES // max(len(matrix), 1), 1)):
+        block = matrix[rows, rows.start :] * factor[rows.start :]
+        corner = block[:, : len(block)]
+        total += factor[rows] ** 2 @ (2 * np.vecdot(block, block) - np.vecdot(corner, corner))
+    return float(total)
 
 
 class Scatter(NamedTuple):
@@ -76,6 +89,9 @@ class Scatter(NamedTuple):
         matrix *= factor[used, None]
         return symmetric.leading(matrix, k, rounding)
 
+    def squared_norm(self, factor: Floats) -> float:
+        return squared_norm(self.matrix, factor)
+
     def _probes_of(self, rows: Floats) -> Floats | None:
         return None if self.probes is None else probes.of(rows)
 
@@ -115,6 +131,10 @@ class Root(NamedTuple):
 
     def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
         return eigen.of_root(self.matrix[:, factor > 0] * factor[factor > 0], k)
+
+    def squared_norm(self, factor: Floats) -> float:
+        root = self.matrix * factor
+        return squared_norm(root @ root.T, np.ones(len(root)))
 
 
 class Diagonal(NamedTuple):

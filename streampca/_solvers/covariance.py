@@ -8,7 +8,7 @@ from streampca._math import resolving, symmetric
 from streampca._math.arrays import widen
 from streampca._math.baseline import Baseline
 from streampca._math.faults import GapsFound
-from streampca._math.modes import Solution
+from streampca._math.modes import MOST_FURTHER, Solution
 from streampca._math.moments import Moments, fitted_and_base
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.scatter import Scatter
@@ -48,13 +48,19 @@ def about_baseline(moments: Moments, request: Request, n_groups: int) -> tuple[A
 def modes_of(scatter: Any, scale: Scale) -> Solution:
     seen = scale.features.baseline.seen
     factor, rounding = scale.factor[seen], scale.request.product_rounding
-    pairs = scatter.leading(factor, scale.n_modes + 1, rounding)  # Solve.
-    pairs = pairs.leading(scale.kept(pairs.values))
+    is_sketch = isinstance(scatter, Sketch)
+    wanted = scale.n_modes + 1 + (MOST_FURTHER if is_sketch else 0)
+    found = scatter.leading(factor, wanted, rounding)  # Solve.
+    pairs = found.leading(scale.kept(found.values[: scale.n_modes + 1]))
     if isinstance(scatter, Scatter):
         pairs = resolving.of_scatter(scatter.matrix, scatter.probes, pairs, scale)
     on_scores = scatter.times(widen(pairs.vectors, factor > 0) * factor, scale.light[seen])
-    bound = scatter.error_bound(factor) if isinstance(scatter, Sketch) else None
-    return Solution.of(pairs, scale, on_scores, bound)
+    total = scale.total or 1
+    if is_sketch:
+        solution = Solution.of(pairs, scale, on_scores, scatter.error_bound(factor))
+        return solution.with_further(found.values / total)
+    concentration = scatter.squared_norm(factor / total**0.5)
+    return Solution.of(pairs, scale, on_scores)._replace(concentration=concentration)
 
 
 def moments_of(

@@ -11,7 +11,7 @@ from streampca._math.arrays import Floats, widen
 from streampca._math.eigen import Eigenpairs
 from streampca._math.modes import Solution
 from streampca._math.scale import Request, Scale
-from streampca._math.scatter import Root
+from streampca._math.scatter import Root, squared_norm
 from streampca._math.sketch import Sketching
 from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
@@ -30,9 +30,16 @@ def solve(x: Matrix, request: Request) -> Solution:
         return solution
     anomalies, scale, totals = read_gram(x, request)
     gram = totals.matrix((x.shape[0],) * 2)
+    concentration = _concentration(gram, scale)
     pairs = symmetric.leading(gram, scale.n_modes + 1, request.product_rounding)
     del gram, totals
-    return read_components(anomalies, scale, pairs.leading(scale.kept(pairs.values)), is_exact=True)
+    pairs = pairs.leading(scale.kept(pairs.values))
+    solution = read_components(anomalies, scale, pairs, is_exact=True)
+    return solution._replace(concentration=concentration)
+
+
+def _concentration(gram: Floats, scale: Scale) -> float:
+    return squared_norm(gram, np.full(len(gram), (scale.total or 1) ** -0.5))
 
 
 def _refined(x: Matrix, request: Request) -> Solution | None:
@@ -43,7 +50,12 @@ def _refined(x: Matrix, request: Request) -> Solution | None:
     """
     m, (_, scale, totals) = x.shape[0], read_gram(x.in_float32(), request)
     rounding = float(np.finfo(np.float32).eps)
-    rough = symmetric.leading(totals.matrix((m, m)), scale.n_modes + _SPARE_MODES, rounding)
+    gram = totals.matrix((m, m))
+    concentration = _concentration(gram, scale)
+    rough = symmetric.leading(gram, scale.n_modes + _SPARE_MODES, rounding)
+    # The rounding of the large eigenvalues would swamp the squares of the small ones.
+    concentration -= ((rough.values / (scale.total or 1)) ** 2).sum()
+    del gram
     basis = x.passes.keep(rough.vectors.T.copy())
     _, scale, totals = read_gram(x, request, basis)
     images = totals.matrix(basis.shape)
@@ -56,7 +68,9 @@ def _refined(x: Matrix, request: Request) -> Solution | None:
         return None
     loadings = rotation[:k] @ totals.matrix((x.shape[1], len(values)), "loadings").T
     pairs = Eigenpairs(values, vectors, np.full(len(values), error))
-    return Solution.of_samples(pairs.leading(k), scale, loadings)
+    concentration += ((values / scale.total) ** 2).sum()
+    solution = Solution.of_samples(pairs.leading(k), scale, loadings)
+    return solution._replace(concentration=float(concentration))
 
 
 def read_gram(

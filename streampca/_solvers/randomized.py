@@ -97,7 +97,8 @@ def solve(x: Matrix, request: Request) -> Solution:
         solution = Solution.of(pairs, scale, carried)
     late = tuple(int(mode) + 1 for mode in np.flatnonzero(unconverged))
     error = float(errors[unconverged].max(initial=0))
-    return _with_residuals(solution, residuals[:k])._replace(unconverged=late, error=error)
+    solution = _with_residuals(solution.with_further(values), residuals[:k])
+    return solution._replace(unconverged=late, error=error)
 
 
 def _has_rank(times: _Product, r: int) -> bool:
