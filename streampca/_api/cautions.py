@@ -111,14 +111,6 @@ def of_convergence(
         if solution.error > _LARGEST_ERROR and (is_default or options.missing == "iterate"):
             raise PlanError(text)
         yield text
-    if solution.rounds and not solution.rounds[2]:
-        text = (
-            f"The fills have not settled in {solution.rounds[0]} rounds: the modes last changed by "
-            f"{solution.rounds[1]:.1e}. Raise max_passes, or ask for fewer modes."
-        )
-        if solution.rounds[1] > _LARGEST_ERROR and options.max_passes is None:
-            raise PlanError(text)
-        yield text
 
 
 def require_base(solution: Solution, analysis: Analysis) -> None:

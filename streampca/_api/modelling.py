@@ -7,10 +7,11 @@ import numpy as np
 
 from streampca._api import cautions
 from streampca._errors import ConvergenceWarning
+from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._math import eigen
 from streampca._math.arrays import Floats, Ints
-from streampca._math.modes import Solution
+from streampca._math.modes import Filling, Solution, Validation
 from streampca._math.scale import Request, Scaling
 from streampca._models.model import PCAModel
 from streampca._options import FitOptions
@@ -104,6 +105,34 @@ def model_of(
         "dropped_features": int(np.count_nonzero(counts.present) - counts.seen.sum()),
         "filled_values": n_gaps if metadata.options["missing"] in ("fill_mean", "iterate") else 0,
         "rounds": solution.rounds,
+        "spectrum": _spectrum(solution),
         "warnings": notes + omissions + inaccuracies,
     }
+    if modes.filling and solution.validation:
+        findings["filling"] = _filling(modes.filling, solution.validation, features, metadata.grid)
     return PCAModel(modes, replace(metadata, design=design, findings=findings))
+
+
+def _spectrum(solution: Solution) -> dict[str, Any]:
+    """Return what control limits need beside the modes."""
+    weights = solution.counts.weights
+    return {
+        "concentration": solution.concentration,
+        "further": list(solution.further_variances),
+        "equivalent_samples": None if weights is None else float(weights[0] ** 2 / weights[1]),
+    }
+
+
+def _filling(
+    filling: Filling, validation: Validation, features: Ints, grid: Grid
+) -> dict[str, Any]:
+    """Each variable has its own error, as they may differ in units."""
+    fields = grid.field_numbers()[features]
+    counts, squares = (np.bincount(fields, each) for each in validation.misses.T)
+    return {
+        "modes": len(filling.variance),
+        "most_modes": validation.most_modes,
+        "held_out": int(counts.sum()),
+        "rms_error": [float(np.sqrt(x / n)) if n else None for x, n in zip(squares, counts)],
+        "noise": filling.noise,
+    }

@@ -9,7 +9,6 @@ from array_api_compat import is_cupy_array
 from streampca._errors import PlanError
 from streampca._labels.analysis import Analysis, Part
 from streampca._labels.table import Table
-from streampca._math import filling
 from streampca._math.steps import DropGappyFeatures
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
@@ -126,36 +125,46 @@ class Planning:
         return is_large and is_wide
 
     def _in_rounds(self, layout: Layout, k: int) -> Plan:
-        """Each round holds the last one's modes, and its scores unless slabs are whole samples."""
+        """A round may seek as many modes as can fill gaps, whatever number is kept."""
         m, n = layout.matrix.shape
-        if k >= min(m, n):
-            raise PlanError(
-                f'{k} modes reproduce any fills, so missing="iterate" would change none. Ask for '
-                f"fewer than {min(m, n)}."
-            )
-        most = self._options.most_rounds
-        for held in (64 * n * k, 64 * n * k + 24 * m * filling.width(k)):
-            one = self._planned(layout, list(SOLVERS.values()), held, rounds=most)
+        most = iterate.most_modes(m, n, self.resources.memory)
+        for has_whole_samples in (True, False):
+            held = iterate.held_bytes(m, n, most, has_whole_samples)
+            one = self._planned(layout, list(SOLVERS.values()), held, max(k, most))
             schedule = one._schedule
             assert schedule is not None
             has_rows, is_cached = schedule.whole == "rows", schedule.cached_bytes > 0
             if has_rows:
                 break
-        usual, more = min(iterate.USUAL_ROUNDS, most), not has_rows
-        passes = one.passes if is_cached else most * (one.passes + more)
+
+        def reads(trials: int, rounds: int, of_a_fit: int) -> int:
+            """Beside the fits: the gaps, each trial's test, and the error in the data's units."""
+            return (trials + rounds + 1) * (of_a_fit + (not has_rows)) + trials + 2
+
+        limit = self._options.most_rounds
+        longest, usual = (
+            (iterate.MOST_TRIALS, limit),
+            (iterate.USUAL_TRIALS, min(iterate.USUAL_ROUNDS, limit)),
+        )
+        passes = one.passes if is_cached else reads(*longest, one.passes)
         return replace(
             one,
-            reason=f"{one.reason}; it is repeated until the fills settle, at most {most} times",
+            reason=f"{one.reason}; it is repeated to cross-validate up to {most} modes, and then "
+            f"until the fills settle, at most {limit} times",
+            n_components=k,
             passes=passes,
-            likely_passes=one.likely_passes if is_cached else usual * (one.likely_passes + more),
+            likely_passes=one.likely_passes if is_cached else reads(*usual, one.likely_passes),
             bytes_read=one.bytes_read * passes // one.passes,
-            tasks=most * one.tasks,
-            seconds=usual * one.seconds,
+            tasks=reads(*longest, 1) * one.tasks,
+            seconds=reads(*usual, 1) * one.seconds,
         )
 
     def _planned(
-        self, layout: Layout, solvers: list[Solver], held: int = 0, rounds: int = 0
+        self, layout: Layout, solvers: list[Solver], held: int = 0, k_of_rounds: int = 0
     ) -> Plan:
+        """`k_of_rounds` is the most modes that a round of filling seeks, if there are rounds."""
+        rounds = iterate.USUAL_ROUNDS if k_of_rounds else 0
+        options = replace(self._options, n_components=k_of_rounds) if rounds else self._options
         _, matrix, derived = layout
         labels = sum(values.nbytes for values in matrix.samples if values is not None)
         problem = matrix.problem
@@ -172,14 +181,13 @@ class Planning:
             reads_before=len(derived.reductions),
             is_part=self._is_part,
             has_checkpoint=self._has_checkpoint,
-            reads_after=int(self._wants_scores and not self.is_lazy)
-            + min(rounds, iterate.USUAL_ROUNDS),
+            reads_after=int(self._wants_scores and not self.is_lazy) + rounds,
         )
         if problem.is_counted and problem.shape[0] < 2 - self._is_part:
             require_samples(problem.shape[0], self._options.ddof)
         # A checkpoint holds the state of one solver.
         may_switch = not self._has_checkpoint and self._options.max_passes is None and not rounds
-        return make_plan(problem, self.resources, self._options, solvers, may_switch, self.accepted)
+        return make_plan(problem, self.resources, options, solvers, may_switch, self.accepted)
 
 
 def _refuse_for_lazy(options: FitOptions) -> None:

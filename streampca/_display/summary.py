@@ -101,6 +101,7 @@ def of_modes(
             f"{n:,} {what.format('s' * (n > 1))}" for what, n in left_out.items() if n
         ),
         "filled": _count(found["filled_values"], "gap") if found["filled_values"] else "",
+        "filled from": _filling(metadata) if "filling" in found else "",
         "rounds": _rounds(*found["rounds"]) if found.get("rounds") else "",
         "constant": _count(constant, "feature") if constant else "",
         "total variance": f"{modes.total_variance:.6g}",
@@ -238,6 +239,18 @@ def _region(metadata: Metadata) -> list[str]:
         *(f"{x.name} {float(x.min()):g} to {float(x.max()):g}" for x in spans),
         *(f"{x.name} {x.values}" for x in levels),
     ]
+
+
+def _filling(metadata: Metadata) -> str:
+    found, errors = metadata.findings["filling"], []
+    for (name, each), error in zip(metadata.grid.templates.items(), found["rms_error"]):
+        of = f"in {name}" if len(found["rms_error"]) > 1 else ""
+        size = "unknown" if error is None else f"{error:.3g} {each.attrs.get('units', '')}"
+        errors.append(" ".join(f"{size} {of}".split()))
+    return (
+        f"{_count(found['modes'], 'mode')} of at most {found['most_modes']}; RMS error "
+        f"{', '.join(errors)}, on {_count(found['held_out'], 'held-out value')}"
+    )
 
 
 def _rounds(count: int, change: float, has_settled: bool) -> str:
