@@ -91,7 +91,8 @@ def solved(
         with job.running(progress, keeps_excerpt) as x:
             solve = SOLVERS[job.plan.solver].solve
             if options.missing == "iterate":
-                solve = partial(iterate.solve, solver=solve, most_rounds=options.most_rounds)
+                rounds, memory = options.most_rounds, job.plan.memory_limit
+                solve = partial(iterate.solve, solver=solve, most_rounds=rounds, memory=memory)
             solution = solve(x, request_for(job, x))
             if not (solution.unconverged and job.plan._exact):
                 yield x, solution
@@ -127,6 +128,8 @@ def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | Non
     modes = model._modes
     (m, _), k = x.shape, len(modes.variance)
     if modes.n_samples < m or 8 * m * k > x.problem.n_bytes / 8:
+        return None
+    if solution.counts.has_gaps:  # The fit filled them, and `transform` does not.
         return None
     if (
         solution.unit_scores is not None

@@ -19,7 +19,7 @@ from streampca._labels.packing import PerFeature, pack, unpack
 from streampca._math.arrays import EPSILON, Floats, divide
 from streampca._math.baseline import Baseline
 from streampca._math.counts import Counts
-from streampca._math.modes import Modes
+from streampca._math.modes import Filling, Modes
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
 from streampca._math.sampling import Sampling
@@ -47,6 +47,8 @@ def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
         for name in ("components", "patterns", "factor", "feature_variance")
     }
     flat |= {"mean": modes.baseline.mean, "slope": modes.baseline.slope}
+    if modes.filling:
+        flat["fill_patterns"] = modes.filling.patterns
     return _model_dataset(modes, metadata, {k: metadata.grid.shaped(v) for k, v in flat.items()})
 
 
@@ -88,6 +90,9 @@ def _model_dataset(modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any
         names = np.array([str(name) for name in metadata.grid.templates], object)
         others["field_share"] = (("mode", "field"), metadata.grid.shares(modes.components))
         others = others.assign_coords(field=names)
+    if modes.filling:
+        per_feature["fill_patterns"] = (("fill_mode",), maps["fill_patterns"])
+        others["fill_variance"] = ("fill_mode", modes.filling.variance)
     if modes.residual is not None:
         others["residual"] = ("mode", modes.residual)
     if modes.error_bound is not None:
@@ -109,11 +114,12 @@ def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
         arrays["feature_variance"],
         float(dataset["total_variance"]),
         int(dataset["n_samples"]),
-        *(
-            dataset[x].values if x in dataset.data_vars else None
-            for x in ("residual", "error_bound")
-        ),
+        residual=dataset["residual"].values if "residual" in dataset.data_vars else None,
+        error_bound=dataset["error_bound"].values if "error_bound" in dataset.data_vars else None,
     )
+    if "fill_patterns" in arrays:
+        variance, noise = dataset["fill_variance"].values, metadata.findings["filling"]["noise"]
+        modes = modes._replace(filling=Filling(variance, arrays["fill_patterns"], noise))
     return modes, metadata
 
 
