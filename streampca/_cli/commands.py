@@ -13,6 +13,7 @@ RUNNERS: dict[str, Callable[[Settings], None]] = {
     "merge": fitting.merge,
     "transform": applying.transform,
     "reconstruct": applying.reconstruct,
+    "diagnostics": applying.diagnostics,
     "export": applying.export,
     "info": describing.info,
     "report": describing.report,

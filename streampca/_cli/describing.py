@@ -2,6 +2,7 @@
 
 import json
 from pathlib import PurePosixPath
+from typing import Any
 
 from streampca._api import functions as api
 from streampca._cli import data as inputs
@@ -13,6 +14,7 @@ from streampca._cli.report import (
     write_page,
 )
 from streampca._cli.settings import Settings
+from streampca._labels.metadata import Metadata
 from streampca._labels.packing import jsonable
 from streampca._labels.remembering import of_variables
 from streampca._locations.locate import is_url, locate
@@ -58,10 +60,21 @@ def info(settings: Settings) -> None:
             "solver": metadata.findings["solver"],
             "whiten": metadata.whitens,
         }
+        if "filling" in metadata.findings:
+            found["filling"] = _filling(metadata)
         if metadata.grid.is_dataset and loaded._modes.components.size:
             shares = metadata.grid.shares(loaded._modes.components).T.tolist()
             found["field_share"] = dict(zip(map(str, metadata.grid.templates), shares))
     print(json.dumps(found, indent=2))
+
+
+def _filling(metadata: Metadata) -> dict[str, Any]:
+    """The error is one number; or for a Dataset, one for each variable."""
+    found, grid = metadata.findings["filling"], metadata.grid
+    by_name = dict(zip(map(str, grid.templates), found["rms_error"]))
+    return {key: found[key] for key in ("modes", "most_modes", "held_out")} | {
+        "rms_error": by_name if grid.is_dataset else found["rms_error"][0]
+    }
 
 
 def report(settings: Settings) -> None:

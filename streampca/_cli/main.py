@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr
+from dataclasses import Field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from streampca._cli.settings import (
     paths,
     place,
     results,
+    specs_of,
     step_counts,
 )
 from streampca._errors import PlanError, StreamPCAError
@@ -75,7 +77,7 @@ _COMMA_LISTS = (
 # Messages are written for Python. These options are unlikely to be the names of a user's dims.
 _KEYWORD = re.compile(
     r"(?<![^ (])(sample_dims|feature_dims|n_components|variance_fraction|feature_weights|missing"
-    r"|solver|precision|device|concat_dim|absent_chunks|nodata)=(['\"]?)(\w+(?:\.\d+)?)\2(?![\w/])"
+    r"|solver|precision|device|concat_dim|absent_chunks|nodata|baseline)=(['\"]?)(\w+(?:\.\d+)?)\2(?![\w/])"
 )
 
 
@@ -116,8 +118,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parsed(words: list[str], voice: Voice) -> dict[str, Any]:
     """A flag that takes a list would swallow the paths in `--variables emb INPUT MODEL`."""
+    specs = specs_of(words[0] if words else "")
     lists = {
-        flag for key, x in SPECS.items() if x.metadata["read"] in _LISTS for flag in _flags(key)
+        flag for key, x in specs.items() if x.metadata["read"] in _LISTS for flag in _flags(key)
     }
     rest = iter(words)
     single = [f"{word}={next(rest, '')}" if word in lists else word for word in rest]
@@ -144,7 +147,7 @@ def _run(name: str, values: dict[str, Any]) -> None:
 
         name, configured = read_config(values.pop("config"))
         values = configured | values
-    settings = Settings.of(values)
+    settings = Settings.of(values, name)
 
     from streampca._cli.commands import RUNNERS  # Late, so that help and typos answer at once.
 
@@ -175,7 +178,7 @@ def parser() -> argparse.ArgumentParser:
         for title, keys in SECTIONS.items():
             group = sub if title == "options" else sub.add_argument_group(title)
             for key in (key for key in command.optional if key in keys):
-                _add_flag(group, key)
+                _add_flag(group, specs_of(name)[key])
         return sub
 
     for name, command in COMMANDS.items():
@@ -192,9 +195,8 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _add_flag(group: Any, key: str) -> None:
-    spec = SPECS[key]
-    read, description = spec.metadata["read"], spec.metadata["help"]
+def _add_flag(group: Any, spec: Field[Any]) -> None:
+    key, read, description = spec.name, spec.metadata["read"], spec.metadata["help"]
     flags = _flags(key)
     if read is switch:
         action = "store_true" if spec.default is False else argparse.BooleanOptionalAction

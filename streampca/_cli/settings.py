@@ -15,6 +15,7 @@ from streampca._options import (
     choice,
     condition_of,
     conditions,
+    fraction,
     integer,
     names,
     option,
@@ -200,6 +201,27 @@ class Arguments(Record):
     folder: str | None = option(None, path, "keep the data and results here", "FOLDER")
 
 
+@dataclass(frozen=True)
+class Projection(Record):
+    """How a model is applied to data. `missing` and `level` mean other things to other commands."""
+
+    baseline: str = option(
+        "model",
+        choice("model", "own", "none"),
+        "remove the model's baseline, the same terms fitted to the input, or none from anomalies",
+        "model|own|none",
+    )
+    missing: str | None = option(
+        None,
+        choice("least_squares", "fill_mean", "nan"),
+        "for a sample with gaps (default: least_squares if the fit filled gaps, or else nan)",
+        "least_squares|fill_mean|nan",
+    )
+    level: float = option(
+        0.99, fraction, "the share of normal samples that stay below each limit", "P"
+    )
+
+
 def _conditions(key: str, given: Any) -> dict[str, Any]:
     """Read NAME=A..B and NAME=A,B. In a config's own lists, each item is one label."""
     if not isinstance(given, dict):
@@ -218,14 +240,17 @@ class Settings(NamedTuple):
     input: InputOptions
     fit: FitOptions
     cluster: Cluster
+    projection: Projection
     given: frozenset[str]  # The keys that the user set, whose values a model does not override.
 
     @classmethod
-    def of(cls, values: dict[str, Any]) -> "Settings":
+    def of(cls, values: dict[str, Any], command: str = "fit") -> "Settings":
         typed = (key for key in values if SPECS[key].metadata["read"] is conditions)
         values = values | {key: _conditions(key, values[key]) for key in typed}
-        records: list[Any] = [record.pick(values) for record in _RECORDS]
-        return cls._make([*records, frozenset(values)])
+        own = {key: x for key, x in values.items() if key in _own_specs(command)}
+        others = {key: x for key, x in values.items() if key not in own}
+        records: list[Any] = [record.pick(others) for record in _RECORDS]
+        return cls._make([*records, Projection(**own), frozenset(values)])
 
 
 class Command(NamedTuple):
@@ -239,13 +264,27 @@ def _names(record: type[Record]) -> tuple[str, ...]:
     return tuple(spec.name for spec in fields(record))
 
 
+def specs_of(command: str) -> dict[str, Field[Any]]:
+    """Return what each key means to a command."""
+    return SPECS | _own_specs(command)
+
+
+def _own_specs(command: str) -> dict[str, Field[Any]]:
+    is_applying = command in ("transform", "reconstruct", "diagnostics")
+    return {spec.name: spec for spec in fields(Projection)} if is_applying else {}
+
+
 _RECORDS = (Arguments, InputOptions, FitOptions, Cluster)
-SPECS: dict[str, Field[Any]] = {spec.name: spec for each in _RECORDS for spec in fields(each)}
+SPECS: dict[str, Field[Any]] = {
+    spec.name: spec for each in (Projection, *_RECORDS) for spec in fields(each)
+}
 SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RECORDS)))
+SECTIONS["analysis"] += ("baseline",)
 _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
 _OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "base_period", "solver")
 _WRITING = ("overwrite", "progress")
-_APPLYING = ("modes", "varimax", "promax", *_WRITING, *_INPUT, "device", *_CLUSTER)
+_PROJECTING = ("baseline", "missing", *_WRITING, *_INPUT, "device", *_CLUSTER)
+_APPLYING = ("modes", "varimax", "promax", *_PROJECTING)
 _OF_ANALYSES = tuple(name for name in _FIT if name not in ("variance_fraction", "solver"))
 _ANALYSING = ("report", "level", *_WRITING, *_INPUT, *_OF_ANALYSES, *_CLUSTER)
 
@@ -275,10 +314,16 @@ COMMANDS = {
         ("whiten", "side", *_APPLYING),
     ),
     "reconstruct": Command(
-        "write the part of the data that a model explains",
+        "write the part of the data that a model explains, or fill its gaps",
         "reconstruct model.zarr data.zarr smooth.nc --modes 3",
         ("model", "input", "output"),
         _APPLYING,
+    ),
+    "diagnostics": Command(
+        "write each sample's squared residual and Hotelling's T2, and flag those over the limits",
+        "diagnostics model.zarr new.zarr flags.csv --level 0.99",
+        ("model", "input", "output"),
+        ("level", "modes", *_PROJECTING),
     ),
     "export": Command(
         "write a model's maps or variances",
