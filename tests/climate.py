@@ -5,6 +5,8 @@ import pandas as pd
 import xarray as xr
 from helpers import assert_up_to_sign, assert_variances, decaying
 
+from streampca._models.matched import plain_missing
+
 ALL_SOLVERS = ["covariance", "svd", "gram", "randomized", "sketch"]
 
 
@@ -68,6 +70,6 @@ def assert_agrees(model, data, expected, solver="covariance"):
     variance, scores = expected
     is_exact = solver != "randomized" and data.dtype == float
     assert_variances(model, variance, 1e-10 if is_exact else 2e-6)
-    found = model.transform(data).values
+    found = model.transform(data, missing=plain_missing(model._metadata)).values
     tolerance = (1e-7 if is_exact else 5e-3) * abs(scores).max()
     assert_up_to_sign(found.T, scores.T[: found.shape[1]], tolerance)
