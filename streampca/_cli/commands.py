@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from streampca._cli import analyses, applying, demo, describing, fitting, regression
+from streampca._cli import analyses, applying, demo, describing, diagnosing, fitting, regression
 from streampca._cli.settings import Settings
 
 RUNNERS: dict[str, Callable[[Settings], None]] = {
@@ -13,7 +13,7 @@ RUNNERS: dict[str, Callable[[Settings], None]] = {
     "merge": fitting.merge,
     "transform": applying.transform,
     "reconstruct": applying.reconstruct,
-    "diagnostics": applying.diagnostics,
+    "diagnostics": diagnosing.diagnostics,
     "export": applying.export,
     "info": describing.info,
     "report": describing.report,

@@ -50,7 +50,7 @@ def errors(known: Floats, hidden: Floats, penalty: Floats) -> Floats:
     """
     k, tested = len(penalty), np.flatnonzero((known[:, 0] > 0) & (hidden[:, 0] > 0))
     total = np.zeros(k)
-    for span in spans(len(tested), max(PANEL_VALUES // k**2, 1)):
+    for span in spans(len(tested), max(PANEL_VALUES // (4 * k**2), 1)):
         _, wanted, normal = _parts(known[tested[span]], k)
         inverse = np.linalg.inv(np.linalg.cholesky(normal + np.diag(penalty)))
         scores = (inverse * np.matvec(inverse, wanted)[..., None]).cumsum(axis=1)  # Count, mode.

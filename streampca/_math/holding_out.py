@@ -42,9 +42,8 @@ class HoldOut(NamedTuple):
     def of(cls, rows: Ints, columns: Ints, present: Floats, seen: Mask, seed: int) -> "HoldOut":
         """`present` is the sum of `donor_weights` over each feature's values."""
         bits = present.astype(np.uint64)
-        every, each = np.bitwise_or.reduce(bits), 1 << np.arange(MOST_DONORS, dtype=np.uint64)
-        donated: Array = every & ~bits
-        donors = each[each & every > 0]
+        every, each = np.bitwise_or.reduce(bits), (2 ** np.arange(MOST_DONORS)).astype(np.uint64)
+        donated, donors = every & ~bits, each[each & every > 0]
         gaps = float(np.bitwise_count(donated[seen]).mean()) / len(donors) if len(donors) else 0
         borrowers = max(_HIDDEN_SHARE / max(gaps, _HIDDEN_SHARE), _FEWEST_BORROWERS)
         scattered = max(_HIDDEN_SHARE - gaps, 0)

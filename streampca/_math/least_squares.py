@@ -15,7 +15,7 @@ from streampca._math.arrays import Array, Floats, Ints, Mask, namespace, spans
 PANEL_VALUES = 1 << 19
 # Ridges, as shares of `Prior.smallest`. The first only chooses among fits that are equally good.
 _TIE_BREAK, _DAMPING = 1e-10, (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
-_ROUNDING = 1e-13  # In UᵀU.
+_ROUNDING = 1e-14  # In UᵀU.
 _NULL_PENALTY = 1e30
 _IMPLAUSIBLE = 1e-5  # The chance that a normal sample has such scores.
 

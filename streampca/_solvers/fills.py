@@ -73,14 +73,14 @@ def read_misses(x: Matrix, hold_out: HoldOut, fill: FillGaps) -> Floats:
 
 def _equations(fill: FillGaps, slabs: Iterable[Slab]) -> Totals:
     totals = Totals()
-    for slab in slabs:
+    for slab in _short_runs(slabs, filling.width(len(fill.penalty))):
         totals.add("sum", slab.rows, fill.equations(slab))
     return totals.on_host()
 
 
 def _tested(hold_out: HoldOut, fill: FillGaps, is_whole: bool, slabs: Iterable[Slab]) -> Totals:
     totals, width = Totals(), 2 * filling.width(len(fill.penalty))
-    for slab in (part for each in slabs for part in _short_runs(each, width)):
+    for slab in _short_runs(slabs, width):
         values, is_hidden = slab.values(), hold_out.mask(slab)
         xp = namespace(values)
         sides = [xp.where(is_hidden, xp.nan, values), xp.where(is_hidden, values, xp.nan)]
@@ -92,12 +92,17 @@ def _tested(hold_out: HoldOut, fill: FillGaps, is_whole: bool, slabs: Iterable[S
     return totals
 
 
-def _short_runs(slab: Slab, width: int) -> Iterator[Slab]:
-    """Cut a slab so that neither it nor `width` sums for each of its samples are large."""
-    values = slab.values()
-    for rows in spans(values.shape[0], max(PANEL_VALUES // max(width, values.shape[1]), 64)):
-        part = slab._replace(samples=slab.samples.take(rows), rows=shifted(rows, slab.rows.start))
-        yield part._replace(stored=values[rows], shift=None, is_copy=False)
+def _short_runs(slabs: Iterable[Slab], width: int) -> Iterator[Slab]:
+    """Cut slabs so that neither they nor `width` sums for each of their samples are large."""
+    for slab in slabs:
+        values = slab.values()
+        for rows in spans(
+            values.shape[0], max(PANEL_VALUES // max(2 * width, values.shape[1]), 64)
+        ):
+            samples, placed = slab.samples.take(rows), shifted(rows, slab.rows.start)
+            yield slab._replace(
+                stored=values[rows], samples=samples, rows=placed, shift=None, is_copy=False
+            )
 
 
 def _misses(hold_out: HoldOut, fill: FillGaps, slabs: Iterable[Slab]) -> Totals:
