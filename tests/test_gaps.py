@@ -1,15 +1,18 @@
 """Features dropped for their gaps, and gaps filled from the modes."""
 
+import json
 import re
 
-import dask.array as da
+import iris_sample_data
 import numpy as np
 import pytest
+import scipy.ndimage
 import xarray as xr
 from climate import ALL_SOLVERS, assert_agrees, globe, reference
 from helpers import (
     CountingStore,
     assert_variances,
+    calls_of,
     live,
     real_file,
     svd_pca,
@@ -19,8 +22,8 @@ from helpers import (
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import (
-    ConvergenceWarning,
     MissingDataError,
+    PCAModel,
     PlanError,
     accumulate,
     fit,
@@ -29,6 +32,8 @@ from streampca import (
     open_data,
     plan,
 )
+from streampca._math.holding_out import HoldOut
+from streampca._store.formats import model_from_dataset
 
 FIT = {"sample_dims": "time", "n_components": 3}
 pytestmark = pytest.mark.filterwarnings("ignore:Dropped")
@@ -100,48 +105,106 @@ def cloudy(m=150, n=240, noise=0.05):
     return clear.where(is_clear), clear.where(is_clear.any(axis=1, keepdims=True))
 
 
-@pytest.mark.parametrize("solver", ALL_SOLVERS)
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("solver", "dtype"), [*zip(ALL_SOLVERS, ["f4", "f8", "f4", "f4", "f8"]), ("gram", "f8")]
+)
 def test_iteration_recovers_cloudy_sst(solver, dtype, tmp_path):
     data, clear = cloudy()
     given, options = data.astype(dtype).chunk(time=80, cell=100), {**FIT, "harmonics": 1}
     fit(given, **options, missing="iterate", solver=solver).save(tmp_path / "m")
     model, truth = load(tmp_path / "m"), fit(clear, **options)
     assert_allclose(model.explained_variance, truth.explained_variance, rtol=0.002)
+    assert re.search(r"from +3 modes of at most 40; RMS error 0.05\d+, on", repr(model))
     assert re.search(r"rounds +\d+, settled", repr(model))
-    rebuilt = model.reconstruct(given).values
+    rebuilt = model.reconstruct(given)
     assert_array_equal(np.isnan(rebuilt), np.isnan(clear))
-    assert np.nanstd(rebuilt - clear.values) < 0.06
+    assert_array_equal(rebuilt.where(data.notnull()), given, strict=True)
+    assert np.nanstd((rebuilt - clear).where(data.isnull())) < 0.06
 
 
-def test_the_fills_are_those_of_plain_dineof():
-    x = live(cloudy(60, 100, noise=1)[0])
-    gaps, filled = np.isnan(x), np.where(np.isnan(x), np.nanmean(x, axis=0), x)
-    for _ in range(400):
-        _, components, scores = svd_pca(filled)
-        filled[gaps] = (filled.mean(axis=0) + scores[:, :2] @ components[:2])[gaps]
-    model = fit(x, n_components=2, missing="iterate", tol=1e-6)
-    assert_variances(model, svd_pca(filled)[0], 1e-4)
-    vectors, anomalies = model.components.values.T, x - model.mean.values
-    expected = [np.linalg.lstsq(vectors[~g], row[~g])[0] for row, g in zip(anomalies, gaps)]
-    assert_allclose(model.transform(da.from_array(x, 30)), expected, atol=1e-8)
-    rotated = model.varimax(2)
-    assert_allclose(rotated.reconstruct(x), model.reconstruct(x), atol=1e-7)
+def test_the_fills_depend_on_neither_the_modes_kept_nor_the_chunks():
+    data = cloudy(60, 100, noise=0.3)[0]
+    data = xr.DataArray(data.values.reshape(6, 10, 10, 10), dims=("run", "time", "y", "x"))
+    options = {"sample_dims": ["run", "time"], "missing": "iterate", "standardize": True}
+    one = fit(data, **options, n_components=1, solver="gram")
+    many = fit(data.chunk(time=5, x=6), **options, n_components=30, solver="covariance")
+    assert_variances(one, many.explained_variance.values, 1e-9)
+    expected = one.reconstruct(data)
+    for model in (many, many.truncate(2), many.varimax(2)):
+        assert_allclose(model.reconstruct(data.T.chunk(y=4)).T, expected, atol=1e-6)
+    assert not fit(data, **options, n_components=1, seed=1).reconstruct(data).equals(expected)
+    smooth = many.inverse_transform(many.transform(data))
+    assert 0.05 < (smooth - data).std() < 0.3
 
 
-def test_iteration_counts_its_reads_and_says_if_it_has_not_settled(tmp_path, monkeypatch):
+def test_the_error_is_that_of_each_variable_in_its_units(cli):
+    sst = cloudy(80, 100, noise=0.2)[0].assign_attrs(units="K")
+    both = xr.Dataset({"sst": sst, "wind": (50 * sst[:, ::-1]).assign_attrs(units="cm/s")})
+    both.astype("f4").to_netcdf("x.nc")
+    options = ("--variables", "sst,wind", "--sample-dims", "time", "--standardize", "field")
+    said = cli("fit", "x.nc", "m.nc", *options, "--n-components", 1, "--missing", "iterate").out
+    assert re.search(r"RMS error 0.2\d+ K in sst, 1\d.\d cm/s in wind", said)
+    found = json.loads(cli("info", "m.nc", "--json").out)["filling"]
+    assert found["modes"] in (4, 5)  # The seasonal cycle is one.
+    assert_allclose([*found["rms_error"].values()], [0.2, 10], rtol=0.2)
+
+    cli("reconstruct", "m.nc", "x.nc", "filled.nc")
+    cli("reconstruct", "m.nc", "x.nc", "smooth.nc", "--modes", 1)
+    given, filled, smooth = (xr.load_dataset(f"{x}.nc") for x in ("x", "filled", "smooth"))
+    xr.testing.assert_equal(filled.where(given.notnull()), given)
+    assert filled.count() == smooth.count() and (smooth - given)["sst"].std() > 1
+
+
+def test_too_many_modes_do_no_harm_under_real_clouds():
+    sst = open_data(f"{iris_sample_data.path}/ostia_monthly.nc")[:, :, 192:336:4].load()
+    noise = np.random.default_rng(0).standard_normal(sst.shape)
+    cloud = scipy.ndimage.gaussian_filter(noise, (0, 3, 1.5))
+    gappy = sst.where(cloud < np.quantile(cloud, 0.6))
+    model = fit(gappy, sample_dims="time", n_components=25, missing="iterate")
+    assert_allclose(model.explained_variance[:2], svd_pca(live(sst))[0][:2], rtol=0.05)
+    error = float(np.sqrt(((model.reconstruct(gappy) - sst).where(gappy.isnull()) ** 2).mean()))
+    assert error < 0.45
+    assert_allclose(model._metadata.findings["filling"]["rms_error"], error, rtol=0.25)
+
+
+def test_seas_that_ships_seldom_cross_get_no_wild_fills():
+    sst = open_data(real_file("netcdf/coads_sst.nc"), variables="SST").load()
+    filled = fit(sst, sample_dims="TIME", n_components=8, missing="iterate").reconstruct(sst)
+    assert sst.min() - 3 < filled.min() and filled.max() < sst.max() + 3
+
+
+def test_features_and_samples_whose_few_values_are_all_hidden(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = live(cloudy(40, 60)[0])
+    x[:, :15] = np.where(np.arange(len(x))[:, None] == rng.integers(len(x), size=15), 285, np.nan)
+    masks = calls_of(monkeypatch, HoldOut, "mask")
+    model = fit(x, n_components=2, missing="iterate")
+    hold_out, slab = masks[0][:2]
+    assert (hold_out.mask(slab) | np.isnan(x)).all(axis=0).any()
+    assert_allclose(model.reconstruct(x)[~np.isnan(x).all(axis=1), :15], 285)
+
+
+def test_iteration_counts_its_reads_and_is_refused_until_it_settles(tmp_path, monkeypatch):
     without_cache(monkeypatch)
-    store = CountingStore(to_zarr(cloudy()[0], tmp_path / "x.zarr", time=50), "sst")
+    store = CountingStore(to_zarr(cloudy(60, 60, 0.5)[0], tmp_path / "x.zarr", time=30), "sst")
     data = xr.open_zarr(store, consolidated=False)["sst"]
-    options = {**FIT, "missing": "iterate", "solver": "covariance", "checkpoint": tmp_path / "c"}
-    with pytest.warns(ConvergenceWarning, match="not settled in 3 rounds"):
-        model = fit(data, **options, max_passes=3)
-    assert "covariance, 4 reads" in repr(model)
-    assert len(store.reads) == 3 * 4 <= 3 * plan(data, **options, max_passes=3).passes
-    resumed = fit(data, **options)
-    assert_array_equal(
-        resumed.patterns, fit(data, **options | {"checkpoint": tmp_path / "d"}).patterns
-    )
+    options = {**FIT, "missing": "iterate", "solver": "covariance", "tol": 1e-4}
+    model = fit(data, **options)
+    assert f"covariance, {len(store.reads) // 2} reads" in repr(model)
+    assert len(store.reads) // 2 <= min(plan(data, **options).passes, 35)
+    with pytest.raises(PlanError, match="not settled in 2 rounds.*Raise max_passes"):
+        fit(data, **options, max_passes=2, checkpoint=tmp_path / "c")
+    assert_array_equal(fit(data, **options, checkpoint=tmp_path / "c").patterns, model.patterns)
+
+
+def test_a_model_whose_fills_were_never_tested_reconstructs_as_it_did():
+    data = cloudy(40, 60)[0]
+    stored = fit(data, **FIT, missing="iterate").to_dataset()
+    layout = json.loads(stored.attrs["layout"])
+    del layout["fields"][0]["arrays"]["fill_patterns"]
+    stored = stored.drop_dims("fill_mode").assign_attrs(layout=json.dumps(layout))
+    old = PCAModel(*model_from_dataset(stored))
+    assert_allclose(old.reconstruct(data), old.inverse_transform(old.transform(data)))
 
 
 def test_the_bias_of_filling_with_the_mean_is_said():

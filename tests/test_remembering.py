@@ -28,12 +28,12 @@ def test_commands_and_python_follow_nodata(cli):
     gappy = np.where(np.arange(240).reshape(40, 6) % 17 == 0, -1, X)
     np.save("x.npy", gappy)
     cli("fit", "x.npy", "m.nc", "--nodata", -1, "--missing", "fill_mean")
-    cli("transform", "m.nc", "x.npy", "s.npy")
+    cli("transform", "m.nc", "x.npy", "s.npy", "--missing", "fill_mean")
     model, with_nan = load("m.nc"), np.where(gappy == -1, np.nan, gappy)
     filled = np.where(gappy == -1, np.nanmean(with_nan, axis=0), gappy)
     assert_up_to_sign(np.load("s.npy").T, svd_pca(filled)[2].T, 1e-9)
     for data in (gappy, open_data("x.npy"), with_nan):
-        assert_allclose(model.transform(data), np.load("s.npy"), atol=1e-12)
+        assert_allclose(model.transform(data, missing="fill_mean"), np.load("s.npy"), atol=1e-12)
     cli("transform", "m.nc", "x.npy", "told.npy", "--nodata", "nan")
     assert_allclose(np.load("told.npy"), (gappy - model.mean.values) @ model.components.values.T)
     assert "opened with     nodata -1" in cli("info", "m.nc").out
