@@ -224,7 +224,8 @@ def test_gaps_do_not_depend_on_chunks(solver, missing, rows, columns, seed):
     variance, _, scores = svd_pca(kept, standardize=True)
     assert model.n_samples == len(kept)
     assert_variances(model, variance, 1e-11)
-    assert_up_to_sign(model.transform(x).dropna("sample").T, scores.T[:3], 1e-7)
+    found = model.transform(x, missing="fill_mean" if missing == "fill_mean" else None)
+    assert_up_to_sign(found.dropna("sample").T, scores.T[:3], 1e-7)
 
 
 @every_solver
