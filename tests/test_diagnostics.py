@@ -48,10 +48,11 @@ def test_with_many_samples_the_limits_are_those_of_chi_squares():
 
 
 @pytest.mark.parametrize("solver", ["covariance", "gram", "svd"])
-def test_exact_solvers_record_the_squares_of_all_eigenvalues(solver):
-    x, weights = decaying(300, 290, power=0.3), np.arange(290.0)
-    model = fit(x, n_components=2, solver=solver, standardize=True, feature_weights=weights)
-    variance = svd_pca(x, standardize=True, weights=weights)[0]
+@pytest.mark.parametrize("weights", [np.ones(290), np.arange(290.0)])
+def test_exact_solvers_record_the_squares_of_all_eigenvalues(solver, weights):
+    x = decaying(300, 290, power=0.3)
+    model = fit(x, n_components=2, solver=solver, feature_weights=weights)
+    variance = svd_pca(x, weights=weights)[0]
     found = model._metadata.findings["spectrum"]["concentration"]
     assert_allclose(found, variance @ variance / variance.sum() ** 2, rtol=1e-12)
 

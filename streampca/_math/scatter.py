@@ -29,12 +29,15 @@ _CACHED_VALUES = 1 << 16
 
 def squared_norm(matrix: Floats, factor: Floats) -> float:
     """Return the sum of the squared eigenvalues of factor·matrix·factor, from one triangle."""
+    # One factor for all can wait until the end, unless the squares would then leave the range.
+    is_plain = len(factor) > 0 and 1e-50 < factor.min() == factor.max() < 1e50
     total = 0.0
     for rows in spans(len(matrix), max(_CACHED_VALUES // max(len(matrix), 1), 1)):
-        block = matrix[rows, rows.start :] * factor[rows.start :]
+        block = matrix[rows, rows.start :]
+        block = block if is_plain else block * factor[rows.start :]
         corner = block[:, : len(block)]
         total += factor[rows] ** 2 @ (2 * np.vecdot(block, block) - np.vecdot(corner, corner))
-    return float(total)
+    return float(total * factor[0] ** 2 if is_plain else total)
 
 
 class Scatter(NamedTuple):

@@ -74,6 +74,6 @@ CALIBRATION = Calibration(
         "spe, fitted": (0, 0.02),
         "t2, fitted": (0, 0.02),
     },
-    screening=3,
-    rechecking=16,
+    screening=6,
+    rechecking=20,
 )
