@@ -61,7 +61,8 @@ def test_no_block_is_copied_to_the_host(monkeypatch):
     sizes = []
     monkeypatch.setattr(arrays, "is_cupy_array", lambda block: sizes.append(block.size) or True)
     fit(da.from_array(cupy.asarray(decaying(40_000, 20)), (1000, 20)))
-    assert 0 < max(sizes) <= 20 * 20
+    # All that is larger than a result is the excerpt, of about 4,096 samples.
+    assert 400 in sizes and sum(size for size in sizes if size > 20 * 20) <= 4200 * 20
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -163,8 +164,8 @@ def test_a_slab_takes_few_launches_and_transfers(shape, options, most, monkeypat
     few, many = (counted(monkeypatch, x, length, options) for length in (2048, 1024))
     each = [(many[kind] - few[kind]) / 4 for kind in ("launches", "downloads", "uploads")]
     assert each[0] > 0 and (np.array(each) <= most).all()
-    if options["solver"] == "covariance":  # The centred slab, in float64, is all that is written.
-        assert many["launches bytes"] < 2.1 * x.nbytes
+    if options["solver"] == "covariance":  # The centred slab, in float64, is all that is written,
+        assert many["launches bytes"] < 2.1 * x.nbytes + x[:4096].nbytes  # but for the excerpt.
 
 
 @pytest.mark.parametrize("dtype, offset", [("f4", 1e6), ("f4", 0), ("f2", 50)])

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
-from streampca._math.arrays import Array, Floats, Ints, dense, to_host
+from streampca._math.arrays import Array, Floats, Ints, to_host
 
 Pieces = dict[tuple[int, int], Array]  # By their first row and column in the excerpt.
 
@@ -57,4 +58,9 @@ def _copied(chunk: Array, rows: Ints, columns: Ints) -> Array:
     )
     if not isinstance(down, slice) and not isinstance(across, slice):
         down = rows[:, None]
-    return to_host(dense(chunk[down, across])).copy()
+    piece = chunk[down, across]
+    if not scipy.sparse.issparse(piece):
+        return to_host(piece).copy()
+    values, stored = np.zeros(piece.shape, piece.dtype), piece.tocoo()
+    np.add.at(values, (stored.row, stored.col), stored.data)
+    return values
