@@ -342,7 +342,12 @@ class FitOptions(Record):
         "randomized: most passes (default: 20); iterate: most rounds (50)",
         "N",
     )
-    seed: int = option(0, integer(0, 2**128 - 1), "randomized: seed of the starting vectors", "N")
+    seed: int = option(
+        0,
+        integer(0, 2**128 - 1),
+        "randomized: seed of the starting vectors; iterate: of the values held out",
+        "N",
+    )
     memory_limit: int | None = option(
         None, byte_size, "memory for this process, or for each worker, such as 8GB", "SIZE"
     )
@@ -358,7 +363,7 @@ class FitOptions(Record):
             self.n_components in (None, "auto") or self.variance_fraction
         ):
             raise PlanError(
-                'missing="iterate" fills gaps from a fixed number of modes. Give n_components, '
+                'missing="iterate" needs a number of modes to keep. Give n_components as one, '
                 "and no variance_fraction."
             )
         for name in ("groupby", "detrend", "harmonics", "covariates", "base_period"):

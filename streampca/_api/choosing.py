@@ -74,9 +74,7 @@ def count_above_noise(modes: Modes, sampling: Sampling | None, n_features: int) 
             'n_components="auto" finds no values in the first samples and features that it looks '
             "at. Select the part that has values, or give n_components a number."
         )
-    laws, k = sampling.verdict.laws, len(modes.variance)
-    limits = np.array([law.quantile(rule_n.USUAL_LEVEL) for law in laws[:k]])
-    count = int(np.logical_and.accumulate(modes.variance[: len(limits)] > limits).sum())
+    count, k = sampling.verdict.n_above(modes.variance), len(modes.variance)
     if count == k < min(modes.n_samples, n_features):
         raise AllAboveNoise
     if count == 0:

@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from streampca._api.cautions import warn
 from streampca._api.choosing import job_for
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
 from streampca._api.streams import consume, is_stream
@@ -145,6 +146,8 @@ def fit_and_score(
     if job and max(flip, default=0) > job.plan.n_components:
         raise PlanError(f"flip names mode {max(flip)}, and the fit seeks {job.plan.n_components}.")
     model, found = fit_data(job, progress) if job else (fit_statistics(data, options), None)
+    if max(flip, default=0) > (k := len(model.explained_variance)) and job and job.chooses_modes:
+        warn([f"flip names mode {max(flip)}, and only {k} stand above noise."])
     signs = model._signs_at(orient) if orient else np.ones(len(model.explained_variance))
     signs *= np.where(np.isin(model.explained_variance["mode"], flip), -1, 1)
     model = model._signed(signs) if (signs < 0).any() else model

@@ -59,6 +59,7 @@ def info(settings: Settings) -> None:
             "total_variance": loaded.total_variance,
             "solver": metadata.findings["solver"],
             "whiten": metadata.whitens,
+            "suggested_k": loaded._suggestion(effective)[0],
         }
         if "filling" in metadata.findings:
             found["filling"] = _filling(metadata)

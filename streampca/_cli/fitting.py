@@ -9,11 +9,7 @@ from streampca._api import functions as api
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
 from streampca._cli.places import held, outputs, remote
-from streampca._cli.report import (
-    check_page,
-    effective_samples,
-    write_page,
-)
+from streampca._cli.report import check_page, write_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import PlanError
 from streampca._labels.grid import template
@@ -77,16 +73,14 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
                 progress=arguments.progress,
                 **remote(settings),
             )
-    # Reading the scores back costs less than computing them again.
-    is_readable = arguments.scores and format_of(places["scores"]) in (None, NETCDF)
-    is_wanted = arguments.report or model._metadata.findings.get("period")
-    written = inputs.open_scores(settings) if is_readable and is_wanted else None
     if arguments.report:
-        write_page(places["report"], model, written if is_readable else scores, arguments)
+        # Reading the scores back costs less than computing them again.
+        is_readable = arguments.scores and format_of(places["scores"]) in (None, NETCDF)
+        scores = inputs.open_scores(settings) if is_readable else scores
+        write_page(places["report"], model, scores, arguments)
     if arguments.checkpoint and not isinstance(data, Statistics):
         discard_checkpoint(places["checkpoint"])
-    effective = effective_samples(None, model, written)
-    print(model._summary(effective)._replace(warnings=[]).as_text(most_rows=20))
+    print(model._summary()._replace(warnings=[]).as_text(most_rows=20))
 
 
 def _check_scores(target: Location, data: Any, options: FitOptions) -> None:

@@ -86,8 +86,8 @@ def rotated_as_asked(model: Any, arguments: Arguments) -> Any:
 
 
 def effective_samples(given: int | None, model: Any, scores: xr.DataArray | None) -> Any:
-    """Dated scores show how many samples are independent, if they are whole and fit in memory."""
-    if given or scores is None or not model._metadata.findings.get("period") or scores.size > 1e8:
+    """Scores show how many samples are independent, if the fit could not and they fit in memory."""
+    if given or scores is None or model._metadata.sampling() or scores.size > 1e8:
         return given
     with suppress(LayoutError):  # The summary then says that independence is assumed.
         model.north_errors(scores := scores.compute())

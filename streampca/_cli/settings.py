@@ -189,7 +189,10 @@ class Arguments(Record):
     )
     flip: Any = option(None, mode_numbers, "negate these modes, after any orient", "MODE")
     effective_samples: int | None = option(
-        None, integer(1), "independent samples, for North's errors (default: all)", "N"
+        None,
+        integer(1),
+        "independent samples, for North's rule and rule N (default: measured)",
+        "N",
     )
     whiten: bool | None = option(
         None, switch, "scale the scores to unit variance, as the model then remembers"

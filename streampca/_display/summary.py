@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
 
 from streampca._errors import listing
@@ -68,9 +69,8 @@ def of_modes(
     modes: Modes,
     metadata: Metadata,
     errors: xr.DataArray | None,
-    is_assumed: bool = False,
+    suggested_k: str = "",
 ) -> Summary:
-    """`is_assumed` says that the errors take dated samples to be independent."""
     found, options, seen = metadata.findings, metadata.options, modes.baseline.seen
     title = (
         f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
@@ -105,6 +105,7 @@ def of_modes(
         "rounds": _rounds(*found["rounds"]) if found.get("rounds") else "",
         "constant": _count(constant, "feature") if constant else "",
         "total variance": f"{modes.total_variance:.6g}",
+        "suggested k": suggested_k,
     }
     share = modes.variance / (modes.total_variance or 1)
     columns = {
@@ -115,14 +116,13 @@ def of_modes(
     }
     if errors is not None:
         columns["North error"] = [f"{value:.3g}" for value in errors.values]
-        word = "if independent" if is_assumed else "yes"
-        columns["separated"] = [word if value else "no" for value in errors["separated"].values]
-        if "effective_samples" in errors.coords:
-            columns["independent samples"] = [
-                f"{x:.0f}" for x in errors["effective_samples"].values
-            ]
-        if is_assumed:
+        counts = errors["effective_samples"].values
+        if np.isnan(counts).any():
             details["errors"] = "take every sample as independent; the scores can show how many are"
+        else:
+            columns["separated"] = ["yes" if x else "no" for x in errors["separated"].values]
+        if (counts < modes.n_samples).any():
+            columns["independent samples"] = [f"{x:.0f}" for x in counts]
     if 1 < len(metadata.grid.templates) <= _MOST_FIELDS and modes.components.size:
         for name, shares in zip(metadata.grid.templates, metadata.grid.shares(modes.components).T):
             columns[f"in {name}"] = [f"{value:.1%}" for value in shares]

@@ -79,12 +79,17 @@ class Persistence(NamedTuple):
         return is_as_slow and self.of_variance < 3 * noise.of_variance
 
 
+def persists(series: Floats, clock: Clock) -> bool:
+    """Whether its correlations are more than chance."""
+    return len(_Lags.of(series[:, None], clock).shares) > 0
+
+
 def of_covariance(pair: Floats, clock: Clock, noise: Persistence | None) -> float:
     """Return Σρρ′ of two series. It is their covariance by chance that mixes two modes."""
     lags = _Lags.of(pair, clock)
     if noise and lags.persistence()._is_like(noise):
         return 1 + 1.2 * (noise.of_variance - 1)
-    if not all(len(_Lags.of(series[:, None], clock).shares) for series in pair.T):
+    if not all(persists(series, clock) for series in pair.T):
         return 1
     # Turning a pair to its principal axes makes their correlations less alike than they are.
     return 1 + 1.6 * max(2 * lags.shares @ lags.correlations.prod(axis=0), 0)

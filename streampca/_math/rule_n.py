@@ -5,10 +5,12 @@ all share the persistence and the unequal variances that the samples are left wi
 """
 
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
+from streampca._math.arrays import Floats
 from streampca._math.largest_eigenvalue import Law, Spectrum
 from streampca._math.modes import Modes
 
@@ -33,6 +35,11 @@ class Verdict(NamedTuple):
 
     laws: list[Law]
     is_too_short: bool  # Whether the samples are too few for that last mode ever to stand out.
+
+    def n_above(self, variance: Floats) -> int:
+        """Return how many of the leading modes stand above noise, at the usual level."""
+        pairs = zip(variance, self.laws)
+        return sum(1 for _ in takewhile(lambda x: x[0] > x[1].quantile(USUAL_LEVEL), pairs))
 
 
 def judge(modes: Modes, between_samples: BetweenSamples, copies: float = 1) -> Verdict:

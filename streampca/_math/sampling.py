@@ -10,10 +10,10 @@ from streampca._math import rule_n
 from streampca._math.arrays import Floats, divide
 from streampca._math.largest_eigenvalue import Law, Spectrum
 from streampca._math.modes import Modes
-from streampca._math.persistence import Clock, Persistence, of_covariance
+from streampca._math.persistence import Clock, Persistence, of_covariance, persists
 from streampca._math.stationary import Stationary
 
-MEASURED_MODES = 50  # Later ones are taken to persist as the last of these does.
+_MEASURED_MODES = 50  # Later ones are taken to persist as the last of these does.
 _FEWEST_FEATURES = 10  # Of the noise, for it to show its persistence better than a mode does.
 _ORDER_LAGS = 8
 
@@ -78,10 +78,12 @@ def measure(modes: Modes, evidence: Evidence, copies: float = 1) -> Sampling:
     count = evidence.n_samples - max(evidence.n_terms - 1, 0)
     if not noise.is_series:
         return Sampling(verdict, [count], [count], False, None)
-    n_real = sum(x > law.quantile(rule_n.USUAL_LEVEL) for x, law in zip(modes.variance, verdict[0]))
-    persistence = noise.persistence(int(n_real))
-    each, between = effective_samples(noise.scores(), evidence.head.clock, count, persistence)
-    return Sampling(verdict, each, between, True, persistence)
+    n_real = verdict.n_above(modes.variance)
+    persistence = noise.persistence(n_real)
+    series = Stretch(noise.scores(), evidence.head.clock)
+    return Sampling(
+        verdict, *effective_samples(series, count, persistence, n_real), True, persistence
+    )
 
 
 def of_independent(modes: Modes, n_samples: float, n_terms: int = 1) -> Sampling:
@@ -92,14 +94,33 @@ def of_independent(modes: Modes, n_samples: float, n_terms: int = 1) -> Sampling
     return Sampling(rule_n.judge(modes, between_samples), [count], [count], False, None)
 
 
+def persistences(scores: Stretch, noise: Persistence | None, n_real: int) -> list[Persistence]:
+    """Return those of the leading modes."""
+    series, likes = scores.values.T, _noise_for_each(scores, noise, n_real)
+    return [Persistence.of(x, scores.clock, like) for x, like in zip(series, likes)]
+
+
 def effective_samples(
-    scores: Floats, clock: Clock, count: float, noise: Persistence | None
+    scores: Stretch, count: float, noise: Persistence | None, n_real: int
 ) -> tuple[list[float], list[float]]:
     """Return those behind each mode's variance, and behind its covariance with the next mode."""
-    numbers = range(min(scores.shape[1], MEASURED_MODES))
-    each = [Persistence.of(scores[:, j], clock, noise).of_variance for j in numbers]
-    pairs = [of_covariance(scores[:, j : j + 2], clock, noise) for j in numbers]
+    (values, clock), likes = scores, _noise_for_each(scores, noise, n_real)
+    each = [x.of_variance for x in persistences(scores, noise, n_real)]
+    pairs = [
+        of_covariance(values[:, j : j + 2], clock, noise if all(likes[j : j + 2]) else None)
+        for j in range(len(likes))
+    ]
     return [float(max(count / x, 2)) for x in each], [float(max(count / x, 2)) for x in pairs]
+
+
+def _noise_for_each(
+    scores: Stretch, noise: Persistence | None, n_real: int
+) -> list[Persistence | None]:
+    """The noise may owe its persistence to one of its modes, so the others must show their own."""
+    return [
+        noise if noise and (j < n_real or persists(series, scores.clock)) else None
+        for j, series in enumerate(scores.values.T[:_MEASURED_MODES])
+    ]
 
 
 class _Noise:
@@ -160,8 +181,8 @@ class _Noise:
         """Return the leading modes' scores, each to some scale."""
         evidence = self._evidence
         if self._n_columns == evidence.n_features:
-            return evidence.head.values @ evidence.components[: MEASURED_MODES + 1].T
-        return evidence.head.values @ self._basis[:, : MEASURED_MODES + 1]
+            return evidence.head.values @ evidence.components[: _MEASURED_MODES + 1].T
+        return evidence.head.values @ self._basis[:, : _MEASURED_MODES + 1]
 
     def _allowance(self, spectrum: Spectrum) -> float:
         """Return by how much the spectrum's largest shares may be too small.

@@ -301,44 +301,34 @@ class PCAModel(_ModeSet):
     def north_errors(self, effective_samples: Any = None) -> xr.DataArray:
         """Return each eigenvalue's sampling error, λ√(2/N), by North et al. (1982).
 
-        The coordinate `separated` is False where a mode's error bar meets a neighbour's. If samples
-        are not independent, give `effective_samples`: a number, or the scores to estimate it from.
+        N counts all the samples, unless `effective_samples` gives a number, or the scores to
+        estimate it from. Either way the coordinates allow for persistence: `effective_samples`,
+        and `separated`, which is False where a mode's error bar meets a neighbour's.
         """
-        count = significance.effective_count(effective_samples, self._modes, self._metadata)
-        variance = self._modes.variance
-        # The mode after the last is unknown unless the fit computed it.
-        next_variance = self._metadata.findings["variances"][len(variance) :][:1]
-        values = np.append(variance, next_variance)
-        errors = values * np.sqrt(2 / np.append(count, count[-1])[: len(values)])
-        is_apart = (values - errors)[:-1] > (values + errors)[1:]
-        is_apart = np.concatenate([[True], is_apart, [True]])[: len(variance) + 1]
-        separated = is_apart[:-1] & is_apart[1:] & (variance > 0)
-        found = self._per_mode(errors[: len(variance)], "north_errors")
-        found = found.assign_coords(separated=("mode", separated))
-        is_estimated = np.ndim(effective_samples) > 0
-        return found.assign_coords(effective_samples=("mode", count)) if is_estimated else found
+        return significance.north_errors(self._modes, self._metadata, effective_samples)
 
     def rule_n(self, effective_samples: Any = None, level: float = 0.95) -> xr.DataArray:
-        """Return the share of variance that each mode of pure noise stays below, at this level.
+        """Return the share of variance that noise stays below in each mode's place, at this level.
 
-        The coordinate `significant` is True up to the first mode that does not exceed its own.
+        The noise has the variance that the earlier modes leave, and the fit's weights and
+        persistence. The coordinate `significant` is True up to the first mode that does not exceed
+        its own. Shares that cannot be told are NaN, with a warning and the attribute `reason`.
         """
         level = checked("level", fraction, level)
-        limits = significance.noise_thresholds(
-            self._modes, self._metadata, effective_samples, level
-        )
-        significant = np.logical_and.accumulate(self.explained_variance_ratio.values > limits)
-        return self._per_mode(limits, "rule_n").assign_coords(significant=("mode", significant))
+        return significance.rule_n_shares(self._modes, self._metadata, effective_samples, level)
 
-    def bootstrap(self, scores: Any, n: int = 200, block: int = 1, seed: int = 0) -> xr.Dataset:
+    def bootstrap(
+        self, scores: Any, n: int = 200, block: int | None = None, seed: int = 0
+    ) -> xr.Dataset:
         """Resample the scores in blocks, and return `explained_variance` and `congruence`.
 
-        It is exact if the model has all its modes, and otherwise approximate.
+        By default it chooses the block, and corrects the variances so that their quantiles are an
+        interval for the true ones. With `block` it is a plain circular bootstrap.
         """
         most = min(_MOST_DRAWS, _MOST_DRAWN_VALUES // len(self._numbers))
-        counts = checked("n", integer(1, most), n), checked("block", integer(1), block)
-        seed = FitOptions(seed=seed).seed
-        return significance.bootstrap(self._modes, self._metadata, scores, *counts, seed)
+        n, seed = checked("n", integer(1, most), n), FitOptions(seed=seed).seed
+        block = None if block is None else checked("block", integer(1), block)
+        return significance.resample(self._modes, self._metadata, scores, n, block, seed)
 
     def varimax(self, k: int, *, normalize: bool = True) -> "RotatedModel":
         """Rotate the first k modes. `normalize` is Kaiser's normalisation of each feature."""
@@ -364,7 +354,7 @@ class PCAModel(_ModeSet):
 
     def plot_scree(self, effective_samples: Any = None, *, ax: Any = None) -> "Figure":
         """Draw each mode's share of the variance, with North's error bars."""
-        errors = self.north_errors(effective_samples) / (self.total_variance or 1)
+        errors = self._error_bars(effective_samples) / (self.total_variance or 1)
         return plots.scree(self.explained_variance_ratio, errors, plots.Canvas(ax))
 
     def to_dataset(self) -> xr.Dataset:
@@ -381,10 +371,18 @@ class PCAModel(_ModeSet):
         if not self._modes.components.size:
             raise PlanError(f"{method} needs the components in memory. Use reconstruct.")
 
-    def _summary(self, effective_samples: Any = None) -> summary.Summary:
+    def _error_bars(self, effective_samples: Any) -> xr.DataArray:
+        """Return North's errors for the independent samples, where their number is known."""
         errors = self.north_errors(effective_samples)
-        is_assumed = effective_samples is None and bool(self._metadata.findings.get("period"))
-        return summary.of_modes("PCAModel", self._modes, self._metadata, errors, is_assumed)
+        count = np.nan_to_num(errors["effective_samples"].values, nan=self.n_samples)
+        return errors.copy(data=self._modes.variance * np.sqrt(2 / count))
+
+    def _suggestion(self, effective_samples: Any) -> tuple[int | None, str]:
+        return significance.suggestion(self._modes, self._metadata, effective_samples)
+
+    def _summary(self, effective_samples: Any = None) -> summary.Summary:
+        errors, (_, k) = self._error_bars(effective_samples), self._suggestion(effective_samples)
+        return summary.of_modes("PCAModel", self._modes, self._metadata, errors, k)
 
 
 class RotatedModel(_ModeSet):

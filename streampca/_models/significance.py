@@ -1,105 +1,210 @@
-"""What a model's scores say of its sampling error. No data is read."""
+"""Which modes are real, and how sure their variances are. No data is read."""
 
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from streampca._errors import LayoutError, PlanError, listing
+from streampca._errors import LayoutError, PlanError
 from streampca._labels.metadata import Metadata
-from streampca._labels.selection import Selection
-from streampca._labels.steps import Runs, step_numbers, time_coord
-from streampca._labels.table import Table
-from streampca._math import significance
-from streampca._math.arrays import Floats
+from streampca._math import bootstrap, rule_n, sampling
+from streampca._math.arrays import Floats, Mask
+from streampca._math.largest_eigenvalue import Spectrum
 from streampca._math.modes import Modes
-from streampca._models.applying import is_whitened
-from streampca._options import checked, condition_of, positive
+from streampca._math.persistence import Persistence
+from streampca._math.sampling import Sampling
+from streampca._models.scores import Scores
+from streampca._options import checked, positive
+
+_UNMEASURED = (
+    "the model does not know how much its samples persist, as it is from statistics, from batches "
+    "or from an earlier release. Give its scores, or effective_samples"
+)
+_FILLED = "its gaps were filled from its own modes. Go by the number that filled them best"
 
 
-def in_time_order(
-    scores: Any, modes: Modes, metadata: Metadata
-) -> tuple[Floats, Runs, xr.DataArray]:
-    """Return the (m, k) scores, unwhitened; their runs; and the scores as given."""
-    scores = scores["scores"] if isinstance(scores, xr.Dataset) and "scores" in scores else scores
-    if isinstance(scores, np.ndarray) and scores.ndim == 2:
-        scores = xr.DataArray(scores, dims=("sample", "mode"))
+class Thresholds(NamedTuple):
+    """The variance that noise stays below in each mode's place; NaN from where none can be told."""
+
+    values: Floats
+    significant: Mask
+    doubt: str = ""  # Why any is NaN.
+
+
+def measured(modes: Modes, metadata: Metadata, given: Any = None) -> Sampling | None:
+    """Return what the fit found, or else what follows from a count or from scores."""
+    if given is not None and np.ndim(given) == 0 and not isinstance(given, xr.Dataset):
+        return sampling.of_independent(modes, checked("effective_samples", positive, given))
+    own = metadata.sampling()
+    if given is not None:
+        return _of_scores(Scores.of(given, modes, metadata), modes, metadata, own)
+    if own or metadata.is_dated or metadata.options["sample_weights"]:
+        return own
+    return sampling.of_independent(modes, modes.n_samples, metadata.n_terms())
+
+
+def north_errors(modes: Modes, metadata: Metadata, given: Any) -> xr.DataArray:
+    """Its values are for as many samples as are given; by default, for all that were fitted."""
+    variance, k = modes.variance, len(modes.variance)
+    if found := measured(modes, metadata, given):
+        counts, between = (_for_each(x, k) for x in (found.effective_samples, found.between))
+    else:
+        counts = between = np.full(k, np.nan)
+    # The mode after the last is unknown unless the fit computed it.
+    values = np.append(variance, metadata.findings["variances"][k:][:1])
+    larger, smaller = values[:-1], values[1:]
+    is_apart = larger - smaller > (larger + smaller) * np.sqrt(2 / between[: len(larger)])
+    is_apart = np.concatenate([[True], is_apart, [True]])[: k + 1]
+    coords = {
+        "separated": ("mode", is_apart[:-1] & is_apart[1:] & (variance > 0)),
+        "effective_samples": ("mode", counts),
+    }
+    errors = variance * np.sqrt(2 / (modes.n_samples if given is None else counts))
+    attrs = {} if found else {"reason": f"No mode is called separated: {_UNMEASURED}."}
+    return _per_mode(errors, "north_errors").assign_coords(coords).assign_attrs(attrs)
+
+
+def thresholds(
+    modes: Modes, metadata: Metadata, found: Sampling | None, level: float
+) -> Thresholds:
     k = len(modes.variance)
-    if not isinstance(scores, xr.DataArray) or scores.sizes.get("mode") != k or scores.ndim < 2:
-        raise LayoutError(f"Give the scores of all {k} modes, as transform returns them.")
-    scores = scores.transpose(..., "mode")
-    scores = scores.sortby("mode") if "mode" in scores.coords else scores
-    values, dims = scores.values.reshape(-1, k).astype(float), scores.dims[:-1]
-    if is_whitened(scores, metadata):
-        values = values * np.sqrt(modes.variance)
-    dim, name = time_coord(scores, dims) or (dims[-1], None)
-    steps = step_numbers(scores, name, scores.sizes[dim])
-    if steps is None:
-        raise LayoutError(f"The scores must be in the order of {name!r}. Sort them, with sortby.")
-    has_values = ~np.isnan(values).any(axis=1)
-    return values, Runs.of(scores.shape[:-1], dims.index(dim), steps, has_values), scores
+    is_filled = metadata.options["missing"] == "iterate" and metadata.findings["filled_values"]
+    if found is None or is_filled:
+        return Thresholds(
+            np.full(k, np.nan), np.zeros(k, bool), _FILLED if is_filled else _UNMEASURED
+        )
+    laws, is_too_short = found.verdict
+    if not laws:
+        doubt = "it needs features that vary, and their variances in memory"
+        return Thresholds(np.full(k, np.nan), np.zeros(k, bool), doubt)
+    values, doubt = _for_each([law.quantile(level) for law in laws], k), ""
+    if is_too_short and len(laws) <= k:
+        values[len(laws) - 1 :] = np.nan
+        doubt = (
+            f"from mode {len(laws)} on, the record has so few independent samples that noise could "
+            "put all of the variance in one mode. Use a longer record"
+        )
+    return Thresholds(values, np.logical_and.accumulate(modes.variance > values), doubt)
 
 
-def of_fitted(scores: Any, metadata: Metadata) -> Any:
-    """`transform` keeps every sample, but only the selected ones were fitted."""
-    if not (isinstance(scores, xr.DataArray) and (select := metadata.options["select"])):
-        return scores
-    table = Table(
-        {None: scores}, tuple(x for x in scores.dims if x != "mode"), scores, False, False, False
+def rule_n_shares(modes: Modes, metadata: Metadata, given: Any, level: float) -> xr.DataArray:
+    values, significant, doubt = thresholds(
+        modes, metadata, measured(modes, metadata, given), level
     )
-    labelled = (name for name in select if name.partition(".")[0] in scores.coords)
-    conditions = {name: condition_of(select[name]) for name in labelled}
-    return scores.where(xr.DataArray(Selection.of(table, conditions, "select", True).mask))
+    shares = _per_mode(values / (modes.total_variance or 1), "rule_n")
+    if doubt:
+        shares.attrs["reason"] = f"Rule N cannot tell: {doubt}."
+        warnings.warn(shares.attrs["reason"], stacklevel=3)
+    return shares.assign_coords(significant=("mode", significant))
 
 
-def effective_count(given: Any, modes: Modes, metadata: Metadata) -> Floats:
-    """Return the independent samples behind each mode's variance."""
-    if np.ndim(given) == 0 and not isinstance(given, xr.Dataset):
-        count = modes.n_samples if given is None else checked("effective_samples", positive, given)
-        return np.full(len(modes.variance), float(count))
-    values, runs, _ = in_time_order(of_fitted(given, metadata), modes, metadata)
-    earlier, later = runs.windows([0, 1])
-    if len(earlier) == 0:
-        raise LayoutError("No two of these scores are neighbours in time. Give a number instead.")
-    steps = ((values[later] - values[earlier]) ** 2).mean(axis=0)
-    r = significance.persistence(values[runs.rows].var(axis=0), steps, len(runs.rows))
-    return significance.independent_samples(modes.n_samples, r, r).clip(2)
+def suggestion(modes: Modes, metadata: Metadata, given: Any) -> tuple[int | None, str]:
+    """Return how many modes stand above noise, if that can be told, and the same in words."""
+    found = measured(modes, metadata, given)
+    _, significant, doubt = thresholds(modes, metadata, found, rule_n.USUAL_LEVEL)
+    count = int(significant.sum())
+    if doubt and not count:
+        return None, f"unknown: {doubt}"
+    assert found is not None
+    is_settled = count < len(significant) or metadata.options["n_components"] == "auto"
+    bound = "" if is_settled and not doubt else "at least "
+    taken = "" if found.is_series else ", if the samples are independent"
+    return count, f"{bound}{count:,}: the modes that stand above noise by rule N{taken}"
 
 
-def noise_thresholds(modes: Modes, metadata: Metadata, given: Any, level: float) -> Floats:
-    """Features of unequal variance count as fewer equal ones."""
-    variances = np.nan_to_num(modes.feature_variance * modes.factor**2)
-    if not variances.any():
-        raise PlanError("rule_n needs features that vary, and their variances in memory.")
-    count = modes.variance.sum() / (modes.variance / effective_count(given, modes, metadata)).sum()
-    spread = 1 if metadata.options["standardize"] is True else 1 + 2 / max(count - 1, 1)
-    n = min(spread * variances.sum() ** 2 / (variances @ variances), np.count_nonzero(variances))
-    return significance.noise_shares(round(count), round(n), len(modes.variance), level)
-
-
-def bootstrap(
-    modes: Modes, metadata: Metadata, scores: Any, n: int, block: int, seed: int
+def resample(
+    modes: Modes, metadata: Metadata, given: Any, n: int, block: int | None, seed: int
 ) -> xr.Dataset:
-    values, runs, scores = in_time_order(of_fitted(scores, metadata), modes, metadata)
-    weight, name = np.ones(len(values)), metadata.options["sample_weights"]
-    if name and name not in scores.coords:
+    scores, options = Scores.of(given, modes, metadata), metadata.options
+    if scores.weight is None:
         raise LayoutError(
-            f"The samples were weighted by {name}, and the scores have only "
-            f"{listing(scores.coords)}. Fit with the weights as a coordinate."
+            f"The samples were weighted by {options['sample_weights']}, which the scores lack. "
+            "Fit with the weights as a coordinate."
         )
-    if name:
-        weight = scores[name].variable.set_dims(dict(scores[..., 0].sizes)).values.ravel()
-    if block > len(runs.rows) / 2:
-        raise PlanError(
-            f"block={block} is over half of the {len(runs.rows):,} samples. Shorten it."
-        )
-    options = metadata.options
+    is_there = ~np.isnan(scores.values).any(axis=-1)
+    values, weight = scores.values[is_there], scores.weight[is_there]
+    if block and block > len(values) / 2:
+        raise PlanError(f"block={block} is over half of the {len(values):,} samples. Shorten it.")
+    each = [] if block else _persistence(scores, modes, metadata)
+    attrs: dict[str, Any] = {"block": block or bootstrap.block_length(each, len(values))}
     center = options["center"] and not options["base_period"]
-    found = significance.resampled(
-        values[runs.rows], weight[runs.rows], n, block, seed, options["ddof"], center
+    variances, congruence = bootstrap.resampled(
+        values, weight, n, attrs["block"], seed, options["ddof"], center
     )
-    coords = {"member": np.arange(1, n + 1), "mode": np.arange(1, values.shape[1] + 1)}
+    if not block:
+        count = weight.sum() ** 2 / (weight @ weight)
+        damping = np.ones(len(each))
+        if options["standardize"] is True and modes.components.size:
+            damping = bootstrap.damping_by_standardising(modes)
+        unbiased = _unbiased(modes, metadata, each, count)
+        freedom = max(count - metadata.n_terms(), 1)
+        variances = bootstrap.corrected(variances, modes.variance, unbiased, each, freedom, damping)
+    if (lost := np.flatnonzero(np.isnan(variances[0]))).size:
+        congruence[:, lost] = np.nan
+        attrs["reason"] = (
+            f"The bootstrap is NaN for {len(lost)} of the modes, from mode {lost[0] + 1}: their "
+            f"scores persist so long that the record holds under {bootstrap.FEWEST_SAMPLES} "
+            "independent samples. Use a longer record, or remove a trend or a cycle in the fit."
+        )
+        warnings.warn(attrs["reason"], stacklevel=3)
+    dims = ("member", "mode")
     return xr.Dataset(
-        {k: (("member", "mode"), x) for k, x in zip(["explained_variance", "congruence"], found)},
-        coords,
+        {"explained_variance": (dims, variances), "congruence": (dims, congruence)},
+        {"member": np.arange(1, n + 1), "mode": np.arange(1, values.shape[1] + 1)},
+        attrs,
     )
+
+
+def _persistence(scores: Scores, modes: Modes, metadata: Metadata) -> list[Persistence]:
+    own, k = metadata.sampling(), len(modes.variance)
+    if own and not own.is_series:
+        return [Persistence()] * k
+    each = sampling.persistences(scores.stretch(), *_noise(modes, own))
+    return each + each[-1:] * (k - len(each))
+
+
+def _unbiased(modes: Modes, metadata: Metadata, each: list[Persistence], count: float) -> Floats:
+    """Take out the later modes' share in each variance, and put back what the baseline took."""
+    of_mean, of_variance, _ = np.transpose(each)
+    own = metadata.sampling()
+    shared = np.minimum(of_variance, own.noise.of_variance if own and own.noise else 1)
+    later = (modes.total_variance - modes.variance.cumsum()).clip(0)
+    variance = np.maximum(modes.variance - later * shared / count, modes.variance / 2)
+    if metadata.options["base_period"] or not metadata.options["center"]:
+        return variance
+    n_slow = 1 + (metadata.design.detrend is not None)
+    kept = max(count - metadata.n_terms(), 1) / (count - metadata.options["ddof"])
+    if metadata.options["standardize"]:  # The features' own variances lost as much.
+        return variance
+    return variance / kept * (1 + n_slow * (of_mean - 1) / count)
+
+
+def _of_scores(scores: Scores, modes: Modes, metadata: Metadata, own: Sampling | None) -> Sampling:
+    """A fit sees the noise itself, so its verdict stands. Scores show only their own modes."""
+    count = modes.n_samples - max(metadata.n_terms() - 1, 0)
+    if scores.weight is not None:
+        weight = scores.weight[~np.isnan(scores.values[..., 0])]
+        count *= weight.mean() ** 2 / (weight**2).mean()
+    each, between = sampling.effective_samples(scores.stretch(), count, *_noise(modes, own))
+    if own and own.is_series:
+        return own._replace(effective_samples=each, between=between)
+
+    def between_samples(j: int) -> rule_n.Samples:
+        return rule_n.Samples(Spectrum.flat(min(each[j:] or each[-1:])))
+
+    return Sampling(rule_n.judge(modes, between_samples), each, between, True, None)
+
+
+def _noise(modes: Modes, own: Sampling | None) -> tuple[Persistence | None, int]:
+    """Return the noise's persistence, and how many modes stand above it."""
+    return (own.noise, own.verdict.n_above(modes.variance)) if own else (None, 0)
+
+
+def _for_each(values: list[float], k: int) -> Floats:
+    """The last value holds for all later modes."""
+    return np.pad(values[:k], (0, max(k - len(values), 0)), mode="edge").astype(float)
+
+
+def _per_mode(values: Floats, name: str) -> xr.DataArray:
+    return xr.DataArray(values, {"mode": np.arange(1, len(values) + 1)}, "mode", name)
