@@ -15,6 +15,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from streampca._api import redoing
 from streampca._api.fitting import as_model, fit_data, request_for, solved
@@ -65,6 +66,8 @@ class Reduction:
         self._is_strict = False  # Whether every mode is made right or null.
         self.noise = 0.0  # How far rounding may have moved the variance along any direction.
         self.falls_short = False  # Whether a result has turned out to need more.
+        self._narrowings: list[tuple[xr.Variable, bool]] = []
+        self.earlier_reads = 0  # Of other samples than it has now.
         self._plan(options)
 
     @property
@@ -122,12 +125,38 @@ class Reduction:
             "pass standardize=True if the features are in different units, or raise memory_limit."
         )
 
+    def narrowed(self, kept: xr.Variable, *, in_base_too: bool = False) -> "Reduction":
+        """Return one, yet to be read, of the samples that a mask on some sample dims keeps."""
+        narrow = copy(self)
+        narrow._narrowings = [*self._narrowings, (kept, in_base_too)]
+        narrow._plan_for(self.analysis.narrowed(kept, in_base_too=in_base_too), self.options)
+        if hasattr(self, "model"):
+            narrow.earlier_reads += self.model._metadata.findings["reads"]
+            del narrow.model, narrow.scores
+        return narrow
+
+    @property
+    def weight(self) -> Floats:
+        """(m,) of each sample."""
+        weight = self.analysis.fitted.samples.weight
+        return np.broadcast_to(1.0 if weight is None else weight, self.table.sample_shape).ravel()
+
+    @property
+    def n_baseline_terms(self) -> int:
+        return self.analysis.design.n_groups + len(self.analysis.design.terms)
+
     @property
     def _rounding(self) -> float:
         return float(np.finfo(self._job.matrix.precision).eps)
 
     def _plan(self, options: FitOptions) -> None:
-        self.analysis = analysis = Analysis(self._data, options)
+        analysis = Analysis(self._data, options)
+        for kept, in_base_too in self._narrowings:
+            analysis = analysis.narrowed(kept, in_base_too=in_base_too)
+        self._plan_for(analysis, options)
+
+    def _plan_for(self, analysis: Analysis, options: FitOptions) -> None:
+        self.analysis, self.options = analysis, options
         self._job, self._is_wide = reducing_job(
             analysis, options, self._wanted, self.room, self._is_strict
         )
@@ -250,8 +279,7 @@ class Reduction:
         if model.n_samples < m:
             self.is_used = np.asarray(~np.isnan(scores[:, 0]))
             model._metadata.findings["reads"] += isinstance(scores, da.Array)
-        weight = np.ones(1) if samples.weight is None else samples.weight
-        weight = np.broadcast_to(weight, self.table.sample_shape).ravel()
+        weight = self.weight
         counts = Counts.full(0, 0).weighing(weight[self.is_used])
         self.divisor = counts.divisor(0, self._job.options.ddof)
         self.scores = np.nan_to_num(scores) * np.sqrt(weight)[:, None]

@@ -21,7 +21,7 @@ def analyse(name: str, settings: Settings) -> None:
     arguments = settings.arguments
     own = {
         key: getattr(arguments, key)
-        for key in ("n_pcs", "lags", "padding")
+        for key in ("n_pcs", "lags", "match", "padding")
         if key in COMMANDS[name].optional
     }
     if "lags" in own:

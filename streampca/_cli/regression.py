@@ -7,7 +7,7 @@ from streampca._cli.places import held, outputs, remote
 from streampca._cli.report import check_page, write_analysis_page
 from streampca._cli.settings import Settings
 from streampca._display import regression
-from streampca._methods.regress import regress_with_model
+from streampca._methods.regress import regressed
 from streampca._sources.opening import open_data
 from streampca._store.output import check_output
 
@@ -15,15 +15,19 @@ from streampca._store.output import check_output
 def regress(settings: Settings) -> None:
     arguments = settings.arguments
     field, options = inputs.open_for_fit(settings)
+    if "missing" not in settings.given:  # Gaps are then taken as they are.
+        del options["missing"]
     index = open_data(arguments.index, variables=arguments.index_variable, **remote(settings))
     with held(outputs(settings, "output", "report")) as places:
         check_output(places["output"], arguments.overwrite)
         if arguments.report:
             check_page(places["report"], arguments.overwrite)
         with running(settings.cluster):
-            result, model = regress_with_model(field, index, arguments.progress, options)
+            result, model, details = regressed(
+                field, index, arguments.lags, arguments.match, arguments.progress, options
+            )
         write(result, arguments.output, overwrite=arguments.overwrite, **remote(settings))
-        told = regression.summary(result, model._summary())
+        told = regression.summary(result, model._summary(), details)
         if arguments.report:
             figure = regression.maps(result, model._metadata.grid, arguments.level)
             write_analysis_page(places["report"], told, figure)

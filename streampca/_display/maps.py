@@ -8,13 +8,15 @@ import xarray as xr
 
 from streampca._errors import require
 from streampca._labels.geography import degrees, latitudes, longitudes
-from streampca._math.arrays import Floats
+from streampca._math.arrays import Floats, Mask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' labels are never markup.
+MARKED = "is marked"
 _NO_DATA = "#d9d9d9"
+_MOST_DOTS = 70  # Along a map. More would hide it.
 
 
 def places(field: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray] | None:
@@ -34,6 +36,7 @@ def plane(field: xr.DataArray) -> list[Any]:
 
 
 def draw_map(axes: "Axes", field: xr.DataArray, unit: str) -> None:
+    """Any coordinate named `MARKED` says where to stipple."""
     sizes = np.abs(field.values[np.isfinite(field.values)])
     limit = (np.percentile(sizes, 99.8) or sizes.max() or 1) if sizes.size else 1
     style: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "rasterized": True}
@@ -55,6 +58,10 @@ def draw_map(axes: "Axes", field: xr.DataArray, unit: str) -> None:
     axes.figure.colorbar(drawn, cax=bar, extend="both", orientation=way).set_label(unit, **TEXT)
 
 
+def marks(field: xr.DataArray) -> Mask:
+    return field[MARKED].values if MARKED in field.coords else np.zeros(field.shape, bool)
+
+
 def label(coord: xr.DataArray) -> str:
     units = coord.attrs.get("units")
     return f"{coord.name} ({units})" if units else str(coord.name)
@@ -66,6 +73,7 @@ def _on_earth(axes: Any, field: xr.DataArray, found: Any, style: dict[str, Any])
         xr.Variable(x.dims, degrees(x)).set_dims(dict(field.sizes)).values for x in (east, north)
     )
     values, has_projection = field.values, hasattr(axes, "projection")
+    marked = marks(field)
     if has_projection:
         style["transform"] = require("cartopy.crs", "plot", "A projection").PlateCarree()
     if field.ndim == 1 or np.isnan(lon + lat).any():
@@ -74,13 +82,14 @@ def _on_earth(axes: Any, field: xr.DataArray, found: Any, style: dict[str, Any])
     else:
         if east.ndim == 1:  # They may be stored in any order, such as 0..40 and then 270..360.
             order = np.ix_(np.argsort(lat[:, 0]), np.argsort(_together(lon[0])))
-            lon, lat, values = _together(lon)[order], lat[order], values[order]
+            lon, lat, values, marked = (x[order] for x in (_together(lon), lat, values, marked))
         lon = np.unwrap(lon, period=360)
         middle = lon[:, lon.shape[1] // 2]
         lon = lon + (np.unwrap(middle, period=360) - middle)[:, None]
         if east.ndim > 1:  # Cells at a pole or a fold would streak across the map.
             values = np.where(np.hypot(*np.gradient(lon)) < 30, values, np.nan)
         drawn = axes.pcolormesh(_corners(lon), _corners(lat).clip(-90, 90), values, **style)
+    _stipple(axes, lon, lat, marked & np.isfinite(values), style)
     if has_projection:
         _coastlines(axes)
         return drawn
@@ -97,7 +106,8 @@ def _on_earth(axes: Any, field: xr.DataArray, found: Any, style: dict[str, Any])
 def _on_grid(axes: "Axes", field: xr.DataArray, style: dict[str, Any]) -> Any:
     y, x = (field[dim] for dim in field.dims)
     drawn = axes.pcolormesh(_in_order(x), _in_order(y), field.values, **style)
-    is_image = not any(coord.ndim for coord in field.coords.values())
+    _stipple(axes, *np.meshgrid(_in_order(x), _in_order(y)), marks(field), style)
+    is_image = not any(coord.ndim for name, coord in field.coords.items() if name != MARKED)
     if is_image:
         axes.invert_yaxis()
     if field.dims == ("y", "x") or (is_image and 0.25 < x.size / y.size < 4):
@@ -107,6 +117,19 @@ def _on_grid(axes: "Axes", field: xr.DataArray, style: dict[str, Any]) -> Any:
     axes.set_xlabel(label(x), **TEXT)
     axes.set_ylabel(label(y), **TEXT)
     return drawn
+
+
+def _stipple(axes: Any, x: Floats, y: Floats, marked: Mask, style: dict[str, Any]) -> None:
+    if marked.ndim == 2:
+        step = -(-max(marked.shape) // _MOST_DOTS)
+        strides = (min(step, -(-size // 4)) for size in marked.shape)
+        thinned = tuple(slice(stride // 2, None, stride) for stride in strides)
+        x, y, marked = x[thinned], y[thinned], marked[thinned]
+    if marked.any():
+        where = {key: value for key, value in style.items() if key == "transform"}
+        # The rim shows a dot on the darkest colours.
+        dots = {"s": 3.5, "c": "black", "edgecolors": "white", "linewidths": 0.3}
+        axes.scatter(x[marked], y[marked], **dots, **where)
 
 
 def _together(lon: Floats) -> Floats:

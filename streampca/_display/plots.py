@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from streampca._display.maps import TEXT, draw_map, label, places, plane
+from streampca._display.maps import TEXT, draw_map, label, marks, places, plane
 from streampca._errors import LayoutError, PlanError, listing, require
 from streampca._labels.conditions import meets
 from streampca._labels.lookup import date_names
@@ -75,16 +75,30 @@ def modes(
     unit: str | None,
 ) -> "Figure":
     """Each mode has a note for its title."""
+    titles = [f"mode {mode} ({note})" for mode, note in enumerate(notes, 1)]
+    return titled_maps(fields, titles, canvas, select, unit)
+
+
+def titled_maps(
+    fields: Mapping[Any, xr.DataArray],
+    titles: list[str],
+    canvas: Canvas,
+    select: Any,
+    unit: str | None,
+) -> "Figure":
+    """Each field has a map for each title, along its dim `mode`."""
     known = {name: None for x in fields.values() for name in (*x.dims, *x.coords)}
     for name in (name for name in select or () if name not in known):
         raise LayoutError(f"The maps have no {name!r} to select, only {listing(known)}.")
     levels = {name: _one_level(field, select or {}) for name, field in fields.items()}
-    columns = len(fields) if 1 < len(fields) <= 4 else min(len(notes) * len(fields), 2)
-    figure, panels = canvas.panels(len(notes) * len(fields), columns, (min(5.2, 13 / columns), 3.3))
-    pairs = [(mode, name) for mode in range(len(notes)) for name in fields]
+    columns = len(fields) if 1 < len(fields) <= 4 else min(len(titles) * len(fields), 2)
+    figure, panels = canvas.panels(
+        len(titles) * len(fields), columns, (min(5.2, 13 / columns), 3.3)
+    )
+    pairs = [(mode, name) for mode in range(len(titles)) for name in fields]
     for axes, (mode, name) in zip(panels, pairs):
         field, level = levels[name]
-        title = f"mode {mode + 1} ({notes[mode]}){level}"
+        title = f"{titles[mode]}{level}"
         title = title if name is None else f"{name}, {title}"
         _draw_features(axes, field.isel(mode=mode, drop=True), title, unit)
     return figure
@@ -141,7 +155,10 @@ def _draw_features(axes: "Axes", field: xr.DataArray, title: str, unit: str | No
     else:
         coord = field[field.dims[0]]
         axes.axhline(0, color="grey", linewidth=0.6)
-        axes.plot(_as_numbers(coord.values), field.values, color=_BLUE, linewidth=1.2)
+        x = _as_numbers(coord.values)
+        axes.plot(x, field.values, color=_BLUE, linewidth=1.2)
+        if (marked := marks(field)).any():
+            axes.scatter(x[marked], field.values[marked], s=8, c="black", zorder=3)
         axes.set_xlabel(label(coord), **TEXT)
         axes.set_ylabel(unit, **TEXT)
 
@@ -153,6 +170,8 @@ def _draw_bars(axes: "Axes", field: xr.DataArray, unit: str) -> None:
     if len(values) > _MOST_BARS:
         shown = np.argsort(-np.abs(np.nan_to_num(values)), kind="stable")[:_MOST_BARS]
     axes.barh(range(len(shown)), values[shown], color=np.where(values[shown] > 0, _RED, _BLUE))
+    if (marked := np.atleast_1d(marks(field))[shown]).any():
+        axes.scatter(values[shown][marked], np.flatnonzero(marked), s=12, c="black", zorder=3)
     size = "small" if len(shown) < 15 else "xx-small"
     axes.set_yticks(
         range(len(shown)), [str(name)[:40] for name in names[shown]], fontsize=size, **TEXT

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,6 +32,11 @@ class Part(NamedTuple):
     table: Table
     samples: Samples
 
+    def in_rows(self) -> Samples:
+        """Return what is known of each sample, ravelled."""
+        shape = self.table.sample_shape
+        return self.samples.within(shape, [(slice(None),) * len(shape)])
+
 
 class Analysis:
     """Making one reads labels, and no data. A part may be too short to fit a baseline alone."""
@@ -41,12 +47,30 @@ class Analysis:
         selection, dims = Selection.of(whole, options.select, "select", is_part), whole.sample_dims
         self._features, rows = selection.on(dims, rest=True), selection.on(dims)
         base = self._base_period()
-        self._weight = self._sample_weights(rows if base is None else rows.union(base))
-        if self._weight is not None and not self._weight.all():
-            weighty = (self._weight > 0).squeeze([d for d in dims if self._weight.sizes[d] == 1])
+        self.sample_weight = self._sample_weights(rows if base is None else rows.union(base))
+        if self.sample_weight is not None and not self.sample_weight.all():
+            weighty = (self.sample_weight > 0).squeeze(
+                [d for d in dims if self.sample_weight.sizes[d] == 1]
+            )
             rows, base = rows.also(weighty), base and base.also(weighty)
-        self._rows, self._base, self.has_every_sample = rows, base, not rows.masks
+        self._is_part, self._groups = is_part, self._groups_of_all(rows)
+        self._lay_out(rows, base)
 
+    def narrowed(self, kept: xr.Variable, *, in_base_too: bool = False) -> "Analysis":
+        """Return the analysis of those of the fitted samples that a mask keeps."""
+        if kept.all():
+            return self
+        mask = np.ones([self.whole.holder.sizes[dim] for dim in kept.dims], bool)
+        mask[np.ix_(*map(self.positions, kept.dims))] = kept.values
+        wide, narrow = xr.Variable(kept.dims, mask), copy(self)
+        vars(narrow).pop("with_base", None)
+        base = self._base.also(wide) if self._base and in_base_too else self._base
+        narrow._lay_out(self._rows.also(wide), base)
+        return narrow
+
+    def _lay_out(self, rows: Selection, base: Selection | None) -> None:
+        whole, options, is_part = self.whole, self._options, self._is_part
+        self._rows, self._base, self.has_every_sample = rows, base, not rows.masks
         table = self._cut(rows)
         _require_few_harmonics(table if base is None else whole, options, is_part)
         self.grid, self.design = Grid.of(table), Design.of(table, options, self._groupby(rows))
@@ -100,7 +124,9 @@ class Analysis:
 
     def _labelled(self, table: Table, rows: Selection) -> Part:
         samples = self.design.samples(table.holder, table.sample_dims, self._groupby(rows))
-        if (weight := self._weight) is not None:  # Any zero that is left is of an emptied sample.
+        if (
+            weight := self.sample_weight
+        ) is not None:  # Any zero that is left is of an emptied sample.
             samples = samples._replace(weight=rows.take(weight.where(weight > 0, 1)).values)
         return Part(table, samples)
 
@@ -128,9 +154,22 @@ class Analysis:
             )
         return self._labelled(table, base)
 
+    def _groups_of_all(self, rows: Selection) -> Any:
+        """Stretch labels of the selected samples over the input, so that fewer can be taken."""
+        given = self._options.groupby
+        if given is None or isinstance(given, str) or not rows.masks or self._options.base_period:
+            return given
+        labels, holder = on_samples(given, self.whole.sample_dims, "groupby"), self.whole.holder
+        for dim, kept in rows.positions.items():
+            if labels.sizes.get(dim) == len(kept) < holder.sizes[dim]:
+                nearest = np.zeros(holder.sizes[dim], int)
+                nearest[kept] = np.arange(len(kept))
+                labels = labels.isel({dim: nearest})
+        return labels
+
     def _groupby(self, rows: Selection) -> Any:
         """An array may label all the input's samples, or only the selected ones."""
-        given = self._options.groupby
+        given = self._groups
         if given is None or isinstance(given, str) or not rows.masks:
             return given
         whole = self.whole

@@ -1,16 +1,23 @@
 """The order of samples in time, for methods that pair each with a later one."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import numpy as np
+import xarray as xr
 
 from streampca._errors import LayoutError, listing
 from streampca._labels.inputs import Labelled
 from streampca._labels.lookup import date_names, look_up
 from streampca._labels.table import Dims
 from streampca._labels.times import are_dates, calendar_of, label_values, microseconds
-from streampca._math.arrays import Ints, Mask
+from streampca._math.arrays import Floats, Ints, Mask
+from streampca._math.surrogates import Circle
+
+_BETWEEN_MEMBERS = 4  # Empty places, so that one's end is no neighbour of another's start.
+_MONTH = 30.44 * 864e8  # In microseconds.
+_MOST_PLACES = 16  # For each sample. Longer breaks in time are shortened.
 
 
 class Runs(NamedTuple):
@@ -87,3 +94,48 @@ def even_time(holder: Labelled, dims: Dims, method: str) -> Hashable:
             "the whole series with select; for lost steps, reindex to even ones, which are NaN."
         )
     return dim
+
+
+def circle_of(holder: Labelled, dims: Dims, alike: Collection[Hashable] = ()) -> Circle:
+    """Place the samples by member and then by time; or, with no time, in their own order.
+
+    Those that differ only along the dims `alike` share a place.
+    """
+    dim, name = time_coord(holder, dims) or (None, None)
+    others = [each for each in dims if each != dim and each not in alike]
+    shape = [holder.sizes[each] for each in others]
+    places = xr.Variable(others, np.arange(count := math.prod(shape)).reshape(shape))
+    length = 1
+    if dim is not None:
+        along = _places_in_time(holder, dim, name)
+        length = int(along.max()) + 1 + _BETWEEN_MEMBERS * (count > 1)
+        places = places * length + xr.Variable([dim], along)
+    sizes = {each: holder.sizes[each] for each in dims}
+    return Circle(
+        places.set_dims(sizes).values.ravel(), count * length, count if dim is None else length
+    )
+
+
+def _places_in_time(holder: Labelled, dim: Hashable, name: str | None) -> Ints:
+    if name is None or holder.sizes[dim] < 2:
+        return np.arange(holder.sizes[dim])
+    values = label_values(holder[name])
+    times = (microseconds(values) if calendar_of(values) else values).astype(float)
+    is_time = calendar_of(values) or name.lower().startswith(("time", "year"))
+    order = np.argsort(times, kind="stable")
+    gaps = np.diff(times[order])
+    # Numbers that are out of order, such as ids, say nothing of which samples are neighbours.
+    if not (np.isfinite(gaps).all() and gaps.any() and (is_time or (np.diff(times) > 0).all())):
+        return np.arange(len(times))
+    steps = np.rint(gaps / np.quantile(gaps[gaps > 0], 0.25, method="lower")).clip(1)
+    if _are_months(values, gaps):
+        steps = np.rint(gaps / _MONTH)  # February is a poor measure of a break.
+    while steps.sum() > _MOST_PLACES * len(times):
+        steps = steps.clip(1, steps.max() // 2)
+    places = np.zeros(len(times), int)
+    places[order[1:]] = steps.cumsum()
+    return places
+
+
+def _are_months(values: np.ndarray, gaps: Floats) -> bool:
+    return are_dates(values) and 0.88 * _MONTH < gaps.min() < 1.05 * _MONTH

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from streampca._api.redoing import Imprecise
 from streampca._api.reduction import Reduction
 from streampca._errors import PlanError, suggestion
@@ -13,6 +15,7 @@ from streampca._run import scheduler
 Result = TypeVar("Result")
 
 _USUAL_MODES = 10
+_MOST_LAGS = 10_000
 
 
 def options_of(
@@ -40,6 +43,17 @@ def mode_count(k: Any, most: int | None = None) -> int:
             f"n_components={k} is more than the {most:,} modes that exist. Ask for fewer."
         )
     return k
+
+
+def checked_lags(lags: Any, least: int = 0) -> list[int]:
+    """Count them first: a range may be too long to lay out."""
+    given = lags if isinstance(lags, range) else np.atleast_1d(lags)
+    if len(given[: _MOST_LAGS + 1]) > _MOST_LAGS:
+        raise PlanError(f"lags may hold at most {_MOST_LAGS:,} numbers of steps. Use fewer.")
+    found = [checked("lags", integer(least), lag) for lag in np.asarray(given).tolist()]
+    if not found or len(set(found)) < len(found):
+        raise PlanError("lags must be distinct numbers of steps, such as [0, 1, 2].")
+    return found
 
 
 def shares_kept(shares: Sequence[float]) -> dict[str, Any]:

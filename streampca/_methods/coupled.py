@@ -5,19 +5,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
 
+from streampca._api import cautions
 from streampca._api.reducing import Wanted
-from streampca._api.reduction import Reduction, rows_of
-from streampca._errors import LayoutError, MissingDataError, PlanError
-from streampca._labels.matching import sample_order
+from streampca._api.reduction import Reduction
+from streampca._errors import PlanError
+from streampca._labels.pairing import checked_match, paired
+from streampca._labels.table import as_table
 from streampca._math import eigen
-from streampca._math.arrays import Floats, Ints
+from streampca._math.arrays import Floats
+from streampca._math.coupling import FEWEST_SPARE
 from streampca._methods.common import mode_count, options_of, precisely, shares_kept
+from streampca._methods.coupled_chance import Chance
+from streampca._methods.pairs import Pair, sides_of
 from streampca._models.analyses import CoupledModel
-from streampca._options import checked, integer
+from streampca._options import FitOptions, checked, integer
 
 Own = Mapping[str, Any] | None
 
@@ -30,17 +34,19 @@ def mca(
     n_pcs: Any = None,
     left: Own = None,
     right: Own = None,
+    match: str | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> CoupledModel:
     """Find the pairs of patterns whose scores covary most.
 
     `options` are those of `fit`; `left` and `right` hold any that are for x or for y alone.
-    `n_pcs`, one number or two, keeps only each field's leading modes.
+    `n_pcs`, one number or two, keeps only each field's leading modes. `match`, which is "day",
+    "month" or "year", pairs the samples by that period, on their overlap.
     """
-    fields = _fields(x, y, options, left, right, n_components, _pair(n_pcs), [None, None])
-    mode_count(n_components, min(field.most_modes for field in fields))
-    return precisely(partial(_coupled, "mca", n_components, None, progress), *fields)
+    pair = _fields(x, y, options, left, right, match, n_components, _pair(n_pcs), [None, None])
+    mode_count(n_components, min(pair.a.most_modes, pair.b.most_modes))
+    return _analysed("mca", n_components, None, progress, pair)
 
 
 def cca(
@@ -51,17 +57,34 @@ def cca(
     n_components: int | None = None,
     left: Own = None,
     right: Own = None,
+    match: str | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> CoupledModel:
-    """Find the pairs of patterns whose scores correlate most, among each field's `n_pcs` modes."""
+    """Find the pairs of patterns whose scores correlate most, among each field's `n_pcs` modes.
+
+    The other arguments are those of `mca`.
+    """
     if None in (counts := _pair(n_pcs)):
         raise PlanError("cca needs n_pcs, the number of each field's modes to combine.")
-    a, b = _fields(x, y, options, left, right, n_components, [None, None], counts)
+    pair = _fields(x, y, options, left, right, match, n_components, [None, None], counts)
+    a, b = pair.a, pair.b
     _require_freedom(a, b, counts, a.shape[0])
     most = min(*counts, a.shape[1], b.shape[1])
     k = mode_count(n_components or most, most)
-    return precisely(partial(_coupled, "cca", k, counts, progress), a, b)
+    return _analysed("cca", k, counts, progress, pair)
+
+
+def _analysed(
+    kind: str, k: int | None, n_pcs: list[int] | None, progress: bool | None, pair: Pair
+) -> CoupledModel:
+    """Only a read shows the gaps. If they differ, the baselines must be fitted again."""
+    while True:
+        found = precisely(partial(_coupled, kind, k, n_pcs, progress, pair), pair.a, pair.b)
+        if isinstance(found, CoupledModel):
+            return found
+        pair = found
+        cautions.warn(pair.notes[-1:])
 
 
 def _coupled(
@@ -69,13 +92,15 @@ def _coupled(
     k: int | None,
     n_pcs: list[int] | None,
     progress: bool | None,
+    pair: Pair,
     a: Reduction,
     b: Reduction,
-) -> CoupledModel:
-    rows = _paired(a, b)
+) -> CoupledModel | Pair:
+    pair = pair._replace(a=a, b=b)
+    rows = pair.rows()
     with a.read(progress), b.read(progress):
-        _require_same_samples(a, b, rows)
-        [cross] = dask.compute(a.scores.T @ rows_of(b.scores, rows) / a.divisor)
+        if narrower := pair.without_gaps(rows):
+            return narrower
         # CCA is MCA of the leading scores, whitened.
         p, q = (np.ones(len(x.variance)) for x in (a, b))
         if n_pcs:
@@ -83,6 +108,8 @@ def _coupled(
             for field, n in zip((a, b), n_pcs):
                 field.require(field.variance_up_to(n))
             p, q = (x.variance[:n] ** -0.5 for x, n in zip((a, b), n_pcs))
+        chance = Chance(a, b, rows, p, q)
+        cross = chance.cross
         matrix = p[:, None] * cross[: len(p), : len(q)] * q
         u, singular, vt = np.linalg.svd(matrix, full_matrices=False)
         for field in (a, b):
@@ -94,6 +121,8 @@ def _coupled(
             for field, weights, other in ((a, u.T[:k], b), (b, vt[:k], a)):
                 field.require(weights**2 @ field.variance, singular[:k] ** 2 / other.variance[0])
         u, v = _padded(u.T[:k] * p, a), _padded(vt[:k] * q, b)
+        p_values = chance.p_values(u, v, a.options.seed)
+        del chance
         left, su = _side(a, u, v @ cross.T, v**2 @ b.variance)
         right, sv = _side(b, v, u @ cross, u**2 @ a.variance)
         # CCA's n_pcs cut what is combined, and not the field that its maps show.
@@ -110,10 +139,26 @@ def _coupled(
         "singular_values": singular[:k],
         "squared_covariance_fraction": singular[:k] ** 2 / (singular @ singular or 1),
         "correlations": singular[:k] / (su * sv),
+        "p_values": p_values,
     }
+    untold = _untold(p_values, a.model.n_samples)
+    cautions.warn(untold)
+    for field in (a, b):
+        field.model._metadata.findings["reads"] += field.earlier_reads
     kept = [x.variance[: len(w)].sum() / x.model.total_variance for x, w in ((a, p), (b, q))]
     sides = [(left, a.model._metadata), (right, b.model._metadata)]
-    return CoupledModel(kind, sides, values, shares_kept(kept))
+    return CoupledModel(
+        kind, sides, values, shares_kept(kept) | {"warnings": [*pair.notes, *untold]}
+    )
+
+
+def _untold(p_values: Floats, n_samples: int) -> list[str]:
+    return [
+        f"p_values are NaN from mode {mode + 1} on, as {n_samples:,} samples are too few to tell: "
+        f"a test needs {FEWEST_SPARE} beyond the terms of the baseline and two for each earlier "
+        "mode. Use a longer record."
+        for mode in np.flatnonzero(np.isnan(p_values))[:1]
+    ]
 
 
 def _side(field: Reduction, weights: Floats, with_other: Floats, other_variance: Floats) -> Any:
@@ -141,10 +186,12 @@ def _fields(
     shared: dict[str, Any],
     left: Own,
     right: Own,
+    match: Any,
     k: Any,
     n_pcs: list[Any],
     n_combined: list[Any],
-) -> tuple[Reduction, Reduction]:
+) -> Pair:
+    match = checked_match(match)
     if {"sample_weights", "ddof"} & {*(left or ()), *(right or ())}:
         raise PlanError(
             "The fields share their sample_weights and ddof. Give those once, for both."
@@ -154,40 +201,31 @@ def _fields(
     k = min(n_combined) if option == "n_pcs" else mode_count(k)
     wanted = [Wanted(k, 3, *each, modes_option=option) for each in zip(n_pcs, n_combined)]
     a = Reduction(x, options[0], wanted[0], n_fields=2)
-    if isinstance(name := options[1].sample_weights, str):  # The first field's, for both.
-        options[1] = replace(
-            options[1], sample_weights=a.analysis.whole.holder[name].reset_coords(drop=True)
-        )
-    return a, Reduction(y, options[1], wanted[1], n_fields=2)
+    if options[1].sample_weights is not None:
+        options[1] = replace(options[1], sample_weights=_weights_on(y, options[1], a, match))
+    pair = Pair(a, Reduction(y, options[1], wanted[1], n_fields=2), match).on_overlap()
+    cautions.warn(pair.notes)
+    return pair
 
 
-def _paired(a: Reduction, b: Reduction) -> Ints:
-    """Return the row of the second field for each of the first's."""
-    dims = a.table.sample_dims
-    if set(dims) != set(b.table.sample_dims):
-        raise LayoutError(
-            f"The fields' sample dims are {dims} and {b.table.sample_dims}. Rename them alike."
-        )
-    rows = xr.Variable(b.table.sample_dims, np.arange(b.shape[0]).reshape(b.table.sample_shape))
-    return (
-        rows.isel(sample_order(a.table, b.table.holder, "The second field"))
-        .transpose(*dims)
-        .values.ravel()
-    )
-
-
-def _require_same_samples(a: Reduction, b: Reduction, rows: Ints) -> None:
-    for row in np.flatnonzero(a.is_used != b.is_used[rows])[:1]:
-        index = zip(a.table.sample_dims, np.unravel_index(row, a.table.sample_shape))
-        where = ", ".join(f"{dim}={a.table.holder[dim].values[i]}" for dim, i in index)
-        raise MissingDataError(
-            f"Only the {'first' if a.is_used[row] else 'second'} field has a usable sample at "
-            f"{where}. Select the samples that both have."
-        )
+def _weights_on(y: Any, options: FitOptions, a: Reduction, match: str | None) -> Any:
+    """The first field's weights serve both."""
+    given, whole = options.sample_weights, a.analysis.whole
+    if not match:
+        return whole.holder[given].reset_coords(drop=True) if isinstance(given, str) else given
+    assert a.analysis.sample_weight is not None
+    table = as_table(y, replace(options, sample_weights=None))
+    weight = a.analysis.sample_weight.set_dims(dict(zip(whole.sample_dims, whole.sample_shape)))
+    places = paired(*sides_of(whole, table)[::-1], match)
+    weight = weight.isel(dict(places.values())).transpose(*(x.dim for x in places.values()))
+    found = xr.DataArray(weight.values, dims=list(places))
+    for dim, (_, positions) in places.items():  # Those are left out later, and said to be.
+        found = found.where(xr.DataArray(positions >= 0, dims=[dim]), float(weight.mean()))
+    return found
 
 
 def _require_freedom(a: Reduction, b: Reduction, n_pcs: list[int], m: int) -> None:
-    free = m - max(x.analysis.design.n_groups + len(x.analysis.design.terms) for x in (a, b))
+    free = m - max(a.n_baseline_terms, b.n_baseline_terms)
     if sum(min(n, x.shape[1]) for n, x in zip(n_pcs, (a, b))) >= free:
         raise PlanError(
             f"n_pcs={n_pcs[0]} and {n_pcs[1]} together use up the {free:,} degrees of freedom of "

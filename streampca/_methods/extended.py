@@ -12,11 +12,10 @@ from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
 from streampca._math import eigen, symmetric
 from streampca._math.arrays import EPSILON, Array, Floats, Ints, spans
-from streampca._methods.common import mode_count, options_of, precisely, shares_kept
+from streampca._methods.common import checked_lags, mode_count, options_of, precisely, shares_kept
 from streampca._models.analyses import ExtendedModel
-from streampca._options import FitOptions, checked, integer
+from streampca._options import FitOptions
 
-MOST_LAGS = 10_000
 _MOST_LAZY_LAGS = 64  # Each pair of them is a product in Dask's graph.
 _PANEL_VALUES = 1 << 18
 
@@ -31,7 +30,7 @@ def extended(
     **options: Any,
 ) -> ExtendedModel:
     """Find the leading sequences of patterns. `lags` are in steps, and `options` are `fit`'s."""
-    lags, settings = _checked(lags), options_of(options)
+    lags, settings = checked_lags(lags), options_of(options)
     k, n_lags = mode_count(n_components), len(lags)
     field = Reduction(data, settings, Wanted(k, 1, n_pcs, n_lags=n_lags))
     dim, r = field.time_dim("extended"), field.most_modes
@@ -42,17 +41,6 @@ def extended(
     purpose = f"The products of {r:,} modes at {n_lags:,} lags"
     field.room.require(32 * order**2, purpose, "pass a lower n_pcs, or use fewer lags")
     return precisely(partial(_extended, dim, lags, n_components, settings, progress), field)
-
-
-def _checked(lags: Any) -> list[int]:
-    """Count them first: a range may be too long to lay out."""
-    given = lags if isinstance(lags, range) else np.atleast_1d(lags)
-    if len(given[: MOST_LAGS + 1]) > MOST_LAGS:
-        raise PlanError(f"lags may hold at most {MOST_LAGS:,} numbers of steps. Use fewer.")
-    found = [checked("lags", integer(0), lag) for lag in np.asarray(given).tolist()]
-    if not found or len(set(found)) < len(found):
-        raise PlanError("lags must be distinct numbers of steps, such as [0, 1, 2].")
-    return found
 
 
 def _extended(

@@ -1,50 +1,132 @@
 """The regression of a field's anomalies on some series, in one read."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
-import scipy.sparse
 import xarray as xr
 
 from streampca._api import cautions
-from streampca._api.fitting import as_model, request_for
+from streampca._api.fitting import as_model
 from streampca._api.job import Job
-from streampca._errors import LayoutError, MissingDataError, PlanError, listing
+from streampca._api.modelling import request_of
+from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
-from streampca._labels.inputs import require_numbers
-from streampca._labels.matching import sample_order
-from streampca._labels.steps import Runs, step_numbers, time_coord
-from streampca._math import significance
-from streampca._math.arrays import Floats, Ints, Mask, divide
-from streampca._math.differences import Series, moments_and_products
+from streampca._labels.grid import Grid
+from streampca._labels.index import Index
+from streampca._labels.pairing import checked_match
+from streampca._math import slopes
+from streampca._math.arrays import Floats
+from streampca._math.faults import GapsFound
+from streampca._math.index_products import (
+    EACH_SERIES,
+    FEWEST_ROWS,
+    OPERAND_VALUES,
+    moments_and_products,
+)
 from streampca._math.modes import Solution
 from streampca._math.scale import Scale
-from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
-from streampca._methods.common import options_of
+from streampca._methods.common import checked_lags, options_of
+from streampca._methods.regressors import Regressors
 from streampca._models.model import PCAModel
+from streampca._options import FitOptions
 from streampca._run.advice import REGRESSION
-from streampca._run.costs import Budget, Cost, Solver, free_pass, total_cost
+from streampca._run.costs import Budget, Cost, Solver, feature_bytes, free_pass, total_cost
 from streampca._solvers import gaps
 
+_PANEL_VALUES = (1 << 14, 1 << 20)  # The fewest and the most that are finished at a time.
 
-def regress(field: Any, index: Any, *, progress: bool | None = None, **options: Any) -> xr.Dataset:
-    """Return the `slope`, `correlation` and `p_value` of each feature on each series of `index`.
 
-    `options` are those of `fit` that choose the anomalies. P-values allow for autocorrelation.
+class Regressed(NamedTuple):
+    maps: xr.Dataset
+    model: PCAModel  # It has no modes. It says what was fitted.
+    details: dict[str, str]  # For its summary.
+
+
+def regress(
+    field: Any,
+    index: Any,
+    *,
+    lags: Sequence[int] | None = None,
+    match: str | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> xr.Dataset:
+    """Regress each feature of a field on each series of an index, in one read.
+
+    Parameters
+    ----------
+    field
+        Any data that `fit` takes. A feature with gaps is regressed on the samples that it has.
+    index
+        One or more series on the field's samples, or on its time alone.
+    lags
+        Steps of time by which the index leads. The results gain the dim `lag`.
+    match
+        "day", "month" or "year": pair the samples by that period, on their overlap.
+    **options
+        Those of `fit` that choose the anomalies. The index loses the same baseline.
+
+    Returns
+    -------
+    A Dataset of `slope`, `correlation`, `standard_error`, `p_value` and `q_value`. The last three
+    allow for autocorrelation, and are NaN where a record is too short to tell.
+
+    Examples
+    --------
+    >>> index = np.random.default_rng(0).standard_normal(50)
+    >>> regress(np.outer(index, [2, -1]), index)["slope"].values.round(6).tolist()
+    [2.0, -1.0]
     """
-    return regress_with_model(field, index, progress, options)[0]
+    return regressed(field, index, lags, match, progress, options).maps
 
 
-def regress_with_model(
-    field: Any, index: Any, progress: bool | None, given: dict[str, Any]
-) -> tuple[xr.Dataset, PCAModel]:
-    """The model has no modes. It says what was fitted."""
+def regressed(
+    field: Any,
+    given_index: Any,
+    lags: Any,
+    match: Any,
+    progress: bool | None,
+    given: dict[str, Any],
+) -> Regressed:
+    options, match = _checked_options(given), checked_match(match)
+    lags = None if lags is None else checked_lags(lags, least=-(10**12))
+    analysis = Analysis(field, options)
+    index = Index(given_index, analysis.whole, lags, match)
+    regressors = Regressors(index, analysis, options)
+    # With no word on gaps, each feature is regressed on its own samples, if there is room for that.
+    takes_gaps, no_room = "missing" not in given, None
+    try:
+        job = _job(regressors, options, takes_gaps)
+    except PlanError as refusal:
+        job, takes_gaps, no_room = _job(regressors, options, False), False, refusal
+    notes = regressors.notes + analysis.notes
+    cautions.warn(notes)
+    with job.running(progress) as x:
+        try:
+            found, scale = _read(job, x, regressors, takes_gaps, stops_at_gaps=bool(no_room))
+        except GapsFound:
+            if no_room is None:
+                raise
+            raise PlanError(f"The field has gaps, which take more memory. {no_room}") from None
+        untold = list(_untold(found, scale))
+        cautions.warn(untold)
+        notes = [*analysis.whole.notes, *notes, *untold]
+        model = as_model(job, x, Solution.of_nothing(scale), options, notes)
+        found = found[..., np.argsort(x.grid.column_positions())]
+    maps = _labelled(found, model._modes.feature_variance > 0, index, model._metadata.grid)
+    if said := model._metadata.findings["warnings"]:
+        maps.attrs["warnings"] = " ".join(said)
+    details, counts = regressors.details, scale.features.counts
+    if takes_gaps and (n_gappy := np.count_nonzero(counts.present[counts.seen] < counts.n_rows)):
+        details["gaps"] = f"in {n_gappy:,} of the features, each regressed on its own samples"
+    return Regressed(maps, model, details)
+
+
+def _checked_options(given: dict[str, Any]) -> FitOptions:
     options = options_of(given)
     scaled = options.standardize or options.feature_weights is not None or options.n_components
     if (
@@ -57,158 +139,110 @@ def regress_with_model(
             "regress takes each feature by itself, so has no use for modes, a solver, standardize "
             "or feature_weights, and filled gaps would bias it. Leave those options out."
         )
-    options = replace(options, precision="double", n_components=1)
-    analysis = Analysis(field, options)
-    index, notes = _on_samples(index, analysis)
-    cautions.warn(notes := notes + analysis.notes)
-    dims = analysis.fitted.table.sample_dims
-    values = index.values.reshape(-1, math.prod(index.shape[len(dims) :])).astype(float)
-    solver = Solver("regress", regress, partial(_costs, values.shape[1]), 1)
-    job = Job(analysis, options, None, may_be_lazy=False, solver=solver, accepted=REGRESSION)
-    with job.running(progress) as x:
-        request, rows, offered = request_for(job, x), x.grid.rows.positions(), None
-        if options.missing == "drop_samples":
-            x, offered = gaps.complete_samples(x, gaps.read_features(x, request), request)
-        weight = x.grid.rows.ravelled(np.ones(()) if x.samples.weight is None else x.samples.weight)
-        y = np.c_[np.ones(len(rows)), values[rows] - np.nanmean(values, axis=0)]
-        series = Series(np.nan_to_num(y) * weight[:, None], _design(x), _follows(analysis, rows))
-        statistic = partial(
-            moments_and_products, series=series, refuses_gaps=gaps.stops_at_gaps(x, options.missing)
-        )
-        totals = x.reduce("regression", statistic)
-        scale = gaps.anomalies(x, totals, request, offered)[1]
-        is_used = gaps.values_per_sample(x, totals) > 0
-        if np.isnan(y[is_used]).any():
-            raise MissingDataError(
-                "The index is NaN for samples that the field has. Select the others."
-            )
-        found = _finished(totals, scale, series, np.nan_to_num(y), weight * is_used)
-        model = as_model(job, x, Solution.of_nothing(scale), options, notes)
-        found = found[..., np.argsort(x.grid.column_positions())]
-    return _labelled(found, index.isel(dict.fromkeys(dims, 0), drop=True), model), model
+    return replace(options, precision="double", n_components=1)
 
 
-def _finished(totals: Totals, scale: Scale, series: Series, y: Floats, weight: Floats) -> Floats:
-    """Take the baseline out of the sums of products, and return (3, q, n) results."""
-    baseline, is_used, total = scale.features.baseline, weight > 0, weight.sum()
-    parts = [part for _, part in totals.parts("products")]
-    raw, origin = np.hstack([x.sums for x in parts]), np.concatenate([x.origin for x in parts])
-    means = (baseline.mean - origin) + (0 if baseline.low is None else baseline.low)
-    fitted = np.vstack([means - baseline.origin @ baseline.slope, baseline.slope])
-    sums, *products = raw - (series.design.T @ (y * weight[:, None])).T @ fitted
-    mean = weight @ y[:, 1:] / total
-    y = y[:, 1:] - mean
-    cross = np.array(products) - np.outer(mean, sums)
-    squares, own = (scale.features.squares - sums**2 / total).clip(0), weight @ y**2
-    cross *= np.sign(scale.features.squares)
-    correlation = divide(cross, np.sqrt(np.outer(own, squares))).clip(-1, 1)
+def _job(regressors: Regressors, options: FitOptions, takes_gaps: bool) -> Job:
+    solver = Solver("regress", regress, partial(_costs, regressors, takes_gaps), 1)
+    analysis, count = regressors.analysis, regressors.index.n_columns
+    try:
+        return Job(analysis, options, None, may_be_lazy=False, solver=solver, accepted=REGRESSION)
+    except PlanError as refusal:
+        if count == 1 or "of memory" not in str(refusal):
+            raise
+        advice = f"It holds {count:,} maps, so fewer series or lags at a time would need less."
+        raise PlanError(f"{refusal} {advice}") from None
 
-    later = np.flatnonzero(series.follows & is_used & np.roll(is_used, 1))
-    count = independent = total**2 / (weight @ weight)
-    if len(later):
-        steps, design = (
-            np.hstack([x.sums for _, x in totals.parts("steps")]),
-            series.design[later] - series.design[later - 1],
-        )
-        steps = steps[0] + (fitted * ((design.T @ design) @ fitted - 2 * steps[1:])).sum(axis=0)
-        a = significance.persistence(squares / total, steps / len(later), is_used.sum())
-        b = significance.persistence(
-            own / total, ((y[later] - y[later - 1]) ** 2).mean(axis=0), is_used.sum()
-        )
-        independent = significance.independent_samples(count, a, b[:, None])
-    n_fitted = len(scale.features.groups) + len(baseline.slope)
-    freedom = (independent - 2) * (1 - (n_fitted - 1) / max(count - 2, 1))
-    return np.stack(
-        [divide(cross, own[:, None]), correlation, significance.p_value(correlation, freedom)]
+
+def _read(
+    job: Job, x: Matrix, regressors: Regressors, takes_gaps: bool, *, stops_at_gaps: bool
+) -> tuple[Floats, Scale]:
+    """Return the (RESULTS, columns of the index, n) results, and what was found of the features."""
+    terms, subsets, columns = regressors.laid_out(x)
+    request = request_of(job.options, job.plan, job.metadata, None, x.grid.column_positions())
+    if takes_gaps:  # That policy finds each feature's baseline on its own samples. None is filled.
+        request = request._replace(missing="fill_mean")
+    request, offered = job.with_base(x, request), None
+    if request.missing == "drop_samples":
+        x, offered = gaps.complete_samples(x, gaps.read_features(x, request), request)
+    statistic = partial(
+        moments_and_products,
+        subsets=subsets,
+        keeps_gaps=takes_gaps,
+        refuses_gaps=stops_at_gaps or gaps.stops_at_gaps(x, request.missing),
     )
-
-
-def _on_samples(index: Any, analysis: Analysis) -> tuple[xr.DataArray, list[str]]:
-    """Return the index at the fitted samples, and a note if it has some that the field lacks."""
-    table = analysis.fitted.table
-    dims, is_named = table.sample_dims, isinstance(index, pd.Series | pd.DataFrame)
-    if is_named and len(dims) == 1:
-        has_labels = dims[0] in table.holder.indexes or not isinstance(index.index, pd.RangeIndex)
-        index = xr.DataArray(index, dims=(dims[0], "series")[: index.ndim])
-        index = index if has_labels else index.drop_vars(dims[0])
-    elif isinstance(index, xr.Dataset):
-        index = index.to_dataarray("series")
-    elif not isinstance(index, xr.DataArray):
-        index = xr.DataArray(index, dims=(*dims, "series")[: np.ndim(index)])
-    require_numbers(index.dtype, "The index")
-    found = index.isel(sample_order(table, index, "The index", may_be_more=True)).transpose(
-        *dims, ...
-    )
-    if shared := [dim for dim in found.dims[len(dims) :] if dim in table.holder.dims]:
-        raise LayoutError(f"The index shares the feature dim {listing(shared)}. Rename it.")
-    offered = analysis.whole.holder  # Those that `select` leaves out are no news.
-    has_more = any(
-        index.sizes[dim] > offered.sizes[dim]
-        or (
-            dim in index.indexes
-            and dim in offered.indexes
-            and index.sizes[dim] > found.sizes[dim]
-            and not index.indexes[dim].isin(offered.indexes[dim]).all()
+    totals = x.reduce("regression", statistic)
+    scale = gaps.anomalies(x, totals, request, offered)[1]
+    is_used = gaps.values_per_sample(x, totals) > 0
+    if not any(subset.weight[is_used].any() for subset in subsets):
+        raise MissingDataError(
+            "The index has no value at any sample that the field has values for."
         )
-        for dim in dims
+    panel = int(
+        np.clip(request.spare_bytes / 2 / _panel_bytes(x.samples.n_covariates), *_PANEL_VALUES)
     )
-    notes = ["Left out the samples of the index that the field lacks."] if has_more else []
-    return found.compute(), notes
+    found = np.empty((len(slopes.RESULTS), regressors.index.n_columns, x.shape[1]))
+    for number, (subset, own) in enumerate(zip(subsets, columns)):
+        found[:, own] = slopes.finished(totals, number, subset, scale, terms, is_used, panel)
+    return found, scale
 
 
-def _design(x: Matrix) -> Any:
-    group, covariates = x.grid.samples(range(len(x.grid.rows)))[:2]
-    m = x.shape[0]
-    indicators = (np.ones(m), np.zeros(m, int) if group is None else group, np.arange(m + 1))
-    parts = [scipy.sparse.csr_array(indicators, (m, x.samples.n_groups))]
-    return scipy.sparse.hstack(
-        parts + ([] if covariates is None else [scipy.sparse.csr_array(covariates)]), "csr"
-    )
-
-
-def _follows(analysis: Analysis, rows: Ints) -> Mask:
-    """Whether each row of the matrix is one step after the row before it."""
-    table, previous = analysis.fitted.table, np.full(len(rows), -1)
-    if found := time_coord(table.holder, table.sample_dims):
-        dim, name = found
-        steps = step_numbers(table.holder, name, table.holder.sizes[dim])
-        if steps is None:
-            raise LayoutError(
-                f"The p-values need {name!r} to increase. Sort the field, with sortby."
-            )
-        runs = Runs.of(
-            table.sample_shape, table.sample_dims.index(dim), steps, np.ones(len(rows), bool)
+def _untold(found: Floats, scale: Scale) -> Iterator[str]:
+    slope, *_, p_value = np.isnan(found[..., scale.features.baseline.seen])
+    if count := np.count_nonzero(slope):
+        yield (
+            f"{count:,} of {slope.size:,} slopes are NaN: on the few samples of those features, "
+            "the baseline leaves nothing of the index."
         )
-        earlier, later = runs.windows([0, 1])
-        previous[later] = earlier
-    follows = previous[rows] == np.append(-2, rows[:-1])
-    if (previous >= 0).any() and not follows.any():
-        raise LayoutError(
-            "The p-values need neighbours in time in one chunk. Put time last in sample_dims."
+    if count := np.count_nonzero(p_value & ~slope):
+        yield (
+            f"{count:,} of {slope.size:,} p-values and standard errors are NaN, as the record is "
+            f"too short to tell: a test needs {slopes.FEWEST_SPARE_SAMPLES} samples more than the "
+            "terms that are fitted, and series that share more than one trend or cycle. Use a "
+            "longer record, or remove that with detrend or groupby."
         )
-    return follows
 
 
-def _labelled(found: Floats, index: xr.DataArray, model: PCAModel) -> xr.Dataset:
-    grid, fields = model._metadata.grid, dict[str, Any]()
-    leading = {str(dim): index[dim].values for dim in index.dims}
-    for name, values in zip(("slope", "correlation", "p_value"), found):
-        maps = grid.wrap(values.reshape(*index.shape, -1), name, leading, has_units=name == "slope")
+def _labelled(found: Floats, varies: Any, index: Index, grid: Grid) -> xr.Dataset:
+    results = dict(zip(slopes.RESULTS, found))
+    results["q_value"] = results["p_value"].copy()
+    for _, _, span in grid.spans():
+        for values in results["q_value"][:, span]:
+            is_tested = varies[span] & ~np.isnan(values)
+            values[is_tested] = slopes.false_discovery_rates(values[is_tested])
+    fields = dict[str, Any]()
+    for name, values in results.items():
+        has_units = name in ("slope", "standard_error")
+        maps = grid.wrap(values.reshape(*index.shape, -1), name, index.coords, has_units=has_units)
         fields |= (
             {f"{name}_{key}": x for key, x in maps.items()} if grid.is_dataset else {name: maps}
         )
-    for each in (x for x in fields.values() if "units" in x.attrs):
-        if (units := str(index.attrs.get("units", "unit of the index"))) != "1":
-            each.attrs["units"] = f"{each.attrs['units']} per {units}"
+    for each in (x for x in fields.values() if "units" in x.attrs and index.units != "1"):
+        each.attrs["units"] = f"{each.attrs['units']} per {index.units}"
     return xr.Dataset(fields)
 
 
-def _costs(q: int, budget: Budget) -> Iterator[Cost]:
-    problem = budget.problem
-    width = q + problem.n_groups + problem.n_covariates + 4
-    main = free_pass(budget._replace(problem=replace(problem, step_copies=3)), 2 * width)
-    held = 8 * width * 3 * problem.shape[1] + 16 * (q + problem.n_covariates + 4) * problem.shape[0]
+def _panel_bytes(n_covariates: int) -> int:
+    """For each value of a panel."""
+    return 8 * (2 * n_covariates + 12)
+
+
+def _costs(regressors: Regressors, takes_gaps: bool, budget: Budget) -> Iterator[Cost]:
+    problem, (m, n) = budget.problem, budget.problem.shape
+    n_series, n_subsets = regressors.index.n_columns, regressors.n_subsets
+    if takes_gaps:
+        budget = budget._replace(missing="fill_mean")
+    width = n_subsets + EACH_SERIES * n_series
+    # Each feature's sums, with gaps their totals too, and its moments over each subset.
+    each = 8 * width * (1 + takes_gaps) + feature_bytes(budget, 1) * n_subsets
+    copying = budget._replace(problem=replace(problem, step_copies=3))
+    main = free_pass(copying, int(2 * each / 8))
+    operand = 24 * min(max(OPERAND_VALUES, FEWEST_ROWS * width), m * width)
+    held = each * n + m * n / 8 * takes_gaps + regressors.n_bytes + operand * budget.threads
+    panel = _panel_bytes(problem.n_covariates) * max(_PANEL_VALUES[0], m)
+    driver = held * (2 if budget.resources.workers else 1) + 128 * n_series * n
+    driver += max(panel, regressors.scratch_bytes)
     passes = 1 + (budget.missing == "drop_samples")
     yield total_cost(
-        budget, None, "one read", (main, passes), (main, 0), held=held, driver=3 * held, order=1
+        budget, None, "one read", (main, passes), (main, 0), held=held, driver=driver, order=1
     )

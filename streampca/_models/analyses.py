@@ -155,6 +155,20 @@ class CoupledModel(Result):
     )
     correlations = property(lambda self: self._per_mode("correlations"))
 
+    def __init__(
+        self, kind: str, sides: Sequence[Side], values: Mapping[str, Floats], facts: dict[str, Any]
+    ) -> None:
+        if "p_values" not in values:
+            values = {**values, "p_values": np.full(len(values["correlations"]), np.nan)}
+            note = "p_values are NaN, as an earlier release stored this. Run the analysis again."
+            facts = facts | {"warnings": [*facts["warnings"], note]}
+        super().__init__(kind, sides, values, facts)
+
+    @property
+    def p_values(self) -> xr.DataArray:
+        """How often unrelated fields would give so strong a mode, after the modes before it."""
+        return self._per_mode("p_values")
+
     def plot_modes(
         self, k: int = 4, *, ax: Any = None, projection: Any = None, select: Any = None
     ) -> "Figure":
