@@ -82,7 +82,8 @@ def _on_earth(axes: Any, field: xr.DataArray, found: Any, style: dict[str, Any])
     else:
         if east.ndim == 1:  # They may be stored in any order, such as 0..40 and then 270..360.
             order = np.ix_(np.argsort(lat[:, 0]), np.argsort(_together(lon[0])))
-            lon, lat, values, marked = (x[order] for x in (_together(lon), lat, values, marked))
+            lon, lat, values = _together(lon)[order], lat[order], values[order]
+            marked = marked[order]
         lon = np.unwrap(lon, period=360)
         middle = lon[:, lon.shape[1] // 2]
         lon = lon + (np.unwrap(middle, period=360) - middle)[:, None]
@@ -106,7 +107,8 @@ def _on_earth(axes: Any, field: xr.DataArray, found: Any, style: dict[str, Any])
 def _on_grid(axes: "Axes", field: xr.DataArray, style: dict[str, Any]) -> Any:
     y, x = (field[dim] for dim in field.dims)
     drawn = axes.pcolormesh(_in_order(x), _in_order(y), field.values, **style)
-    _stipple(axes, *np.meshgrid(_in_order(x), _in_order(y)), marks(field), style)
+    across, down = np.meshgrid(_in_order(x), _in_order(y))
+    _stipple(axes, across, down, marks(field), style)
     is_image = not any(coord.ndim for name, coord in field.coords.items() if name != MARKED)
     if is_image:
         axes.invert_yaxis()

@@ -6,32 +6,47 @@ Each mode is tested without the modes before it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy.fft
 import scipy.linalg
+from scipy.sparse.linalg import LinearOperator, cg
 
 from streampca._math.arrays import Floats, Ints, divide
 from streampca._math.surrogates import Circle
 
 LONGEST_SHORT = 640  # Samples. Each mode of a short record costs an eigenproblem of that order.
-N_BLOCKS = 24
+_BLOCK_SAMPLES = 160
 MOST_PCS = 200  # Of each field, that a test combines.
 FEWEST_SPARE = 10  # Samples beyond the baseline and the earlier modes.
 _DRAWS = 199
 _ENOUGH = 20  # Draws that beat a mode, after which it is clearly not significant.
 _HOPELESS = 0.5  # After a mode with this p-value, no more are tested.
-_ROUNDS = 4
+_ROUNDS = 20
 
-# The observed cross-covariance, the same under signs for its terms, and the number of those.
-Terms = tuple[Floats, Callable[[Floats], Floats], int]
+# The terms are not quite independent, which many features would show. So a mode must beat the null
+# by a factor, chosen to hold the level on the noises of the calibration.
+_MARGIN_BY_FREQUENCY = 1.02
+_MARGIN_BY_BLOCK = 1.1
+_MARGIN_IF_WHITENED = 1.15  # On top of those.
 
 
-def p_values(each_mode: Iterable[Terms], k: int, seed: int) -> Floats:
-    """Return k values that never fall. They are NaN from where the terms run out."""
+class Terms(NamedTuple):
+    n_terms: int
+    signed: Callable[[Floats], Floats]  # The cross-covariance, given a sign for each term.
+    margin: float
+
+
+def p_values(each_mode: Iterable[Terms], k: int, seed: int, unit: float | None) -> Floats:
+    """Return k values that never fall. They are NaN from where the terms run out.
+
+    If the scores are whitened, `unit` is the singular value that is a correlation of 1.
+    """
     rng, found, largest = np.random.default_rng(seed), np.full(k, np.nan), 0.0
     for mode, terms in zip(range(k), each_mode):
-        found[mode] = largest = max(largest, _p_value(*terms, rng))
+        found[mode] = largest = max(largest, _p_value(terms, unit, rng))
         if largest > _HOPELESS:
             found[mode + 1 :] = 1
             break
@@ -60,12 +75,17 @@ def by_frequency(
         covariance = _stationary(_without(gram, basis), basis, root, lags)
         vectors = np.linalg.eigh(covariance)[1]
         x, y = (vectors.T @ (each - basis @ (basis.T @ each)) for each in (a, b))
-        yield x.T @ y, lambda signs, x=x, y=y: (x.T * signs) @ y, len(x)  # type: ignore[misc]
+        yield Terms(len(x), partial(_signed_product, x, y), _MARGIN_BY_FREQUENCY)
+
+
+def block_count(n_samples: int) -> int:
+    return min(max(n_samples // _BLOCK_SAMPLES, 12), 32)
 
 
 def blocks_of(rows: Ints) -> list[Ints]:
-    """Cut rows that are in order of time. A margin after each block keeps it from the next."""
-    return [block[: len(block) - len(block) // 8] for block in np.array_split(rows, N_BLOCKS)]
+    """Cut rows that are in order of time. The end of each is left out, to part it from the next."""
+    blocks = np.array_split(rows, block_count(len(rows)))
+    return [block[: len(block) - len(block) // 8] for block in blocks]
 
 
 def by_block(
@@ -82,23 +102,30 @@ def by_block(
     for block, product, a, b in zip(within, products, a_means, b_means):
         block[:] = u.T @ product @ vt.T - np.outer(a, b)
     x, y = (scipy.fft.dct(each, axis=0, norm="ortho") for each in (a_means, b_means))
+
+    def signed(mode: int, signs: Floats) -> Floats:
+        fast = np.tensordot(signs[: len(x)], within, 1)
+        return (fast + _signed_product(x, y, signs[len(x) :]))[mode:, mode:]
+
+    # Both fields lack the same directions, and with other signs each lacks the other's too.
+    margin = _MARGIN_BY_BLOCK / np.sqrt(1 - lost)
     for mode in range(min(len(u), len(vt))):
-
-        def signed(signs: Floats, mode: int = mode) -> Floats:
-            fast = np.tensordot(signs[: len(x)], within, 1)
-            return (fast + (x.T * signs[len(x) :]) @ y)[mode:, mode:]
-
-        # Both fields lack the same directions, and with other signs each lacks the other's too.
-        yield signed(np.ones(2 * len(x))) * np.sqrt(1 - lost), signed, 2 * len(x)
+        yield Terms(2 * len(x), partial(signed, mode), margin)
 
 
-def _p_value(
-    observed: Floats, signed: Callable[[Floats], Floats], n_terms: int, rng: np.random.Generator
-) -> float:
+def _signed_product(x: Floats, y: Floats, signs: Floats) -> Floats:
+    return (x.T * signs) @ y
+
+
+def _p_value(terms: Terms, unit: float | None, rng: np.random.Generator) -> float:
     """Draw until the answer is clear (Besag and Clifford, 1991)."""
-    size, beaten = np.linalg.norm(observed, 2) * (1 - 1e-9), 0
+    size, beaten = float(np.linalg.norm(terms.signed(np.ones(terms.n_terms)), 2)), 0
+    # A correlation has no room above 1, so there the margin is on r/√(1 - r²).
+    explained = min(size / unit, 1) ** 2 if unit else 0
+    margin = terms.margin * _MARGIN_IF_WHITENED if unit else terms.margin
+    size *= (1 - 1e-9) / np.sqrt(explained + (1 - explained) * margin**2)
     for draw in range(1, _DRAWS + 1):
-        beaten += _reaches(signed(rng.choice([-1.0, 1.0], n_terms)), size)
+        beaten += _reaches(terms.signed(rng.choice([-1.0, 1.0], terms.n_terms)), size)
         if beaten == _ENOUGH:
             return beaten / draw
     return (beaten + 1) / (_DRAWS + 1)
@@ -124,11 +151,17 @@ def _stationary(gram: Floats, basis: Floats, root: Floats, lags: Ints) -> Floats
     """
     weights = np.outer(root, root)
     totals = np.bincount(lags.ravel(), weights.ravel() ** 2)
-    by_lag, fitted = np.zeros(len(totals)), np.zeros_like(gram)
-    for _ in range(_ROUNDS):
-        by_lag += divide(np.bincount(lags.ravel(), ((gram - fitted) * weights).ravel()), totals)
-        fitted = _without(by_lag[lags] * weights, basis)
-    return fitted
+
+    def matrix(by_lag: Floats) -> Floats:
+        return _without(by_lag[lags] * weights, basis)
+
+    def summed(pairs: Floats) -> Floats:
+        return np.bincount(lags.ravel(), (pairs * weights).ravel())
+
+    shape, totals = (len(totals),) * 2, np.where(totals > 0, totals, 1)
+    normal = LinearOperator(shape, lambda by_lag: summed(matrix(by_lag)), dtype=float)
+    scaling = LinearOperator(shape, lambda sums: sums / totals, dtype=float)
+    return matrix(cg(normal, summed(gram), rtol=1e-4, maxiter=_ROUNDS, M=scaling)[0])
 
 
 def _without(matrix: Floats, basis: Floats) -> Floats:

@@ -121,7 +121,7 @@ def _coupled(
             for field, weights, other in ((a, u.T[:k], b), (b, vt[:k], a)):
                 field.require(weights**2 @ field.variance, singular[:k] ** 2 / other.variance[0])
         u, v = _padded(u.T[:k] * p, a), _padded(vt[:k] * q, b)
-        p_values = chance.p_values(u, v, a.options.seed)
+        p_values = chance.p_values(u, v, is_whitened=bool(n_pcs))
         del chance
         left, su = _side(a, u, v @ cross.T, v**2 @ b.variance)
         right, sv = _side(b, v, u @ cross, u**2 @ a.variance)

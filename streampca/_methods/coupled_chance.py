@@ -13,6 +13,7 @@ from streampca._math.arrays import Floats, Ints
 from streampca._math.residuals import indicators
 
 _SQUARES_HELD = 9  # Matrices of a short record's order.
+_FEWEST_IN_BLOCKS = 256  # Samples.
 _LONG_MEMBER = 512  # Steps. Such members are cut into blocks together, as they may share a signal.
 
 
@@ -28,19 +29,24 @@ class Chance:
         self._circle = circle_of(a.table.holder, a.table.sample_dims)
         self._root = np.sqrt(a.weight)
         room = a.room.n_bytes  # One field's share.
-        self._is_short = len(used) < 4 * coupling.N_BLOCKS or (
+        self._is_short = len(used) < _FEWEST_IN_BLOCKS or (
             len(used) <= coupling.LONGEST_SHORT and 8 * _SQUARES_HELD * len(used) ** 2 <= room
         )
-        most = min(coupling.MOST_PCS, max(int((room / 24 / coupling.N_BLOCKS) ** 0.5), 32))
+        most = min(
+            coupling.MOST_PCS, max(int((room / 24 / coupling.block_count(len(used))) ** 0.5), 32)
+        )
         self._p, self._q = p[:most], q[:most]
         theirs = rows_of(b.scores, rows)
         if self._is_short:
             wanted = [rows_of(a.scores, used), rows_of(theirs, used)]
+            self._share = 1.0  # Of the samples, in the terms.
         else:
-            wanted = [self._block(a.scores, theirs, each) for each in self._blocks()]
+            blocks = self._blocks()
+            wanted = [self._block(a.scores, theirs, each) for each in blocks]
+            self._share = sum(map(len, blocks)) / len(used)
         self.cross, self._found = dask.compute(a.scores.T @ theirs / a.divisor, wanted)
 
-    def p_values(self, u: Floats, v: Floats, seed: int) -> Floats:
+    def p_values(self, u: Floats, v: Floats, is_whitened: bool) -> Floats:
         """`u` and `v` are the (k, r) weights of the modes on each field's scores."""
         if self._is_short:
             a, b = self._found
@@ -51,9 +57,10 @@ class Chance:
         else:
             products, a_means, b_means = zip(*self._found)
             n_terms = max(x.n_baseline_terms for x in (self._a, self._b))
-            lost = min(n_terms / len(self._used), 1)
+            lost = min(n_terms / len(self._used), 0.99)
             terms = coupling.by_block(products, np.array(a_means), np.array(b_means), lost)
-        return coupling.p_values(terms, len(u), seed)
+        unit = self._a.divisor * self._share if is_whitened else None
+        return coupling.p_values(terms, len(u), self._a.options.seed, unit)
 
     def _blocks(self) -> list[Ints]:
         circle = self._circle
