@@ -13,7 +13,7 @@ from streampca._labels.lookup import date_names, look_up
 from streampca._labels.table import Dims
 from streampca._labels.times import are_dates, calendar_of, label_values, microseconds
 from streampca._math.arrays import Floats, Ints, Mask
-from streampca._math.surrogates import Circle
+from streampca._math.surrogates import FEWEST_IN_A_SEASON, Circle
 
 _BETWEEN_MEMBERS = 4  # Empty places, so that one's end is no neighbour of another's start.
 _MONTH = 30.44 * 864e8  # In microseconds.
@@ -97,23 +97,35 @@ def even_time(holder: Labelled, dims: Dims, method: str) -> Hashable:
 
 
 def circle_of(holder: Labelled, dims: Dims, alike: Collection[Hashable] = ()) -> Circle:
-    """Place the samples by member and then by time; or, with no time, in their own order.
+    """Place the samples by member and then by time; or, with no time, row by row.
 
     Those that differ only along the dims `alike` share a place.
     """
     dim, name = time_coord(holder, dims) or (None, None)
+    is_image = dim is None
+    dim = dims[-1] if is_image else dim
     others = [each for each in dims if each != dim and each not in alike]
     shape = [holder.sizes[each] for each in others]
-    places = xr.Variable(others, np.arange(count := math.prod(shape)).reshape(shape))
-    length = 1
-    if dim is not None:
-        along = _places_in_time(holder, dim, name)
-        length = int(along.max()) + 1 + _BETWEEN_MEMBERS * (count > 1)
-        places = places * length + xr.Variable([dim], along)
-    sizes = {each: holder.sizes[each] for each in dims}
-    return Circle(
-        places.set_dims(sizes).values.ravel(), count * length, count if dim is None else length
-    )
+    members = xr.Variable(others, np.arange(count := math.prod(shape)).reshape(shape))
+    along = _places_in_time(holder, dim, name)
+    length = int(along.max()) + 1 + _BETWEEN_MEMBERS * (count > 1)
+    places = _in_rows(members * length + xr.Variable([dim], along), holder, dims)
+    return Circle(places, count * length, count * length if is_image else length)
+
+
+def seasons_of(holder: Labelled, dims: Dims, group: Ints | None) -> Ints | None:
+    """Return each sample's group, if it has one; or else its month, in a record of many years."""
+    dim, name = time_coord(holder, dims) or (None, None)
+    if group is not None or name is None or not are_dates(label_values(holder[name])):
+        return group
+    year, month = (look_up(f"{name}.{part}", holder, "").values for part in ("year", "month"))
+    if len(np.unique(year)) < FEWEST_IN_A_SEASON or not np.isfinite(month).all():
+        return None
+    return _in_rows(xr.Variable([dim], month.astype("i1")), holder, dims)
+
+
+def _in_rows(values: xr.Variable, holder: Labelled, dims: Dims) -> Ints:
+    return values.set_dims({dim: holder.sizes[dim] for dim in dims}).values.ravel()
 
 
 def _places_in_time(holder: Labelled, dim: Hashable, name: str | None) -> Ints:
@@ -127,7 +139,7 @@ def _places_in_time(holder: Labelled, dim: Hashable, name: str | None) -> Ints:
     # Numbers that are out of order, such as ids, say nothing of which samples are neighbours.
     if not (np.isfinite(gaps).all() and gaps.any() and (is_time or (np.diff(times) > 0).all())):
         return np.arange(len(times))
-    steps = np.rint(gaps / np.quantile(gaps[gaps > 0], 0.25, method="lower")).clip(1)
+    steps = np.rint(gaps / np.quantile(gaps[gaps > 0], 0.1, method="lower")).clip(1)
     if _are_months(values, gaps):
         steps = np.rint(gaps / _MONTH)  # February is a poor measure of a break.
     while steps.sum() > _MOST_PLACES * len(times):

@@ -15,7 +15,7 @@ import scipy.linalg
 from scipy.sparse.linalg import LinearOperator, cg
 
 from streampca._math.arrays import Floats, Ints, divide
-from streampca._math.surrogates import Circle
+from streampca._math.surrogates import Circle, seasonal_deviations
 
 LONGEST_SHORT = 640  # Samples. Each mode of a short record costs an eigenproblem of that order.
 _BLOCK_SAMPLES = 160
@@ -39,6 +39,14 @@ class Terms(NamedTuple):
     margin: float
 
 
+class Record(NamedTuple):
+    """What is known of the samples of a short record."""
+
+    circle: Circle
+    root: Floats  # (m,) of the weights, which all scores carry
+    season: Ints | None
+
+
 def p_values(each_mode: Iterable[Terms], k: int, seed: int, unit: float | None) -> Floats:
     """Return k values that never fall. They are NaN from where the terms run out.
 
@@ -54,25 +62,26 @@ def p_values(each_mode: Iterable[Terms], k: int, seed: int, unit: float | None) 
 
 
 def by_frequency(
-    a: Floats, b: Floats, field: Floats, removed: Iterable[Floats], root: Floats, circle: Circle
+    a: Floats, b: Floats, field: Floats, removed: Iterable[Floats], record: Record
 ) -> Iterator[Terms]:
     """Yield each mode's terms, for the (m, r) scores `a` and `b` of a short record.
 
-    `field` has all the first field's scores, and `root` the roots of the weights, which all scores
-    carry. `removed` yields (m, any) series: those of the baselines, and then of each mode.
+    `field` has all the first field's scores. `removed` yields (m, any) series: those of the
+    baselines, and then of each mode.
 
     The frequencies are the eigenvectors of the first field's covariance between samples. Sines
     would not do: many features show that covariance so exactly that their edges would pass for
     coupling.
     """
-    lags, gram = _lag_numbers(circle), field @ field.T
+    lags, gram = _lag_numbers(record.circle), field @ field.T
     basis = np.zeros((len(a), 0))
     for series in removed:
         lengths = np.linalg.norm(series, axis=0)
         basis = scipy.linalg.orth(np.hstack([basis, divide(series, lengths)]), 1e-9)
         if len(a) - basis.shape[1] < FEWEST_SPARE:
             return
-        covariance = _stationary(_without(gram, basis), basis, root, lags)
+        gram = _without(gram, basis)
+        covariance = _stationary(gram, basis, _deviations(gram, basis, record), lags)
         vectors = np.linalg.eigh(covariance)[1]
         x, y = (vectors.T @ (each - basis @ (basis.T @ each)) for each in (a, b))
         yield Terms(len(x), partial(_signed_product, x, y), _MARGIN_BY_FREQUENCY)
@@ -145,11 +154,25 @@ def _lag_numbers(circle: Circle) -> Ints:
     return 2 * abs(time[:, None] - time) + (member[:, None] != member)
 
 
-def _stationary(gram: Floats, basis: Floats, root: Floats, lags: Ints) -> Floats:
-    """Return the covariance that depends only on the lag, and that is nearest to a Gram matrix
-    once it has been weighted and has lost the same directions.
+def _deviations(gram: Floats, basis: Floats, record: Record) -> Floats:
+    """Return each sample's size: by its weight, by its season, and by as much of its own length
+    as chance does not explain. Two fields that are both large at the same times would look coupled.
     """
-    weights = np.outer(root, root)
+    left = (1 - (basis**2).sum(axis=1)).clip(0.1)
+    squares = gram.diagonal().clip(0) / left / record.root**2
+    seasonal = seasonal_deviations(squares, np.ones(len(gram), bool), record.season)
+    own = divide(squares, seasonal**2)
+    own = divide(own, own.mean())
+    by_chance = 2 * divide((gram**2).sum(), gram.trace() ** 2)  # The variance of those, if normal.
+    trust = 1 - by_chance / own.var() if own.var() > by_chance else 0
+    return record.root * seasonal * np.sqrt(1 + trust * (own - 1))
+
+
+def _stationary(gram: Floats, basis: Floats, deviation: Floats, lags: Ints) -> Floats:
+    """Return the covariance that depends only on the lag, and that is nearest to a Gram matrix
+    once it has been scaled and has lost the same directions.
+    """
+    weights = np.outer(deviation, deviation)
     totals = np.bincount(lags.ravel(), weights.ravel() ** 2)
 
     def matrix(by_lag: Floats) -> Floats:

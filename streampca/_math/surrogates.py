@@ -11,9 +11,10 @@ import scipy.fft
 from streampca._math.arrays import Floats, Ints, Mask, divide
 
 N_SURROGATES = 64
-_MOST_ROUNDS = 20
+_ROUNDS = 20  # Of deconvolution; or three times that, if many places are empty.
 _ROUND_VALUES = 1 << 25  # A very long record gets fewer rounds, to bound the time.
-_FEWEST_FOR_A_DEVIATION = 8  # Samples in a group.
+FEWEST_IN_A_SEASON = 8
+_FAR_ENDS = 6  # Usual steps between a series' last value and its first.
 
 
 class Circle(NamedTuple):
@@ -28,15 +29,18 @@ class Surrogates(NamedTuple):
     values: Floats  # At each place of the circle.
     places: Ints  # (m,)
     turns: Ints  # (N_SURROGATES,)
-    deviation: Floats  # (m,) of the series in each sample's group, such as its season
+    deviation: Floats  # (m,) of the series in each sample's season
 
     @classmethod
     def of(
-        cls, series: Floats, is_known: Mask, circle: Circle, group: Ints | None, seed: int
+        cls, series: Floats, is_known: Mask, circle: Circle, season: Ints | None, seed: int
     ) -> "Surrogates":
         rng, size = np.random.default_rng(seed), circle.size
-        deviation = _deviations(series, is_known, group)
-        power = _spectrum(divide(series, deviation)[is_known], circle.places[is_known], size)
+        deviation = seasonal_deviations(series**2, is_known, season)
+        known, places = divide(series, deviation)[is_known], circle.places[is_known]
+        if size == circle.length and _has_far_ends(known[np.argsort(places, kind="stable")]):
+            size += size // 16 + 1
+        power = _spectrum(known, places, size)
         phases = scipy.fft.rfft(rng.standard_normal(size))
         values = scipy.fft.irfft(phases * divide(np.sqrt(power / size), abs(phases)), size)
         # One turn in each equal arc: they cover the circle, and keep time with no cycle.
@@ -50,13 +54,21 @@ class Surrogates(NamedTuple):
         return found
 
 
-def _deviations(series: Floats, is_known: Mask, group: Ints | None) -> Floats:
-    """A field and an index that vary most in one season correlate more often by chance."""
-    if group is not None:
-        sizes = np.bincount(group, is_known)
-        if sizes[sizes > 0].min() >= _FEWEST_FOR_A_DEVIATION:
-            return np.sqrt(divide(np.bincount(group, is_known * series**2), sizes))[group]
-    return np.broadcast_to(1.0, len(series))
+def seasonal_deviations(squares: Floats, is_known: Mask, season: Ints | None) -> Floats:
+    """Return the root mean square of each sample's season, or ones if there are too few to tell.
+
+    Series that vary most in the same season correlate more often by chance.
+    """
+    if season is not None:
+        sizes = np.bincount(season, is_known)
+        if sizes[sizes > 0].min() >= FEWEST_IN_A_SEASON:
+            return np.sqrt(divide(np.bincount(season, is_known * squares), sizes))[season]
+    return np.broadcast_to(1.0, len(squares))
+
+
+def _has_far_ends(series: Floats) -> bool:
+    """On a closed circle, the drift of such a series would pass for a sudden jump."""
+    return bool((series[-1] - series[0]) ** 2 > _FAR_ENDS**2 * np.mean(np.diff(series) ** 2))
 
 
 def _spectrum(series: Floats, places: Ints, size: int) -> Floats:
@@ -80,6 +92,7 @@ def _spectrum(series: Floats, places: Ints, size: int) -> Floats:
     def blurred(spectrum: Floats) -> Floats:
         return scipy.fft.rfft(scipy.fft.irfft(spectrum, size) * pairs).real.clip(0)
 
-    for _ in range(min(_MOST_ROUNDS, 2 + _ROUND_VALUES // size)):
+    rounds = _ROUNDS if n_known > 0.7 * size else 3 * _ROUNDS
+    for _ in range(min(rounds, 2 + _ROUND_VALUES // size)):
         power = power * blurred(seen / (blurred(power) + 1e-12 * seen.max()))
     return power

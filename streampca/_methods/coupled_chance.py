@@ -7,13 +7,14 @@ import dask
 import numpy as np
 
 from streampca._api.reduction import Reduction, rows_of
-from streampca._labels.steps import circle_of
+from streampca._labels.steps import circle_of, seasons_of, time_coord
 from streampca._math import coupling
 from streampca._math.arrays import Floats, Ints
 from streampca._math.residuals import indicators
 
 _SQUARES_HELD = 9  # Matrices of a short record's order.
 _FEWEST_IN_BLOCKS = 256  # Samples.
+_SMALL_IMAGE = 1 << 18
 _LONG_MEMBER = 512  # Steps. Such members are cut into blocks together, as they may share a signal.
 
 
@@ -27,7 +28,7 @@ class Chance:
         self._a, self._b, self._rows = a, b, rows
         self._used = used = np.flatnonzero(a.is_used)
         self._circle = circle_of(a.table.holder, a.table.sample_dims)
-        self._root = np.sqrt(a.weight)
+        self._root = np.sqrt(a.weight) * a.is_used
         room = a.room.n_bytes  # One field's share.
         self._is_short = len(used) < _FEWEST_IN_BLOCKS or (
             len(used) <= coupling.LONGEST_SHORT and 8 * _SQUARES_HELD * len(used) ** 2 <= room
@@ -43,17 +44,16 @@ class Chance:
         else:
             blocks = self._blocks()
             wanted = [self._block(a.scores, theirs, each) for each in blocks]
-            self._share = sum(map(len, blocks)) / len(used)
+            self._share = sum(a.is_used[each].sum() for each in blocks) / len(used)
         self.cross, self._found = dask.compute(a.scores.T @ theirs / a.divisor, wanted)
 
     def p_values(self, u: Floats, v: Floats, is_whitened: bool) -> Floats:
         """`u` and `v` are the (k, r) weights of the modes on each field's scores."""
         if self._is_short:
             a, b = self._found
-            circle = self._circle._replace(places=self._circle.places[self._used])
             x, y = a[:, : len(self._p)] * self._p, b[:, : len(self._q)] * self._q
             removed = self._removed(a @ u.T, b @ v.T)
-            terms = coupling.by_frequency(x, y, a, removed, self._root[self._used], circle)
+            terms = coupling.by_frequency(x, y, a, removed, self._record())
         else:
             products, a_means, b_means = zip(*self._found)
             n_terms = max(x.n_baseline_terms for x in (self._a, self._b))
@@ -62,11 +62,28 @@ class Chance:
         unit = self._a.divisor * self._share if is_whitened else None
         return coupling.p_values(terms, len(u), self._a.options.seed, unit)
 
+    def _record(self) -> coupling.Record:
+        table, used = self._a.table, self._used
+        season = seasons_of(
+            table.holder, table.sample_dims, self._a.analysis.fitted.in_rows().group
+        )
+        circle = self._circle._replace(places=self._circle.places[used])
+        return coupling.Record(circle, self._root[used], None if season is None else season[used])
+
     def _blocks(self) -> list[Ints]:
-        circle = self._circle
-        places = circle.places[self._used]
-        order = places % circle.length if circle.length >= _LONG_MEMBER else places
-        blocks = coupling.blocks_of(self._used[np.argsort(order, kind="stable")])
+        circle, used, table = self._circle, self._used, self._a.table
+        if time_coord(table.holder, table.sample_dims):
+            order = circle.places[used]
+            order = order % circle.length if circle.length >= _LONG_MEMBER else order
+        elif len(used) <= _SMALL_IMAGE:  # Strips would be too thin, so it is cut into tiles.
+            row, column = np.divmod(used, width := table.sample_shape[-1])
+            n_bands = round(coupling.block_count(len(used)) ** 0.5)
+            order = row * n_bands // (row[-1] + 1) * width + column
+        else:
+            order = used
+        if (np.diff(order) >= 0).all():  # Slices keep lazy scores in their chunks.
+            return [np.arange(block[0], block[-1] + 1) for block in coupling.blocks_of(used)]
+        blocks = coupling.blocks_of(used[np.argsort(order, kind="stable")])
         return [np.sort(block) for block in blocks]
 
     def _block(self, a: Any, b: Any, rows: Ints) -> tuple[Any, Any, Any]:

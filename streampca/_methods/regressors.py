@@ -6,7 +6,7 @@ import xarray as xr
 from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
 from streampca._labels.index import Index
-from streampca._labels.steps import circle_of
+from streampca._labels.steps import circle_of, seasons_of
 from streampca._labels.table import Table
 from streampca._math.arrays import Floats, Ints, Mask
 from streampca._math.index_products import Series, Subset
@@ -62,12 +62,14 @@ class Regressors:
     @property
     def scratch_bytes(self) -> int:
         """What making one surrogate takes."""
-        return 96 * self._circle.size
+        return 104 * self._circle.size
 
     def laid_out(self, x: Matrix) -> tuple[Terms, list[Subset], list[list[int]]]:
         """Return what goes with the rows of a matrix, and which columns each subset holds."""
         rows, base = x.grid.rows.positions(), self.analysis.base
-        samples = self.analysis.fitted.in_rows().take(rows)
+        table, samples = self.analysis.fitted.table, self.analysis.fitted.in_rows()
+        season = seasons_of(table.holder, table.sample_dims, samples.group)
+        samples, season = samples.take(rows), None if season is None else season[rows]
         terms = Terms(samples, self._options.center, base is not None)
         circle = self._circle._replace(places=self._circle.places[rows])
         in_base = None if base is None else _in_rows(self.index.at(base.table), base.table)
@@ -82,9 +84,7 @@ class Regressors:
                     values = self._about_base(column, values, is_known, samples, in_base[:, column])
                 values = fit.remove(values[:, None])[:, 0] * is_known
                 self._require_anomalies(column, values, given, weight)
-                surrogates = Surrogates.of(
-                    values, is_known, circle, samples.group, self._options.seed
-                )
+                surrogates = Surrogates.of(values, is_known, circle, season, self._options.seed)
                 series.append(Series(values, surrogates))
             subsets.append(Subset(weight, series))
         return terms, subsets, self._columns
