@@ -12,7 +12,7 @@ from streampca._labels.inputs import Labelled
 from streampca._labels.lookup import date_names, look_up
 from streampca._labels.table import Dims
 from streampca._labels.times import are_dates, calendar_of, label_values, microseconds
-from streampca._math.arrays import Floats, Ints, Mask
+from streampca._math.arrays import Ints, Mask
 from streampca._math.surrogates import FEWEST_IN_A_SEASON, Circle
 
 _BETWEEN_MEMBERS = 4  # Empty places, so that one's end is no neighbour of another's start.
@@ -139,15 +139,12 @@ def _places_in_time(holder: Labelled, dim: Hashable, name: str | None) -> Ints:
     # Numbers that are out of order, such as ids, say nothing of which samples are neighbours.
     if not (np.isfinite(gaps).all() and gaps.any() and (is_time or (np.diff(times) > 0).all())):
         return np.arange(len(times))
-    steps = np.rint(gaps / np.quantile(gaps[gaps > 0], 0.1, method="lower")).clip(1)
-    if _are_months(values, gaps):
-        steps = np.rint(gaps / _MONTH)  # February is a poor measure of a break.
+    step = np.quantile(gaps[gaps > 0], 0.1, method="lower")
+    if are_dates(values) and abs(step / _MONTH - 1) < 0.1:
+        step = _MONTH  # February is a poor measure of a break.
+    steps = np.rint(gaps / step).clip(1)
     while steps.sum() > _MOST_PLACES * len(times):
         steps = steps.clip(1, steps.max() // 2)
     places = np.zeros(len(times), int)
     places[order[1:]] = steps.cumsum()
     return places
-
-
-def _are_months(values: np.ndarray, gaps: Floats) -> bool:
-    return are_dates(values) and 0.88 * _MONTH < gaps.min() < 1.05 * _MONTH

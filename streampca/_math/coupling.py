@@ -30,7 +30,7 @@ _ROUNDS = 20
 # by a factor, chosen to hold the level on the noises of the calibration.
 _MARGIN_BY_FREQUENCY = 1.02
 _MARGIN_BY_BLOCK = 1.1
-_MARGIN_IF_WHITENED = 1.15  # On top of those.
+_MARGIN_NEAR_ONE = 0.6  # More, for a correlation near 1: there a slight error of angle tells.
 
 
 class Terms(NamedTuple):
@@ -131,7 +131,7 @@ def _p_value(terms: Terms, unit: float | None, rng: np.random.Generator) -> floa
     size, beaten = float(np.linalg.norm(terms.signed(np.ones(terms.n_terms)), 2)), 0
     # A correlation has no room above 1, so there the margin is on r/√(1 - r²).
     explained = min(size / unit, 1) ** 2 if unit else 0
-    margin = terms.margin * _MARGIN_IF_WHITENED if unit else terms.margin
+    margin = terms.margin * (1 + _MARGIN_NEAR_ONE * explained)
     size *= (1 - 1e-9) / np.sqrt(explained + (1 - explained) * margin**2)
     for draw in range(1, _DRAWS + 1):
         beaten += _reaches(terms.signed(rng.choice([-1.0, 1.0], terms.n_terms)), size)

@@ -35,11 +35,13 @@ class Surrogates(NamedTuple):
     def of(
         cls, series: Floats, is_known: Mask, circle: Circle, season: Ints | None, seed: int
     ) -> "Surrogates":
-        rng, size = np.random.default_rng(seed), circle.size
-        deviation = seasonal_deviations(series**2, is_known, season)
-        known, places = divide(series, deviation)[is_known], circle.places[is_known]
-        if size == circle.length and _has_far_ends(known[np.argsort(places, kind="stable")]):
-            size += size // 16 + 1
+        rng, deviation = (
+            np.random.default_rng(seed),
+            seasonal_deviations(series**2, is_known, season),
+        )
+        known = divide(series, deviation)[is_known]
+        circle = _suited(circle, known[np.argsort(circle.places[is_known], kind="stable")])
+        places, size = circle.places[is_known], circle.size
         power = _spectrum(known, places, size)
         phases = scipy.fft.rfft(rng.standard_normal(size))
         values = scipy.fft.irfft(phases * divide(np.sqrt(power / size), abs(phases)), size)
@@ -66,9 +68,20 @@ def seasonal_deviations(squares: Floats, is_known: Mask, season: Ints | None) ->
     return np.broadcast_to(1.0, len(squares))
 
 
-def _has_far_ends(series: Floats) -> bool:
-    """On a closed circle, the drift of such a series would pass for a sudden jump."""
-    return bool((series[-1] - series[0]) ** 2 > _FAR_ENDS**2 * np.mean(np.diff(series) ** 2))
+def _suited(circle: Circle, series: Floats) -> Circle:
+    """Adapt a circle to a series, which is in the order of its places."""
+    step_squared = np.mean(np.diff(series) ** 2)
+    if circle.size > 1.5 * len(series) and step_squared < np.mean(series**2):
+        # Empty places leave a spectrum in doubt, and a slow series has no need of fine ones.
+        taken, which = np.unique_inverse(circle.places)
+        steps = np.diff(taken, append=taken[0] + circle.size)
+        steps = np.rint(steps / np.quantile(steps, 0.45, method="lower")).clip(1).astype(int)
+        places, size = (steps.cumsum() - steps)[which], int(steps.sum())
+        circle = Circle(places, size, circle.length * size // circle.size)
+    if circle.size == circle.length and (series[-1] - series[0]) ** 2 > _FAR_ENDS**2 * step_squared:
+        # On a closed circle, its drift would pass for a sudden jump.
+        return circle._replace(size=circle.size + circle.size // 16 + 1)
+    return circle
 
 
 def _spectrum(series: Floats, places: Ints, size: int) -> Floats:

@@ -24,22 +24,38 @@ def planted(
 
 
 def trial(cell: Cell, rng: np.random.Generator) -> dict[str, float]:
-    def is_found(model: Any) -> list[float]:
-        return np.where(model.p_values.isnull(), np.nan, model.p_values < 0.05).tolist()
-
-    fields = [cell.draw(rng), cell.draw(rng)]
-    null = streampca.mca(*fields, n_components=1, **cell.options)
+    """Only modes 1 and 2 of the planted fields are real."""
+    noises = [cell.draw(rng), cell.draw(rng)]
+    null = streampca.mca(*noises, n_components=1, **cell.options)
     size = 2 * float(null.singular_values[0])
-    one, two = (planted(cell, rng, fields, sizes) for sizes in ([size], [100 * size, size]))
-    alone = is_found(streampca.mca(*one, n_components=1, **cell.options))
-    behind = is_found(streampca.mca(*two, n_components=3, **cell.options))
-    canonical = [is_found(streampca.cca(*x, n_pcs=_N_PCS, **cell.options)) for x in (fields, two)]
+    fields = planted(cell, rng, noises, [100 * size, size])
+    mca = streampca.mca(*fields, n_components=3, **cell.options)
+    cca_null, cca = (streampca.cca(*x, n_pcs=_N_PCS, **cell.options) for x in (noises, fields))
+    # Chance often gives a correlation above a half, and then no mode is twice as strong.
+    is_twice = cca.correlations[1] >= 2 * cca_null.correlations[0]
     return {
-        "mca rejects noise": is_found(null)[0],
-        "mca rejects noise behind two modes": behind[2],
-        "mca finds a mode": alone[0],
-        "mca finds a mode behind a strong one": behind[1],
-        "cca rejects noise": canonical[0][0],
-        "cca rejects noise behind two modes": canonical[1][2],
-        "cca finds a mode behind a strong one": canonical[1][1],
+        "mca rejects noise, alone or behind modes": (_is_found(null, 1) + _is_found(mca, 3)) / 2,
+        "mca finds a mode behind a strong one": _is_found(mca, 2),
+        "cca rejects noise, alone or behind modes": (_is_found(cca_null, 1) + _is_found(cca, 3))
+        / 2,
+        "cca finds a mode behind a strong one": _is_found(cca, 2) if is_twice else np.nan,
     }
+
+
+def _is_found(model: Any, mode: int) -> float:
+    p_value = float(model.p_values.sel(mode=mode))
+    return p_value if np.isnan(p_value) else float(p_value < 0.05)
+
+
+CALIBRATION = Calibration(
+    trial,
+    CELLS,
+    {
+        "mca rejects noise, alone or behind modes": (0, 0.08),
+        "mca finds a mode behind a strong one": (0.9, 1),
+        "cca rejects noise, alone or behind modes": (0, 0.08),
+        "cca finds a mode behind a strong one": (0.9, 1),
+    },
+    screening=2,
+    rechecking=25,
+)

@@ -37,6 +37,6 @@ CALIBRATION = Calibration(
         "regress rejects noise that is smooth in space": (0.025, 0.08),
         "two standard errors cover a slope": (0.85, 1),
     },
-    screening=16,
-    rechecking=100,
+    screening=25,
+    rechecking=120,
 )
