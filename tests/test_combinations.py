@@ -65,7 +65,7 @@ def test_the_other_analyses_take_datasets(tmp_path):
 def test_regression_about_a_base_period_with_weights():
     data = globe()
     x, design, is_base = (
-        live(data),
+        np.c_[data["gmst"], live(data)],
         design_of(data, "time.season"),
         data["time.year"].values <= 2001,
     )
@@ -79,7 +79,7 @@ def test_regression_about_a_base_period_with_weights():
     found = regress(data.chunk(time=17), data["gmst"], sample_dims="time", **options)
     assert_allclose(
         live(found["slope"].expand_dims("one"))[0],
-        np.polyfit(data["gmst"], x, 1, w=root)[0],
+        np.polyfit(x[:, 0], x[:, 1:], 1, w=root)[0],
         atol=1e-9,
     )
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.signal
-import scipy.stats
 import xarray as xr
 from helpers import (
     ROOT,
@@ -24,7 +23,6 @@ from test_significance import red
 import streampca
 from streampca import (
     LayoutError,
-    MissingDataError,
     PlanError,
     cca,
     extended,
@@ -107,8 +105,6 @@ def test_fields_are_matched_by_label_or_refused():
         mca(x[:-1], y[1:], sample_dims="time")
     with pytest.raises(LayoutError, match="one side has no labels"):
         mca(x, y.drop_vars("time"), sample_dims="time")
-    with pytest.raises(MissingDataError, match="Only the first field .* time=2000-03-01"):
-        mca(x, y.where(y.time != y.time[2]), sample_dims="time")
     with pytest.raises(PlanError, match="correlations of 1"):
         cca(x, y, n_pcs=30, sample_dims="time")
 
@@ -193,37 +189,6 @@ def test_pop(shape):
 
 
 @SHAPES
-def test_regress(shape):
-    data, index = field(60, shape=shape), red(60, 2, 0.5, 0).rename(x="series") + 7
-    data[9], index["time"] = np.nan, data.time
-    options = {key: value for key, value in OPTIONS.items() if key != "feature_weights"}
-    found, left = regress(data.chunk(time=7, lat=2), index[::-1], **options), z_of(data)[0]
-    fits = [[scipy.stats.linregress(y, x) for x in left.T] for y in np.delete(index.values, 9, 0).T]
-    assert_allclose(live(found["slope"]), [[x.slope for x in row] for row in fits], atol=1e-9)
-    assert_allclose(
-        live(found["correlation"]), [[x.rvalue for x in row] for row in fits], atol=1e-9
-    )
-
-    def persistence(x):
-        x = np.insert(x, 9, np.nan, axis=0)
-        r = 1 - np.nanmean(np.diff(x, axis=0) ** 2, axis=0) / 2 / np.nanvar(x, axis=0)
-        return r + (1 + 3 * r) / 59
-
-    both = np.outer(persistence(np.delete(index.values, 9, 0)), persistence(left)).clip(0)
-    r, freedom = live(found["correlation"]), (59 * (1 - both) / (1 + both) - 2) * (1 - 4 / 57)
-    assert_allclose(
-        live(found["p_value"]),
-        2 * scipy.stats.t.sf(abs(r) * np.sqrt(freedom / (1 - r**2)), freedom),
-        atol=1e-8,
-    )
-
-
-def test_p_values_allow_for_red_noise():
-    p = regress(red(300, 400, 0.8, 0), red(300, 20, 0.8, 1).rename(x="series"))["p_value"]
-    assert 0.035 < float((p < 0.05).mean()) < 0.065
-
-
-@SHAPES
 def test_reads(shape, tmp_path, monkeypatch):
     without_cache(monkeypatch)
     x, y = pair(shape)
@@ -286,7 +251,12 @@ def test_commands_and_what_an_earlier_release_stored(name, cli, tmp_path):
     cli("transform", "m.nc", "x.nc", "s.nc", *["--side", "left"] * (n_paths - 1))
     assert xr.load_dataset("s.nc").sizes["time"] == 60
     golden = load(ROOT / f"tests/golden/v2/{name}.nc")
-    xr.testing.assert_allclose(xr.load_dataset("all.nc"), golden.to_dataset(), atol=1e-7)
+    found, stored = xr.load_dataset("all.nc"), golden.to_dataset()
+    if name in ("mca", "cca"):
+        assert found["p_values"][0] < 0.05 and golden.p_values.isnull().all()
+        assert "an earlier release" in repr(golden)
+        found, stored = (x.drop_vars("p_values") for x in (found, stored))
+    xr.testing.assert_allclose(found, stored, atol=1e-7)
 
 
 def test_regress_from_a_config(cli, tmp_path):

@@ -20,7 +20,7 @@ from streampca._labels.lookup import date_names, look_up, on_samples, per_sample
 from streampca._labels.preprocessing import preprocess
 from streampca._labels.selection import Selection
 from streampca._labels.table import Table, as_table
-from streampca._math.arrays import Floats, Ints
+from streampca._math.arrays import Floats, Ints, Mask
 from streampca._math.centring import design_regression
 from streampca._math.slab import FITTED, IN_BASE, Samples
 from streampca._options import FitOptions
@@ -111,6 +111,14 @@ class Analysis:
         group, outside = np.broadcast_arrays(0 if group is None else group, outside.values)
         n_inside = self.design.n_groups - len(np.unique(group[outside]))
         return n_inside + len(self.design.terms) * (not outside.any())
+
+    def in_base(self) -> Mask | None:
+        """Return which of the fitted samples, ravelled, are of the base period, if there is one."""
+        if self._base is None:
+            return None
+        table = self.fitted.table
+        sizes = dict(zip(table.sample_dims, table.sample_shape))
+        return self._rows.take(self._base.mask).set_dims(sizes).values.ravel()
 
     def positions(self, dim: Hashable) -> Ints:
         """Return where the fitted samples lie along a dim of the input."""

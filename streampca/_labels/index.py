@@ -102,7 +102,11 @@ def _as_array(index: Any, table: Table) -> xr.DataArray:
 
 def _with_time_as(array: xr.DataArray, name: Hashable | None) -> xr.DataArray:
     found = time_coord(array, array.dims)
-    return array if found is None or name is None else array.swap_dims({found[0]: name})
+    if found is None or name is None:
+        return array
+    if name in array.coords and array[name].dims == found[:1]:
+        return array.swap_dims({found[0]: name})
+    return array.drop_vars([name], errors="ignore").rename({found[0]: name})
 
 
 def _require_time(time: Hashable | None, index: xr.DataArray, table: Table) -> None:

@@ -144,7 +144,7 @@ def _dated(side: Side, period: str) -> tuple[Hashable, str]:
     dim, name = side.time or (None, None)
     if name is not None and side.holder[name].size:
         values = label_values(side.holder[name])
-        is_year = period == "year" and values.dtype.kind in "iu" and "year" in name.lower()
+        is_year = period == "year" and values.dtype.kind in "iu"
         if is_year or are_dates(values):
             return dim, name
     raise LayoutError(

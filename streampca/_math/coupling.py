@@ -179,7 +179,7 @@ def _stationary(gram: Floats, basis: Floats, deviation: Floats, lags: Ints) -> F
         return _without(by_lag[lags] * weights, basis)
 
     def summed(pairs: Floats) -> Floats:
-        return np.bincount(lags.ravel(), (pairs * weights).ravel())
+        return np.asarray(np.bincount(lags.ravel(), (pairs * weights).ravel()), float)
 
     shape, totals = (len(totals),) * 2, np.where(totals > 0, totals, 1)
     normal = LinearOperator(shape, lambda by_lag: summed(matrix(by_lag)), dtype=float)

@@ -31,7 +31,19 @@ class Terms(NamedTuple):
 
     samples: Samples
     is_centred: bool
-    has_base: bool  # If so it has been fitted elsewhere, and the regression adds a constant.
+    in_base: Mask | None  # With a base period, the regression itself fits only a mean.
+
+    @property
+    def has_base(self) -> bool:
+        return self.in_base is not None
+
+    def lacks_base(self, is_present: Mask) -> Mask:
+        """Which of b features have values in some group, and none in its part of the base period."""
+        if self.in_base is None:
+            return np.zeros(is_present.shape[1], bool)
+        groups = indicators(self.samples.group, len(is_present), self.samples.n_groups)
+        has_none = groups @ (is_present & self.in_base[:, None]) == 0
+        return (has_none & (groups @ self.in_base > 0)[:, None] & (groups @ is_present > 0)).any(0)
 
     def fit(self, weight: Floats) -> BaselineFit:
         samples = Samples() if self.has_base else self.samples
@@ -88,6 +100,7 @@ def finished(
                     fitted, indexes = design @ np.vstack([baseline.mean, baseline.slope]), whole
                 else:
                     is_present = _presence(gaps[span.start], columns, len(weight))
+                    is_present &= ~terms.lacks_base(is_present)
                     values = np.nan_to_num(baseline.at(terms.samples, weight)) * is_present
                     fitted = _times(subset, values)
                     indexes = list(_indexes(subset, terms.fit(weight * is_present)))

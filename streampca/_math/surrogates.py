@@ -39,8 +39,11 @@ class Surrogates(NamedTuple):
             np.random.default_rng(seed),
             seasonal_deviations(series**2, is_known, season),
         )
-        known = divide(series, deviation)[is_known]
-        circle = _suited(circle, known[np.argsort(circle.places[is_known], kind="stable")])
+        known, places = divide(series, deviation)[is_known], circle.places[is_known]
+        if circle.size == circle.length:  # What lies beyond the series' ends is of no account.
+            span = int(np.ptp(places)) + 1
+            circle = Circle((circle.places - places.min()) % span, span, span)
+        circle = _suited(circle, known[np.argsort(places, kind="stable")])
         places, size = circle.places[is_known], circle.size
         power = _spectrum(known, places, size)
         phases = scipy.fft.rfft(rng.standard_normal(size))

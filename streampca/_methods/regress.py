@@ -191,15 +191,15 @@ def _untold(found: Floats, scale: Scale) -> Iterator[str]:
     slope, *_, p_value = np.isnan(found[..., scale.features.baseline.seen])
     if count := np.count_nonzero(slope):
         yield (
-            f"{count:,} of {slope.size:,} slopes are NaN: on the few samples of those features, "
-            "the baseline leaves nothing of the index."
+            f"{count:,} of {slope.size:,} slopes are NaN, as those features have too many gaps: "
+            "the baseline leaves nothing of the index, or has no base_period value for some group."
         )
     if count := np.count_nonzero(p_value & ~slope):
         yield (
             f"{count:,} of {slope.size:,} p-values and standard errors are NaN, as the record is "
             f"too short to tell: a test needs {slopes.FEWEST_SPARE_SAMPLES} samples more than the "
-            "terms that are fitted, and series that share more than one trend or cycle. Use a "
-            "longer record, or remove that with detrend or groupby."
+            "terms that are fitted, and fails where both series are little but one trend or cycle. "
+            "Use a longer record, or remove that with detrend or groupby."
         )
 
 

@@ -1,9 +1,11 @@
 """Make an index ready for a regression: its samples, its anomalies and its surrogates."""
 
+import math
+
 import numpy as np
 import xarray as xr
 
-from streampca._errors import MissingDataError, PlanError
+from streampca._errors import MissingDataError, PlanError, size_text
 from streampca._labels.analysis import Analysis
 from streampca._labels.index import Index
 from streampca._labels.steps import circle_of, seasons_of
@@ -16,6 +18,7 @@ from streampca._math.slopes import EXPLAINED, Terms
 from streampca._math.surrogates import Surrogates
 from streampca._matrix.matrix import Matrix
 from streampca._options import FitOptions
+from streampca._run import scheduler
 
 
 class Regressors:
@@ -24,6 +27,7 @@ class Regressors:
     def __init__(self, index: Index, analysis: Analysis, options: FitOptions) -> None:
         self.index, self._options = index, options
         self.notes, self.details = list[str](), dict[str, str]()
+        _require_room(index, analysis, options)
         values = index.at(analysis.fitted.table)
         is_known = values.notnull()
         counts = is_known.values.reshape(-1, index.n_columns).sum(axis=0)
@@ -70,7 +74,8 @@ class Regressors:
         table, samples = self.analysis.fitted.table, self.analysis.fitted.in_rows()
         season = seasons_of(table.holder, table.sample_dims, samples.group)
         samples, season = samples.take(rows), None if season is None else season[rows]
-        terms = Terms(samples, self._options.center, base is not None)
+        is_base = self.analysis.in_base()
+        terms = Terms(samples, self._options.center, None if is_base is None else is_base[rows])
         circle = self._circle._replace(places=self._circle.places[rows])
         in_base = None if base is None else _in_rows(self.index.at(base.table), base.table)
         subsets = []
@@ -103,7 +108,7 @@ class Regressors:
                 f" along {index.dims[0]!r}" if len(index.dims) == 1 else ""
             )
             worst = index.describe(int(counts.argmin()))
-            others = "; and no more for any other map" if index.n_columns > 1 else ""
+            others = ". No other map lost more" if index.n_columns > 1 else ""
             self.notes.append(
                 f"Left out {total - counts.min():,} of the field's {where}, for which {worst} has "
                 f"no value{others}."
@@ -141,6 +146,21 @@ class Regressors:
                 "removed from it, so it has no slope. Leave it out, or else the option that "
                 "explains it: groupby, detrend, harmonics or covariates."
             )
+
+
+def _require_room(index: Index, analysis: Analysis, options: FitOptions) -> None:
+    """The plan counts these too, but only once they have been laid out."""
+    m = math.prod(analysis.fitted.table.sample_shape)
+    n_bytes, limit = (
+        32 * m * index.n_columns,
+        scheduler.resources(options.memory_limit).driver_memory,
+    )
+    if n_bytes > limit:
+        raise PlanError(
+            f"The index, as {index.n_columns:,} series of {m:,} samples, needs {size_text(n_bytes)} "
+            f"of memory, and the limit is {size_text(limit)}. To go on, take fewer series or lags "
+            "at a time, or raise memory_limit."
+        )
 
 
 def _in_rows(values: xr.Variable, table: Table) -> Floats:
