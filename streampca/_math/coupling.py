@@ -84,7 +84,7 @@ def by_frequency(
         covariance = _stationary(gram, basis, _deviations(gram, basis, record), lags)
         vectors = np.linalg.eigh(covariance)[1]
         x, y = (vectors.T @ (each - basis @ (basis.T @ each)) for each in (a, b))
-        yield Terms(len(x), partial(_signed_product, x, y), _MARGIN_BY_FREQUENCY)
+        yield Terms(len(x), partial(_signed_product, x, y, x.T @ y), _MARGIN_BY_FREQUENCY)
 
 
 def block_count(n_samples: int) -> int:
@@ -111,10 +111,11 @@ def by_block(
     for block, product, a, b in zip(within, products, a_means, b_means):
         block[:] = u.T @ product @ vt.T - np.outer(a, b)
     x, y = (scipy.fft.dct(each, axis=0, norm="ortho") for each in (a_means, b_means))
+    slow = x.T @ y
 
     def signed(mode: int, signs: Floats) -> Floats:
         fast = np.tensordot(signs[: len(x)], within, 1)
-        return (fast + _signed_product(x, y, signs[len(x) :]))[mode:, mode:]
+        return (fast + _signed_product(x, y, slow, signs[len(x) :]))[mode:, mode:]
 
     # Both fields lack the same directions, and with other signs each lacks the other's too.
     margin = _MARGIN_BY_BLOCK / np.sqrt(1 - lost)
@@ -122,8 +123,9 @@ def by_block(
         yield Terms(2 * len(x), partial(signed, mode), margin)
 
 
-def _signed_product(x: Floats, y: Floats, signs: Floats) -> Floats:
-    return (x.T * signs) @ y
+def _signed_product(x: Floats, y: Floats, product: Floats, signs: Floats) -> Floats:
+    """Only the rows that change sign are multiplied again."""
+    return product - 2 * (x[signs < 0].T @ y[signs < 0])
 
 
 def _p_value(terms: Terms, unit: float | None, rng: np.random.Generator) -> float:

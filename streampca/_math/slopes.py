@@ -38,7 +38,7 @@ class Terms(NamedTuple):
         return self.in_base is not None
 
     def lacks_base(self, is_present: Mask) -> Mask:
-        """Which of b features have values in some group, and none in its part of the base period."""
+        """Which of b features have values in some group, but not within the base period."""
         if self.in_base is None:
             return np.zeros(is_present.shape[1], bool)
         groups = indicators(self.samples.group, len(is_present), self.samples.n_groups)

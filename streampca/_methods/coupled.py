@@ -204,6 +204,8 @@ def _fields(
     if options[1].sample_weights is not None:
         options[1] = replace(options[1], sample_weights=_weights_on(y, options[1], a, match))
     pair = Pair(a, Reduction(y, options[1], wanted[1], n_fields=2), match).on_overlap()
+    m = pair.a.shape[0]
+    a.room.require(48 * m, f"The pairing and the tests of {m:,} samples", "select fewer")
     cautions.warn(pair.notes)
     return pair
 

@@ -236,7 +236,7 @@ def _costs(regressors: Regressors, takes_gaps: bool, budget: Budget) -> Iterator
     # Each feature's sums, with gaps their totals too, and its moments over each subset.
     each = 8 * width * (1 + takes_gaps) + feature_bytes(budget, 1) * n_subsets
     copying = budget._replace(problem=replace(problem, step_copies=3))
-    main = free_pass(copying, int(2 * each / 8))
+    main = free_pass(copying, int(1.5 * each / 8))  # A task's sums, a slab's, and their merge.
     operand = 24 * min(max(OPERAND_VALUES, FEWEST_ROWS * width), m * width)
     held = each * n + m * n / 8 * takes_gaps + regressors.n_bytes + operand * budget.threads
     panel = _panel_bytes(problem.n_covariates) * max(_PANEL_VALUES[0], m)

@@ -157,9 +157,9 @@ def _require_room(index: Index, analysis: Analysis, options: FitOptions) -> None
     )
     if n_bytes > limit:
         raise PlanError(
-            f"The index, as {index.n_columns:,} series of {m:,} samples, needs {size_text(n_bytes)} "
-            f"of memory, and the limit is {size_text(limit)}. To go on, take fewer series or lags "
-            "at a time, or raise memory_limit."
+            f"The index, as {index.n_columns:,} series of {m:,} samples, needs "
+            f"{size_text(n_bytes)} of memory, and the limit is {size_text(limit)}. To go on, take "
+            "fewer series or lags at a time, or raise memory_limit."
         )
 
 
