@@ -242,6 +242,8 @@ def test_what_is_too_short_to_tell_is_nan_and_said():
         (lambda y: y, {"lags": [1, 1]}, PlanError, "distinct"),
         (lambda y: y.expand_dims("lag"), {"lags": [1]}, LayoutError, "Rename"),
         (lambda y: y.where(y < 1, np.inf), {}, MissingDataError, "index holds infinity"),
+        (lambda y: y[:0], {}, LayoutError, "index is empty"),
+        (lambda y: y.to_series().to_period(), {}, LayoutError, 'match="day"'),
         (lambda y: y, {"match": "week"}, PlanError, "match must be"),
     ],
 )

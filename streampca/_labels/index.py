@@ -24,6 +24,8 @@ class Index:
         """`whole` is the field before any selection."""
         array = _as_array(given, whole)
         require_numbers(array.dtype, "The index")
+        if not array.size:
+            raise LayoutError(f"The index is empty: its sizes are {dict(array.sizes)}. Check it.")
         self._lags, self._match, self._time = lags or [0], match, _time_of(whole)
         if match and self._time not in array.dims:
             array = _with_time_as(array, self._time)

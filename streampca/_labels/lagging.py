@@ -27,7 +27,8 @@ class Lagging:
         dim, name = whole.time
         if name is None and len(paired) < whole.holder.sizes[dim]:
             raise LayoutError(f"lags need labels along {dim!r}, to see what is left out. Add them.")
-        calendar, period = _calendar(whole), match or ("month" if _is_monthly(whole) else None)
+        calendar = _calendar(whole)
+        period = "month" if match != "year" and _is_monthly(whole) else match
         self._times = _clock(ours, period, calendar)
         has_clock = name and theirs.time and theirs.time[1] and _calendar(theirs) == calendar
         if match or has_clock:

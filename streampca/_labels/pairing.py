@@ -85,9 +85,9 @@ def _by_label(ours: Side, theirs: Side, dim: Hashable, may_be_more: bool) -> Int
         return np.arange(len(a))
     if not (a.is_unique and b.is_unique):
         raise LayoutError(f"{subject} cannot be matched: {dim!r} repeats labels, in another order.")
-    if calendar_of(a.to_numpy()) == calendar_of(b.to_numpy()) and _have_one_type(a, b):
+    if _are_comparable(a, b):
         lacking, more = a[~a.isin(b)], b[~b.isin(a)]
-    else:  # Dates of two calendars cannot even be compared.
+    else:
         lacking, more = a, b
     if len(lacking) or (len(more) and not may_be_more):
         verb, odd = ("lacks", lacking) if len(lacking) else ("alone has", more)
@@ -98,9 +98,12 @@ def _by_label(ours: Side, theirs: Side, dim: Hashable, may_be_more: bool) -> Int
     return b.get_indexer(a)
 
 
-def _have_one_type(a: pd.Index, b: pd.Index) -> bool:
-    kinds = [type(x[0]) for x in (a, b) if len(x) and isinstance(x[0], cftime.datetime)]
-    return len(set(kinds)) < 2
+def _are_comparable(a: pd.Index, b: pd.Index) -> bool:
+    """Dates of two calendars are not, nor are periods and dates."""
+    if isinstance(a, pd.PeriodIndex) != isinstance(b, pd.PeriodIndex):
+        return False
+    calendars = {x[0].calendar for x in (a, b) if len(x) and isinstance(x[0], cftime.datetime)}
+    return len(calendars) < 2 and calendar_of(a.to_numpy()) == calendar_of(b.to_numpy())
 
 
 def _advice(ours: Side, theirs: Side, dim: Hashable) -> str:

@@ -74,6 +74,7 @@ def by_frequency(
     coupling.
     """
     lags, gram = _lag_numbers(record.circle), field @ field.T
+    gram /= gram.trace()  # Its square must not overflow.
     basis = np.zeros((len(a), 0))
     for series in removed:
         lengths = np.linalg.norm(series, axis=0)
@@ -144,9 +145,11 @@ def _p_value(terms: Terms, unit: float | None, rng: np.random.Generator) -> floa
 
 def _reaches(matrix: Floats, size: float) -> bool:
     """Whether the largest singular value does. Cholesky tells that far sooner than an SVD."""
-    if size == 0 or np.linalg.norm(matrix) < size:
-        return size == 0
+    if size == 0:
+        return True
     short = (matrix if len(matrix) < matrix.shape[1] else matrix.T) / size
+    if np.linalg.norm(short) < 1:
+        return False
     return scipy.linalg.lapack.dpotrf(np.eye(len(short)) - short @ short.T)[1] != 0
 
 
