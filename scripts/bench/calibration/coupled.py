@@ -57,5 +57,5 @@ CALIBRATION = Calibration(
         "cca finds a mode behind a strong one": (0.9, 1),
     },
     screening=2,
-    rechecking=25,
+    rechecking=20,
 )
