@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 
 from bench import choices, features, fits, gil, jobs, limits, methods, scale, scaling
+from bench.calibration import suites as calibration
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
 
@@ -31,7 +32,7 @@ SUITES = {
     "sparse": features.sparse_suite,
     "series": features.series_suite,
     "methods": methods.methods_suite,
-    "calibration": methods.calibration_suite,
+    **calibration.SUITES,
     "memory": scale.memory_suite,
     "limits": limits.limits_suite,
     "against": fits.against_suite,
@@ -58,7 +59,7 @@ def main() -> None:
     )
     parser.add_argument("--chart", type=Path, help="draw the fit or jobs suite to this file")
     parser.add_argument("--checkout", type=Path, help="another commit, for the against suite")
-    parser.add_argument("--shrink", type=int, default=1, help="divide the jobs' samples by this")
+    parser.add_argument("--shrink", type=int, default=1, help="divide samples or trials by this")
     arguments = vars(parser.parse_args())
     suites = arguments.pop("suites")
     bench = Bench(**arguments)

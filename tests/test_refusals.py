@@ -182,7 +182,7 @@ CALLS = {
     "lazy": lambda x, **options: fit_lazily(x, n_components=2, solver="gram", **options),
     "accumulate": accumulate,
     "batches": lambda x, **options: fit(iter([x]), n_components=2, **options),
-    "regress": lambda x, **options: regress(x, np.arange(len(x)) ** 2.0, **options),
+    "regress": lambda x, **o: regress(x, np.arange(len(x)) ** 2.0, **{"missing": "raise"} | o),
     "hilbert": hilbert,
 }
 

@@ -1,11 +1,9 @@
-"""The other analyses beside xeofs, and how well the tests of chance are calibrated."""
+"""The other analyses beside xeofs."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import scipy.signal
 import xarray as xr
 
 from bench import fits
@@ -70,36 +68,3 @@ def methods_suite(bench: Bench) -> None:
             "xeofs": partial(_xeofs, method, store),
         }
         bench.compare(f"{method} on wide", cases, stored_bytes=stored_bytes(store))
-
-
-def _red(rng: np.random.Generator, m: int, n: int, r: float) -> xr.DataArray:
-    noise = rng.standard_normal((m + 100, n))
-    return xr.DataArray(
-        scipy.signal.lfilter([(1 - r * r) ** 0.5], [1, -r], noise, 0)[100:], dims=("time", "x")
-    )
-
-
-def calibration_suite(bench: Bench) -> None:
-    """Each trial has 300 samples of 30 features, with one autocorrelation throughout."""
-    from streampca import fit, regress
-
-    trials, sizes = 200 // bench.shrink, np.sqrt([8, 4, *[1] * 28])
-    for r in (0, 0.5, 0.8):
-        rng, rates = np.random.default_rng(0), dict[str, list[Any]]()
-        for trial in range(trials):
-            noise, planted = _red(rng, 300, 30, r), _red(rng, 300, 30, r) * sizes
-            null, model = fit(noise, n_components=2), fit(planted)
-            scores, leading = model.transform(planted), model.truncate(2)
-            spread = model.bootstrap(scores, 100, block=20 if r else 1, seed=trial)
-            low, high = np.quantile(spread["explained_variance"][:, 0], [0.05, 0.95])
-            found = {
-                "rule_n rejects noise": null.rule_n(null.transform(noise))["significant"][0],
-                "rule_n finds the planted mode": leading.rule_n(scores[:, :2])["significant"][0],
-                "the bootstrap covers it": low <= 8 <= high,
-                "regress rejects noise": (regress(noise, planted[:, 0])["p_value"] < 0.05).mean(),
-            }
-            for name, value in found.items():
-                rates.setdefault(name, []).append(float(value))
-        print(f"\nautocorrelation {r}, {trials} trials")
-        for name, values in rates.items():
-            print(f"  {name:32}{np.mean(values):.1%}", flush=True)

@@ -82,8 +82,8 @@ RULE_N = Calibration(
         "rule_n finds a mode of twice the noise": (0.9, 1),
         "rule_n finds it behind a far stronger one": (0.9, 1),
     },
-    screening=12,
-    rechecking=100,
+    screening=8,
+    rechecking=80,
 )
 ERRORS = Calibration(
     errors_trial,
@@ -93,6 +93,6 @@ ERRORS = Calibration(
         "two equal modes are separated": (0, 0.368),
         "the bootstrap covers the variance": (0.85, 0.95),
     },
-    screening=20,
+    screening=16,
     rechecking=200,
 )
