@@ -11,6 +11,8 @@ import xarray as xr
 from bench.calibration import grid, modes, rates
 from bench.calibration.grid import Cell
 from helpers import decaying
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import streampca
@@ -34,8 +36,8 @@ def planted(noise, variances, seed=1):
     return noise + (rng.standard_normal((m, len(variances))) * np.sqrt(variances)) @ patterns
 
 
-def n_significant(model, *given):
-    return int(model.rule_n(*given)["significant"].sum())
+def n_significant(model, *count):
+    return int(model.rule_n(*count)["significant"].sum())
 
 
 @pytest.mark.parametrize(("m", "n", "r"), [(30, 12, 0), (40, 300, 0), (40, 300, 0.8)])
@@ -90,6 +92,39 @@ def test_rule_n_finds_nothing_in_other_noises(name):
     rng = np.random.default_rng(0)
     for shape in [(90, 600), (400, 24)]:
         assert n_significant(fit(dated(NOISES[name](rng, *shape)), **FIT)) == 0
+
+
+def test_groups_that_keep_no_time_leave_no_modes():
+    noise = red(240, 40, 0.7)
+    labels = ("time", np.random.default_rng(0).integers(100, size=240))
+    assert n_significant(fit(noise.assign_coords(batch=labels), groupby="batch", **FIT)) == 0
+
+
+@pytest.mark.parametrize("unit", [1e-120, 1e120])
+def test_the_verdict_does_not_depend_on_the_unit(unit):
+    data = planted(red(100, 20, 0.7), [50])
+    assert_allclose(fit(data * unit, **FIT).rule_n(), fit(data, **FIT).rule_n(), rtol=1e-3)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(2, 14), st.integers(1, 12)),
+    rank=st.integers(0, 12),
+    options=st.sampled_from([{}, {"groupby": "time.season"}, {"detrend": "time"}]),
+)
+def test_any_tiny_fit_can_be_judged_and_saved(shape, rank, options):
+    rng, time = np.random.default_rng(rank), xr.date_range("2000", periods=shape[1], freq="MS")
+    values = rng.standard_normal((*shape[:2], rank)) @ rng.standard_normal((rank, shape[2]))
+    data = xr.DataArray(values, {"time": time}, ("member", "time", "x"))
+    model = fit(data, sample_dims=["member", "time"], **options)
+    assert "NaN" not in model.to_dataset().attrs.get("sampling", "")
+    assert n_significant(model) <= min(rank, shape[2] - 1)
+
+
+def test_chunks_of_unknown_length_are_judged_too():
+    x = da.from_array(planted(red(400, 20, 0.8), [200]).values, (200, 20))
+    model = fit(x[x[:, 0] > -99], n_components=3)
+    assert n_significant(model) == 1
+    assert model.bootstrap(model.transform(x[x[:, 0] > -99]), n=2).attrs["block"] > 1
 
 
 def test_a_season_is_on_its_own_clock():
@@ -177,7 +212,7 @@ def test_a_record_that_is_too_short_gives_nan_and_says_why():
 
 
 @pytest.mark.parametrize(
-    "given",
+    "form",
     [
         lambda x: x,
         lambda x: da.from_array(x.astype("f4"), (500, 20)),
@@ -186,9 +221,9 @@ def test_a_record_that_is_too_short_gives_nan_and_says_why():
     ],
     ids=["array", "chunks", "batches", "statistics"],
 )
-def test_auto_keeps_the_modes_behind_a_strong_one(given):
+def test_auto_keeps_the_modes_behind_a_strong_one(form):
     x = planted(np.random.default_rng(0).standard_normal((2000, 50)), [1000, 10, 5])
-    model, expected = fit(given(x), n_components="auto"), np.linalg.eigvalsh(np.cov(x.T))[::-1]
+    model, expected = fit(form(x), n_components="auto"), np.linalg.eigvalsh(np.cov(x.T))[::-1]
     assert_allclose(model.explained_variance, expected[:3], rtol=1e-5)
     assert model.north_errors()["separated"].all() and "suggested k     3:" in repr(model)
 

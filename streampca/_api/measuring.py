@@ -136,6 +136,8 @@ def _evidence(
     count: float,
     n_groups: int,
 ) -> Evidence | None:
+    size = max(abs(each).max() for each in anomalies)  # Fourth powers must not overflow.
+    anomalies = [divide(each, size) for each in anomalies]
     metadata, (head, *spread) = excerpt.metadata, excerpt.choice.in_order(anomalies)
     terms = _terms(excerpt.choice.stretches[0].samples, anomalies[0], metadata)
     if np.count_nonzero(head.values.any(axis=1)) < 2:
@@ -145,6 +147,7 @@ def _evidence(
         next(iter(spread), None),
         excerpt.choice.in_order([terms])[0].values,
         np.nan_to_num(components),
+        excerpt.choice.has_every_sample,
         n_features,
         count,
         metadata.n_terms(n_groups),

@@ -34,6 +34,7 @@ class Choice(NamedTuple):
 
     window: Window
     stretches: list[_Times]
+    has_every_sample: bool
 
     @classmethod
     def of(cls, table: Table, x: Matrix, memory: int) -> "Choice":
@@ -50,6 +51,8 @@ class Choice(NamedTuple):
         first = _first_fitted(x.samples, axis)
         if length - first <= most:
             each = [np.arange(first, length)]
+        elif not x.problem.is_counted:  # Only the first rows have known places.
+            each = [np.arange(most)]
         else:
             interval = (length - first) // (most // 2)
             each = [first + np.arange(most // 2), np.arange(first, length, interval)]
@@ -62,7 +65,8 @@ class Choice(NamedTuple):
             samples = Samples._make(_at(values, shape, index) for values in x.samples)
             stretches.append(_Times(x.grid.rows.places(index), samples, labels))
         rows = np.unique(np.concatenate([stretch.rows.ravel() for stretch in stretches]))
-        return cls(Window(rows, _columns(n, max(n_values // len(rows), 1))), stretches)
+        window = Window(rows, _columns(n, max(n_values // len(rows), 1)))
+        return cls(window, stretches, len(rows) == (length - first) * (math.prod(shape) // length))
 
     def in_order(self, anomalies: list[Floats]) -> list[Stretch]:
         """Put each stretch's anomalies in the order of time, and on a clock."""

@@ -29,7 +29,7 @@ class Spectrum(NamedTuple):
         counts = np.broadcast_to(counts, values.shape)
         kept = (values > 0) & (counts > 0)
         values, counts = values[kept], counts[kept]
-        octaves = np.minimum(np.log2(values.max() / values), _OCTAVES)
+        octaves = np.minimum(np.log2(values.max()) - np.log2(values), _OCTAVES)
         bins = (octaves * _BINS_IN_AN_OCTAVE).astype(int)
         sizes, sums = np.bincount(bins, counts).astype(float), np.bincount(bins, counts * values)
         return cls(sums[sizes > 0] / sizes[sizes > 0] / sums.sum(), sizes[sizes > 0])

@@ -32,6 +32,7 @@ class Evidence(NamedTuple):
     spread: Stretch | None  # Of a longer record, samples at even intervals throughout.
     terms: Floats  # (samples, p) of the head: those series that its baseline has removed
     components: Floats  # (k, features) on the excerpt's features
+    is_whole: bool  # Whether the head has every sample.
     n_features: int  # That vary, in the whole.
     n_samples: float  # In the whole, and so many as equal weights would need.
     n_terms: int  # Of the baseline.
@@ -75,7 +76,7 @@ def measure(modes: Modes, evidence: Evidence, copies: float = 1) -> Sampling:
     """Each feature of the modes stands for `copies` of them."""
     noise = _Noise(evidence, modes.n_samples)
     verdict = rule_n.judge(modes, cache(noise.between_samples), copies)
-    count = evidence.n_samples - max(evidence.n_terms - 1, 0)
+    count = spare_samples(evidence.n_samples, evidence.n_terms)
     if not noise.is_series:
         return Sampling(verdict, [count], [count], False, None)
     n_real = verdict.n_above(modes.variance)
@@ -86,11 +87,16 @@ def measure(modes: Modes, evidence: Evidence, copies: float = 1) -> Sampling:
     )
 
 
+def spare_samples(n_samples: float, n_terms: int) -> float:
+    """North's N counts the sample that the mean takes, but not those that other terms do."""
+    return max(n_samples - max(n_terms - 1, 0), min(n_samples, 1))
+
+
 def of_independent(modes: Modes, n_samples: float, n_terms: int = 1) -> Sampling:
     def between_samples(count: int) -> rule_n.Samples:
         return rule_n.Samples(Spectrum.flat(max(n_samples - n_terms - count, 1)))
 
-    count = n_samples - max(n_terms - 1, 0)
+    count = spare_samples(n_samples, n_terms)
     return Sampling(rule_n.judge(modes, between_samples), [count], [count], False, None)
 
 
@@ -160,14 +166,17 @@ class _Noise:
             spectrum, unevenness = covariance.spectrum(removed), covariance.unevenness(values)
         else:
             spectrum = Spectrum.of(np.einsum("ij,ij->i", values, values))
-        spectrum = spectrum.times(self._n_samples / self._n_rows)
+        copies = self._n_samples / self._n_rows
+        spectrum = spectrum.times(min(copies, 1) if evidence.is_whole else copies)
         if self.is_series and evidence.spread is not None:
             spectrum = _with_slower(
                 spectrum, evidence.spread, self._without(evidence.spread, count)
             )
         rank = max(self._n_samples - evidence.n_terms - count, 1)
-        freedom = min(rank / spectrum.freedom, 1) / self._allowance(spectrum)
-        return rule_n.Samples(spectrum.times(freedom), unevenness)
+        # The means of groups that keep no time leave the samples alike in ways that no lag shows.
+        freedom = min(1 / (1 / spectrum.freedom + 1 / rank - 1 / (rank + evidence.n_terms)), rank)
+        factor = freedom / spectrum.freedom / self._allowance(spectrum)
+        return rule_n.Samples(spectrum.times(factor), unevenness)
 
     def persistence(self, count: int) -> Persistence | None:
         head = self._evidence.head
@@ -201,7 +210,7 @@ class _Noise:
         """Return it, and a basis of the series that the baseline and some modes have taken out."""
         head = self._evidence.head
         removed = values[:, :0]
-        if self._n_rows == self._n_samples:  # They are taken out of the whole, and not of a part.
+        if self._evidence.is_whole:  # They are taken out of the whole, and not of a part.
             series = np.hstack([self._evidence.terms, head.values @ self._basis[:, :count]])
             removed = scipy.linalg.orth(divide(series, np.linalg.norm(series, axis=0)))
         return Stationary.of(values - removed @ (removed.T @ values), head.clock, removed), removed

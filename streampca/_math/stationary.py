@@ -53,14 +53,16 @@ class Stationary(NamedTuple):
         That is extrapolated from the slowest cosine that they leave.
         """
         is_there, span = self.variances > 0, self.clock.longest_lag + 1
-        count, step = int(is_there.sum()), self.clock.steps[:, None] % (2 * span)
+        count, step = max(int(is_there.sum()), 1), self.clock.steps[:, None] % (2 * span)
         cosine = np.cos(np.pi * (1 + has_trend) * (step + 0.5) / span) * is_there
-        power = (cosine * self.times(cosine)).sum() / (cosine**2).sum() / self.variances.sum()
+        power = divide(
+            (cosine * self.times(cosine)).sum(), (cosine**2).sum() * self.variances.sum()
+        )
         lost = power * (1 + 4 * (1 + has_trend) * power)
         terms = self.correlation**2 * self.clock.lagged_sums(is_there.astype(float))
         of_variance = (2 * terms.sum() - terms[0]) / count + (1 + has_trend) * count * lost**2 / 2
         nearby = self.correlation[1 : NEARBY + 1].sum() / NEARBY
-        return Persistence(max(float(count * lost), 1), float(of_variance), float(nearby))
+        return Persistence(max(float(count * lost), 1), max(float(of_variance), 1), float(nearby))
 
     def unevenness(self, values: Floats) -> float:
         """Return about how many times longer than the average the slowest features persist.
@@ -94,7 +96,9 @@ class Stationary(NamedTuple):
         total = self.variances.sum() - inner.trace()
         squares = 2 * terms.sum() - terms[0] - 2 * (lost**2).sum() + (inner**2).sum()
         rest, squares = total - leading.sum(), squares - leading @ leading
-        if rest < 1e-6 * total or squares <= 0:
-            return Spectrum.of(abs(leading))
-        each = min(squares / rest, 2 * abs(leading).max())
+        if leading.max(initial=0) <= 0:  # No direction is left.
+            return Spectrum.flat(1)
+        if rest <= 1e-6 * total or squares <= 0:
+            return Spectrum.of(leading)
+        each = min(squares / rest, 2 * leading.max())
         return Spectrum.of(np.append(leading, each), np.append(np.ones(len(leading)), rest / each))

@@ -18,8 +18,8 @@ from streampca._models.scores import Scores
 from streampca._options import checked, positive
 
 _UNMEASURED = (
-    "the model does not know how much its samples persist, as it is from statistics, from batches "
-    "or from an earlier release. Give its scores, or effective_samples"
+    "the fit has not measured how much its samples persist, as with statistics, batches and models "
+    "of earlier releases. Give its scores, or effective_samples"
 )
 _FILLED = "its gaps were filled from its own modes. Go by the number that filled them best"
 
@@ -39,7 +39,7 @@ def measured(modes: Modes, metadata: Metadata, given: Any = None) -> Sampling | 
     own = metadata.sampling()
     if given is not None:
         return _of_scores(Scores.of(given, modes, metadata), modes, metadata, own)
-    if own or metadata.is_dated or metadata.options["sample_weights"]:
+    if own or (modes.total_variance and (metadata.is_dated or metadata.options["sample_weights"])):
         return own
     return sampling.of_independent(modes, modes.n_samples, metadata.n_terms())
 
@@ -182,7 +182,7 @@ def _unbiased(modes: Modes, metadata: Metadata, each: list[Persistence], count: 
 
 def _of_scores(scores: Scores, modes: Modes, metadata: Metadata, own: Sampling | None) -> Sampling:
     """A fit sees the noise itself, so its verdict stands. Scores show only their own modes."""
-    count = modes.n_samples - max(metadata.n_terms() - 1, 0)
+    count = sampling.spare_samples(modes.n_samples, metadata.n_terms())
     if scores.weight is not None:
         weight = scores.weight[~np.isnan(scores.values[..., 0])]
         count *= weight.mean() ** 2 / (weight**2).mean()
