@@ -18,7 +18,11 @@ _MOST_MAPS = 6
 
 
 def summary(result: xr.Dataset, fitted: Summary, own: dict[str, str]) -> Summary:
-    details = {k: x for k, x in fitted.details.items() if k not in ("total variance", "errors")}
+    details = {
+        k: x
+        for k, x in fitted.details.items()
+        if k not in ("total variance", "errors", "suggested k")
+    }
     details |= own
     chances = {
         "p_value": "chance alone gives 5%",

@@ -71,7 +71,8 @@ def _labelled(given: Any, k: int) -> xr.DataArray:
         scores = xr.DataArray(scores, dims=("sample", "mode"))
     if not isinstance(scores, xr.DataArray) or scores.sizes.get("mode") != k or scores.ndim < 2:
         raise LayoutError(f"Give the scores of all {k} modes, as transform returns them.")
-    scores = scores.transpose(..., "mode").compute()
+    # Its length may be unknown until it is computed.
+    scores = xr.DataArray(scores.values, scores.coords, scores.dims).transpose(..., "mode")
     return scores.sortby("mode") if "mode" in scores.coords else scores
 
 
