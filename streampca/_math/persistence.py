@@ -76,7 +76,8 @@ class Persistence(NamedTuple):
     def _is_like(self, noise: "Persistence") -> bool:
         """Without its mean and trend, a short and slow series can look far less slow."""
         is_as_slow = noise.nearby > 0.1 and self.nearby > max(noise.nearby / 8, noise.nearby - 0.35)
-        return is_as_slow and self.of_variance < 3 * noise.of_variance
+        is_slower = self.nearby > noise.nearby + 0.15 or self.of_variance > 1.5 * noise.of_variance
+        return is_as_slow and not is_slower
 
 
 def persists(series: Floats, clock: Clock) -> bool:
@@ -92,7 +93,9 @@ def of_covariance(pair: Floats, clock: Clock, noise: Persistence | None) -> floa
     if not all(persists(series, clock) for series in pair.T):
         return 1
     # Turning a pair to its principal axes makes their correlations less alike than they are.
-    return 1 + 1.6 * max(2 * lags.shares @ lags.correlations.prod(axis=0), 0)
+    product = 1 + 1.6 * max(2 * lags.shares @ lags.correlations.prod(axis=0), 0)
+    first, second = (Persistence.of(x, clock, None).of_variance for x in pair.T[[0, -1]])
+    return float(min(product, np.sqrt(first * second)))  # Cauchy and Schwarz.
 
 
 class _Lags(NamedTuple):
