@@ -68,13 +68,15 @@ def fit_precisely(job: Job, progress: bool | None, wants_statistics: bool = Fals
 def _fit(job: Job, notes: list[str], progress: bool | None, wants_statistics: bool) -> Fitted:
     with solved(job, progress, keeps_excerpt=True) as (x, solution):
         redoing.require_precise_steps(job, solution.modes)
-        sampling, options = measuring.of_fit(job, x, solution), job.options
+        sampling, options = None, job.options
         if job.chooses_modes:
+            sampling = measuring.of_fit(job, x, solution, solution.modes)
             solution = choosing.truncated(solution, sampling())
             options = replace(options, n_components=len(solution.modes.variance))
         if solution.n_resolved < len(solution.modes.variance):
             raise redoing.Unresolved(solution.n_resolved)
         model = as_model(job, x, solution, options, notes)
+        sampling = sampling or measuring.of_fit(job, x, solution, model._modes)
         model._metadata = replace(model._metadata, sampling=sampling)
         scores = _free_scores(x, solution, model) if job.wants_scores else None
     moments = solution.moments if wants_statistics else None

@@ -15,7 +15,7 @@ from streampca._labels.lookup import period
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table
 from streampca._labels.weights import spread
-from streampca._labels.window import Choice
+from streampca._labels.window import ExcerptPlan
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
 from streampca._math.base import Base
@@ -35,7 +35,7 @@ from streampca._store.ownership import refuse_inputs
 class Job:
     """Making one reads no data, and finds every mistake that metadata can show."""
 
-    choice: Choice  # Of the excerpt, once a run has kept one.
+    excerpt_plan: ExcerptPlan  # Once a run has kept an excerpt.
 
     def __init__(
         self,
@@ -169,8 +169,8 @@ class Job:
             assert self.plan._schedule is not None
             derived = self._layout.derived
             if keeps_excerpt:
-                self.choice = Choice.of(self.table, self.matrix, self.plan.memory_limit)
-            window = self.choice.window if keeps_excerpt else None
+                self.excerpt_plan = ExcerptPlan.of(self.table, self.matrix, self.plan.memory_limit)
+            window = self.excerpt_plan.window if keeps_excerpt else None
             passes = Passes(self.plan._schedule, journal, progress, len(derived.reductions), window)
             stack.callback(passes.release)
             self._passes.append(passes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from streampca._api.job import Job
 from streampca._labels.metadata import Deferred, Metadata
-from streampca._labels.window import Choice
+from streampca._labels.window import ExcerptPlan
 from streampca._math import sampling
 from streampca._math.arrays import Floats, Ints, divide
 from streampca._math.baseline import Baseline
@@ -22,15 +22,15 @@ from streampca._matrix.matrix import Matrix
 
 
 class _Excerpt(NamedTuple):
-    choice: Choice
+    plan: ExcerptPlan
     pieces: Pieces
     metadata: Metadata
 
     def slabs(self) -> list[Slab]:
         """Return each stretch's values, which are NaN for samples that were not fitted."""
-        window, slabs = self.choice.window, []
+        window, slabs = self.plan.window, []
         values = window.joined(self.pieces)
-        for rows, samples, _ in self.choice.stretches:
+        for rows, samples, _ in self.plan.stretches:
             part = values[window.rows.searchsorted(rows.ravel())]
             if samples.role is not None:
                 part[samples.role & FITTED == 0] = np.nan
@@ -38,15 +38,21 @@ class _Excerpt(NamedTuple):
         return slabs
 
 
-def of_fit(job: Job, x: Matrix, solution: Solution) -> Deferred:
-    excerpt = _Excerpt(job.choice, x.passes.excerpt, job.metadata)
-    count = _equal_samples(solution.counts.weights, solution.modes.n_samples)
-    return Deferred(partial(_measured, excerpt, solution.modes, count, len(solution.groups)))
+def of_fit(job: Job, x: Matrix, solution: Solution, modes: Modes) -> Deferred:
+    """`modes` are the solution's, in any order of features. They are held until it is measured."""
+    excerpt, own = _Excerpt(job.excerpt_plan, x.passes.excerpt, job.metadata), solution.modes
+    columns = job.excerpt_plan.window.columns
+    near = own.baseline.take(columns), own.factor[columns], own.components[:, columns]
+    count = _equal_samples(solution.counts.weights, own.n_samples)
+    return Deferred(partial(_measured, excerpt, modes, *near, count, len(solution.groups)))
 
 
 def of_lazy_fit(job: Job, x: Matrix, modes: Modes, scores: Floats, n_features: int) -> Deferred:
-    excerpt, weights = _Excerpt(job.choice, x.passes.excerpt, job.metadata), job.analysis.weights
-    columns, rows = job.choice.window.columns, job.choice.stretches[-1].rows.ravel()
+    excerpt, weights = (
+        _Excerpt(job.excerpt_plan, x.passes.excerpt, job.metadata),
+        job.analysis.weights,
+    )
+    columns, rows = job.excerpt_plan.window.columns, job.excerpt_plan.stretches[-1].rows.ravel()
     by_column = ColumnValues(x.grid, weights) if weights else None
     scores = scores[x.grid.rows.positions()[rows]]
     return Deferred(
@@ -68,11 +74,19 @@ def _equal_samples(weight_sums: Floats | None, n_samples: int) -> float:
     return float(n_samples if weight_sums is None else weight_sums[0] ** 2 / weight_sums[1])
 
 
-def _measured(excerpt: _Excerpt, modes: Modes, count: float, n_groups: int) -> Sampling | None:
-    near = modes.take(excerpt.choice.window.columns)
-    n_features = np.count_nonzero(np.nan_to_num(modes.factor))
-    anomalies = [_scaled(slab, near.baseline, near.factor) for slab in excerpt.slabs()]
-    evidence = _evidence(excerpt, anomalies, near.components, int(n_features), count, n_groups)
+def _measured(
+    excerpt: _Excerpt,
+    modes: Modes,
+    baseline: Baseline,
+    factor: Floats,
+    components: Floats,
+    count: float,
+    n_groups: int,
+) -> Sampling | None:
+    """The baseline, the factor and the components are on the excerpt's features."""
+    n_features = int(np.count_nonzero(np.nan_to_num(modes.factor)))
+    anomalies = [_scaled(slab, baseline, factor) for slab in excerpt.slabs()]
+    evidence = _evidence(excerpt, anomalies, components, n_features, count, n_groups)
     return evidence and sampling.measure(modes, evidence)
 
 
@@ -111,7 +125,7 @@ def _measured_lazily(
 
 
 def _scaled(slab: Slab, baseline: Baseline, factor: Floats) -> Floats:
-    samples: Samples = slab.samples
+    samples = slab.samples
     values = (slab.stored - baseline.at(samples, slab.stored)) * factor
     if samples.weight is not None:
         values *= np.sqrt(samples.weight)[:, None]
@@ -138,16 +152,16 @@ def _evidence(
 ) -> Evidence | None:
     size = max(abs(each).max() for each in anomalies)  # Fourth powers must not overflow.
     anomalies = [divide(each, size) for each in anomalies]
-    metadata, (head, *spread) = excerpt.metadata, excerpt.choice.in_order(anomalies)
-    terms = _terms(excerpt.choice.stretches[0].samples, anomalies[0], metadata)
+    metadata, (head, *spread) = excerpt.metadata, excerpt.plan.in_order(anomalies)
+    terms = _terms(excerpt.plan.stretches[0].samples, anomalies[0], metadata)
     if np.count_nonzero(head.values.any(axis=1)) < 2:
         return None
     return Evidence(
         head,
         next(iter(spread), None),
-        excerpt.choice.in_order([terms])[0].values,
+        excerpt.plan.in_order([terms])[0].values,
         np.nan_to_num(components),
-        excerpt.choice.has_every_sample,
+        excerpt.plan.has_every_sample,
         n_features,
         count,
         metadata.n_terms(n_groups),

@@ -29,7 +29,7 @@ class _Times(NamedTuple):
     labels: xr.Variable | None  # Of the steps.
 
 
-class Choice(NamedTuple):
+class ExcerptPlan(NamedTuple):
     """The first samples, and for a long record others at even intervals; of features throughout."""
 
     window: Window
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
     has_every_sample: bool
 
     @classmethod
-    def of(cls, table: Table, x: Matrix, memory: int) -> "Choice":
+    def of(cls, table: Table, x: Matrix, memory: int) -> "ExcerptPlan":
         """The excerpt takes at most 8 MiB, and a sixty-fourth of the memory."""
         n_values = min(_MOST_VALUES, memory // _MEMORY_PER_VALUE)
         shape, n = x.grid.rows.shape, x.shape[1]
