@@ -84,6 +84,10 @@ RULE_N = Calibration(
     },
     screening=8,
     rechecking=80,
+    hardest=[
+        Cell("slow plus weather", (600, 30), "feature_weights"),
+        Cell("red 0.9", (2000, 300), "standardize"),
+    ],
 )
 ERRORS = Calibration(
     errors_trial,
@@ -95,4 +99,9 @@ ERRORS = Calibration(
     },
     screening=16,
     rechecking=200,
+    hardest=[
+        Cell(noise, (120, 2000), option)
+        for noise in ("red 0.9", "slow plus weather")
+        for option in ("detrend", "members")
+    ],
 )

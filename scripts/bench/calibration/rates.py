@@ -20,7 +20,8 @@ class Calibration(NamedTuple):
     cells: Sequence[Any]
     targets: dict[str, tuple[float, float]]  # The lowest and highest rate allowed.
     screening: int  # Trials in every cell,
-    rechecking: int  # and fresh ones in the cells that did worst.
+    rechecking: int  # and fresh ones in the cells that did worst,
+    hardest: Sequence[Any] = ()  # and in these, which a few trials might not single out.
 
 
 class Rate(NamedTuple):
@@ -42,11 +43,14 @@ def rates(trial: Trial, cell: Any, trials: int, seed: int = 0) -> dict[str, Rate
 
 def report(calibration: Calibration, shrink: int = 1) -> None:
     """The worst of many cells is partly bad luck, so it is measured again with other seeds."""
-    trial, cells, targets, *counts = calibration
+    trial, cells, targets, *counts, hardest = calibration
     screening, rechecking = (max(count // shrink, 1) for count in counts)
     with ProcessPoolExecutor() as pool:
         first = dict(zip(cells, pool.map(partial(rates, trial, trials=screening), cells)))
-        worst = {name: _worst(first, name, *target) for name, target in targets.items()}
+        worst = {
+            name: [*dict.fromkeys([*_worst(first, name, *target), *hardest])]
+            for name, target in targets.items()
+        }
         chosen = list(dict.fromkeys(cell for each in worst.values() for cell in each))
         again = partial(rates, trial, trials=rechecking, seed=1)
         second = dict(zip(chosen, pool.map(again, chosen)))
