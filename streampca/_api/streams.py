@@ -16,9 +16,9 @@ from streampca._labels.analysis import Analysis
 from streampca._labels.conditions import NothingSelected
 from streampca._labels.coverage import Coverage
 from streampca._labels.lookup import period
-from streampca._labels.metadata import names_time
 from streampca._labels.repeats import SeenSamples
 from streampca._labels.selection import Selection
+from streampca._labels.steps import names_time
 from streampca._labels.table import as_table
 from streampca._math.arrays import Floats
 from streampca._models.model import PCAModel
@@ -121,7 +121,7 @@ class Stream:
         self._weights = analysis.spread_weights()
         if choosing.is_auto(options):
             dates = period(analysis.fitted.table.holder, grid.sample_dims)
-            choosing.require_undated(bool(dates) or names_time(grid.sample_dims))
+            choosing.require_undated(bool(dates) or any(map(names_time, grid.sample_dims)))
         elif (options.n_components or 0) > grid.size:
             raise PlanError(
                 f"n_components={options.n_components} is more modes than {grid.size:,} features "

@@ -1,11 +1,12 @@
 """What a model or statistics remember besides numbers."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid
+from streampca._labels.steps import names_time
 from streampca._math.sampling import Sampling
 
 
@@ -46,7 +47,7 @@ class Metadata:
     @property
     def is_dated(self) -> bool:
         """Whether the samples are known to lie in time."""
-        return bool(self.findings.get("period")) or names_time(self.grid.sample_dims)
+        return bool(self.findings.get("period")) or any(map(names_time, self.grid.sample_dims))
 
     def n_terms(self, n_groups: int | None = None) -> int:
         """Return the degrees of freedom that the baseline takes, if it has this many groups."""
@@ -60,7 +61,3 @@ class Metadata:
         name = self.design.groupby.rpartition(".")[2]
         is_taken = any(name in (*each.dims, *each.coords) for each in self.grid.templates.values())
         return {f"{name}_group" if is_taken else name: self.design.groups}
-
-
-def names_time(dims: Iterable[Hashable]) -> bool:
-    return any(str(dim).lower().startswith(("time", "year")) for dim in dims)

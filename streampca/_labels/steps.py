@@ -45,11 +45,15 @@ class Runs(NamedTuple):
         return np.split(self.rows, np.flatnonzero(np.diff(self.run)) + 1)
 
 
+def names_time(dim: Hashable) -> bool:
+    return str(dim).lower().startswith(("time", "year"))
+
+
 def time_coord(holder: Labelled, dims: Dims) -> tuple[Hashable, str | None] | None:
     """Return the sample dim that is time, and the coordinate that labels it, if any does."""
     for name in (name for name in date_names(holder, dims) if holder[name].ndim == 1):
         return holder[name].dims[0], name
-    named = [dim for dim in dims if str(dim).lower().startswith(("time", "year"))] or dims
+    named = [dim for dim in dims if names_time(dim)] or dims
     if len(named) != 1:
         return None
     is_labelled = named[0] in holder.coords and holder[named[0]].dtype.kind in "fium"
@@ -133,7 +137,7 @@ def _places_in_time(holder: Labelled, dim: Hashable, name: str | None) -> Ints:
         return np.arange(holder.sizes[dim])
     values = label_values(holder[name])
     times = (microseconds(values) if calendar_of(values) else values).astype(float)
-    is_time = calendar_of(values) or name.lower().startswith(("time", "year"))
+    is_time = calendar_of(values) or names_time(name)
     order = np.argsort(times, kind="stable")
     gaps = np.diff(times[order])
     # Numbers that are out of order, such as ids, say nothing of which samples are neighbours.

@@ -24,7 +24,7 @@ class Untold(Exception):
     """The model cannot tell a limit. The text says why."""
 
 
-class Spectrum(NamedTuple):
+class FittedVariances(NamedTuple):
     """What a fit knows of the eigenvalues of its covariance, and of its samples."""
 
     known: Floats  # The leading ones. The first k are the model's, and are above zero.
@@ -108,11 +108,11 @@ class _Tail(NamedTuple):
         return fitted / (1 + 2 * self.lift / (apart + root))
 
 
-def of_spe(spectrum: Spectrum, level: float) -> float:
+def of_spe(spectrum: FittedVariances, level: float) -> float:
     return residual_of(spectrum).quantile(level)
 
 
-def of_t2(spectrum: Spectrum, level: float) -> float:
+def of_t2(spectrum: FittedVariances, level: float) -> float:
     """Hotelling's limit, lowered where new samples vary less along the modes than fitted ones.
 
     Modes of noise hardly show in new samples, and then the fitted samples set the limit.
@@ -137,7 +137,7 @@ def of_t2(spectrum: Spectrum, level: float) -> float:
     return float(max(of_new * spectrum.to_new, of_fitted) * unfilled)
 
 
-def residual_of(spectrum: Spectrum) -> Residual:
+def residual_of(spectrum: FittedVariances) -> Residual:
     _require_samples(spectrum)
     tail, k = _tail(spectrum), spectrum.k
     fitted, later = np.split(spectrum.known / spectrum.total, [k])
@@ -159,7 +159,7 @@ def residual_of(spectrum: Spectrum) -> Residual:
     return Residual(unit, float(first), float(second), float(max(third, second**2 / first)))
 
 
-def _require_samples(spectrum: Spectrum) -> None:
+def _require_samples(spectrum: FittedVariances) -> None:
     if spectrum.k == 0:
         raise Untold("No feature of the fitted data varies.")
     if spectrum.freedom - spectrum.k < _FEWEST_SPARE:
@@ -169,7 +169,7 @@ def _require_samples(spectrum: Spectrum) -> None:
         )
 
 
-def _tail(spectrum: Spectrum) -> _Tail:
+def _tail(spectrum: FittedVariances) -> _Tail:
     shares, k = spectrum.known / spectrum.total, spectrum.k
     first, freedom = 1 - shares[:k].sum(), spectrum.freedom - k
     if k >= len(spectrum.residual_variances) or first < _ROUNDING or not shares[k : k + 1].all():
@@ -194,7 +194,7 @@ def _unbiased(first: float, squares: float, freedom: float) -> float:
     return (squares - first**2 / freedom) * freedom**2 / ((freedom - 1) * (freedom + 2))
 
 
-def _flattest(spectrum: Spectrum, first: float, n_taken: int) -> float:
+def _flattest(spectrum: FittedVariances, first: float, n_taken: int) -> float:
     """Return the sum of squares of eigenvalues with this sum, if features are uncorrelated."""
     variances = spectrum.residual_variances / spectrum.total
     n, unevenness = len(variances), 1.0
@@ -203,7 +203,7 @@ def _flattest(spectrum: Spectrum, first: float, n_taken: int) -> float:
     return min(max(unevenness, 1) / max(n - n_taken, 1), 1) * first**2
 
 
-def _guessed_squares(spectrum: Spectrum, first: float) -> float:
+def _guessed_squares(spectrum: FittedVariances, first: float) -> float:
     """Add up the known eigenvalues that stand above a flat rest.
 
     If even the last does, those after it are taken to go on falling by the same power law.
@@ -238,7 +238,7 @@ def _cubes(tail: _Tail, later: Floats, n_directions: int) -> float:
     return float(cubes + 0.8 * excess * min(size, excess**0.5))
 
 
-def _without_fills(spectrum: Spectrum, residual: float) -> float:
+def _without_fills(spectrum: FittedVariances, residual: float) -> float:
     """Return what takes the residual of filled data to that of complete data."""
     gaps = spectrum.filled
     if not spectrum.is_mean_filled:  # Fills from the modes have no residual.

@@ -12,7 +12,7 @@ from streampca._labels.metadata import Metadata
 from streampca._labels.table import coords_on
 from streampca._math import control_limits
 from streampca._math.arrays import Floats, divide
-from streampca._math.control_limits import Residual, Spectrum, Untold
+from streampca._math.control_limits import FittedVariances, Residual, Untold
 from streampca._math.gap_sums import LOST_LEVERAGE, LOST_VARIANCE, LOST_VARYING, SQUARES
 from streampca._math.modes import Modes
 from streampca._matrix.gappy import Scoring, finished_rows
@@ -111,12 +111,11 @@ def _factor(modes: Modes, metadata: Metadata) -> Floats:
     return factor
 
 
-def _spectrum(modes: Modes, metadata: Metadata) -> Spectrum:
+def _spectrum(modes: Modes, metadata: Metadata) -> FittedVariances:
     findings, options, design = metadata.findings, metadata.options, metadata.design
     recorded = findings.get("spectrum", {})
     count = recorded.get("equivalent_samples") or modes.n_samples
-    n_terms = design.n_groups + len(design.terms) if options["center"] else 0
-    return Spectrum(
+    return FittedVariances(
         known=np.array([*findings["variances"], *recorded.get("further", ())]),
         k=int(np.count_nonzero(modes.variance)),
         total=modes.total_variance,
@@ -125,7 +124,7 @@ def _spectrum(modes: Modes, metadata: Metadata) -> Spectrum:
         n_samples=count,
         unevenness=modes.n_samples / count - 1,
         divisor=count - options["ddof"],
-        n_terms=n_terms,
+        n_terms=metadata.n_terms(),
         n_slopes=len(design.terms),
         is_standardized=options["standardize"] is True,
         filled=findings["filled_values"] / (modes.n_samples * modes.baseline.seen.sum()),
