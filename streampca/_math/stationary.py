@@ -89,7 +89,7 @@ class Stationary(NamedTuple):
             images = self.times(basis)
         leading = np.linalg.eigvalsh(basis.T @ images)
 
-        # Equal eigenvalues stand in for the others, with the same sum and sum of squares.
+        # Of the other eigenvalues, only the sum and the sum of squares are known.
         terms = self.correlation**2 * self.clock.lagged_sums(self.variances)
         lost = self.times(removed)
         inner = removed.T @ lost
@@ -100,5 +100,18 @@ class Stationary(NamedTuple):
             return Spectrum.flat(1)
         if rest <= 1e-6 * total or squares <= 0:
             return Spectrum.of(leading)
-        each = min(squares / rest, 2 * leading.max())
-        return Spectrum.of(np.append(leading, each), np.append(np.ones(len(leading)), rest / each))
+        values, counts = _most_skewed(rest, squares, size - inner.shape[0] - len(leading), leading)
+        return Spectrum.of(np.append(leading, values), np.append(np.ones(len(leading)), counts))
+
+
+def _most_skewed(
+    total: float, squares: float, count: int, leading: Floats
+) -> tuple[Floats, Floats]:
+    """Return two values and their counts, with these sums: one like the leading, and one low."""
+    high = min(max(float(np.median(leading)), squares / total), 2 * leading.max())
+    mean = total / max(count, 1)
+    variance = min(squares / max(count, 1) - mean**2, mean * (high - mean))
+    if variance <= 0:
+        return np.array([mean]), np.array([float(count)])
+    share = variance / (variance + (high - mean) ** 2)
+    return np.array([high, mean - variance / (high - mean)]), count * np.array([share, 1 - share])
