@@ -43,7 +43,7 @@ def of_fit(job: Job, x: Matrix, solution: Solution, modes: Modes) -> Deferred:
     excerpt, own = _Excerpt(job.excerpt_plan, x.passes.excerpt, job.metadata), solution.modes
     columns = job.excerpt_plan.window.columns
     near = own.baseline.take(columns), own.factor[columns], own.components[:, columns]
-    count = _equal_samples(solution.counts.weights, own.n_samples)
+    count = solution.counts.equivalent_samples or float(own.n_samples)
     return Deferred(partial(_measured, excerpt, modes, *near, count, len(solution.groups)))
 
 
@@ -64,14 +64,9 @@ def of_moments(moments: Moments, modes: Modes, metadata: Metadata) -> Deferred:
     """Moments hold no order, so can be judged only if their samples have none."""
     if metadata.is_dated:
         return Deferred(None)
-    count = _equal_samples(moments.counts.weights, modes.n_samples)
+    count = moments.counts.equivalent_samples or float(modes.n_samples)
     n_terms = metadata.n_terms(len(moments.regression.groups))
     return Deferred(partial(sampling.of_independent, modes, count, n_terms))
-
-
-def _equal_samples(weight_sums: Floats | None, n_samples: int) -> float:
-    """Kish's effective sample size."""
-    return float(n_samples if weight_sums is None else weight_sums[0] ** 2 / weight_sums[1])
 
 
 def _measured(

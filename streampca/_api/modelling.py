@@ -115,11 +115,10 @@ def model_of(
 
 def _spectrum(solution: Solution) -> dict[str, Any]:
     """Return what control limits need beside the modes."""
-    weights = solution.counts.weights
     return {
         "concentration": solution.concentration,
         "further": list(solution.further_variances),
-        "equivalent_samples": None if weights is None else float(weights[0] ** 2 / weights[1]),
+        "equivalent_samples": solution.counts.equivalent_samples,
     }
 
 

@@ -34,6 +34,11 @@ class Counts(NamedTuple):
             weights=None if weight is None else np.array([weight.sum(), weight @ weight])
         )
 
+    @property
+    def equivalent_samples(self) -> float | None:
+        """Kish's effective sample size, if the samples have weights."""
+        return None if self.weights is None else float(self.weights[0] ** 2 / self.weights[1])
+
     def divisor(self, n_samples: int, ddof: int) -> float:
         """What a sum of squares is divided by, as in `numpy.cov`."""
         total, squares = (n_samples, n_samples) if self.weights is None else self.weights
