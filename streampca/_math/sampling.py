@@ -111,7 +111,7 @@ def effective_samples(
 ) -> tuple[list[float], list[float]]:
     """Return those behind each mode's variance, and behind its covariance with the next mode."""
     (values, clock), likes = scores, _noise_for_each(scores, noise, n_real)
-    each = [x.of_variance for x in persistences(scores, noise, n_real)]
+    each = [Persistence.of(x, clock, like).of_variance for x, like in zip(values.T, likes)]
     pairs = [
         of_covariance(values[:, j : j + 2], clock, noise if all(likes[j : j + 2]) else None)
         for j in range(len(likes))
