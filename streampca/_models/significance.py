@@ -173,10 +173,10 @@ def _unbiased(modes: Modes, metadata: Metadata, each: list[Persistence], count: 
     variance = np.maximum(modes.variance - later * shared / count, modes.variance / 2)
     if metadata.options["base_period"] or not metadata.options["center"]:
         return variance
-    n_slow = 1 + (metadata.design.detrend is not None)
-    kept = max(count - metadata.n_terms(), 1) / (count - metadata.options["ddof"])
     if metadata.options["standardize"]:  # The features' own variances lost as much.
         return variance
+    n_slow = 1 + (metadata.design.detrend is not None)
+    kept = max(count - metadata.n_terms(), 1) / (count - metadata.options["ddof"])
     return variance / kept * (1 + n_slow * (of_mean - 1) / count)
 
 
