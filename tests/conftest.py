@@ -53,6 +53,16 @@ def every_cut(request, monkeypatch):
 
 
 @pytest.fixture
+def server(tmp_path):
+    """A bucket on loopback. `s3://b/x` is `server.folder / "x"`, and so is `{endpoint}/b/x`."""
+    from bench.bucket import serving
+
+    (tmp_path / "bucket").mkdir()
+    with serving(tmp_path / "bucket") as started:
+        yield started
+
+
+@pytest.fixture
 def short_segments():
     import dask
 
