@@ -64,7 +64,7 @@ def _bare_url(url: re.Match[str]) -> str:
         # Any character may be in a secret, so it ends at the last @ or was cut short.
         if "@" in rest:
             rest = rest.rpartition("@")[2]
-        elif kind in BUCKET_SCHEMES and not _PORT.match(rest):
+        elif kind in BUCKET_SCHEMES and not _PORT.match(rest) and rest.partition(":")[2]:
             rest = "***"
     elif kind not in _AZURE_SCHEMES:  # Theirs is container@account.
         rest = re.sub(r"^[^/\\?]*@", "", rest)

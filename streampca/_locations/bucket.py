@@ -1,42 +1,44 @@
 """S3, Google Cloud Storage and Azure, through obstore."""
 
-from collections.abc import Iterable, Mapping
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import PurePosixPath
-from typing import Any
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+from urllib.parse import quote
 
 from zarr.abc.store import Store
 from zarr.storage import ObjectStore
 
 from streampca._errors import PlanError, StorageError, require
-from streampca._locations.aws import with_aws_identity
+from streampca._locations.bucket_settings import bucket_settings
 from streampca._locations.location import (
+    AccessDenied,
+    Fetched,
     Location,
     Stamp,
-    expanded,
     is_desktop_file,
     without_desktop_files,
 )
+from streampca._locations.retrying import RETRY_SECONDS, Answer, Failure, Retrying
 from streampca._locations.secrets import refuse_credentials
+from streampca._locations.threads import side_by_side
+from streampca._options import checked, number
 from streampca._secrets import BUCKET_SCHEMES, without_secrets
 
 SCHEMES = BUCKET_SCHEMES
-# Users know these options by the names that xarray and fsspec give them.
-_RENAMED = {
-    "key": "access_key_id",
-    "secret": "secret_access_key",
-    "anon": "skip_signature",
-    "endpoint_url": "endpoint",
-    "region_name": "region",
-    "requester_pays": "request_payer",
-}
-_BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5), "base": 2}
-_RETRIES = {"max_retries": 8, "backoff": _BACKOFF, "retry_timeout": timedelta(minutes=3)}
+_PAGE = 1000  # Keys in one answer to a listing.
+_LARGEST_SINGLE_PUT = 16 << 20
+_BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=4), "base": 2}
 
 
 class Bucket(Location):
-    """obstore retries timeouts, dropped connections and server errors by itself."""
+    """Requests are retried here, since obstore's own retries would hide that a server is busy."""
+
+    is_distant = True
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         refuse_credentials(url)
@@ -45,127 +47,200 @@ class Bucket(Location):
                 "The URL names no bucket. A bucket's name takes no pattern, and credentials go in "
                 "storage_options (--storage-options)."
             )
-        stores = require("obstore.store", "cloud", f"Opening {url.partition(':')[0]}:// URLs")
+        require("obstore.store", "cloud", f"Opening {url.partition(':')[0]}:// URLs")
         self.name, self.options = without_secrets(url).rstrip("/"), options
+        given = dict(options or {})
+        # Retries that the user has set for obstore are the only ones.
+        seconds = given.pop("retry_seconds", 0 if "retry_config" in given else RETRY_SECONDS)
+        seconds = checked("retry_seconds", number, seconds)
         with self.failing_to("open"):
-            self._store = stores.from_url(url, **_settings(url, options or {}))
+            self._url, self._settings = self._address(url, given)
+            self._store = self._opened({"max_retries": 0})
+        server = (self.name.split("/")[2], self._settings.get("endpoint"))
+        self._retrying = Retrying(str(server), seconds, _judge)
 
     @classmethod
-    def around(cls, store: Any) -> "Bucket":
+    def around(cls, store: Any) -> Self:
         """Wrap an obstore store that is already open."""
         bucket = cls.__new__(cls)
-        bucket._store = store
+        bucket._store = bucket._retrying_store = store
         scheme = {"S3Store": "s3", "GCSStore": "gs"}.get(type(store).__name__, "az")
         config = getattr(store, "config", {})
         name = config.get("bucket") or config.get("container_name")
         bucket.name = f"{scheme}://{name}/{getattr(store, 'prefix', None) or ''}".rstrip("/")
+        bucket._retrying = Retrying(str((name, config.get("endpoint"))), RETRY_SECONDS, _judge)
         return bucket
 
-    def get(self, key: str) -> bytes | None:
-        with self.failing_to("read"):
+    def _address(self, url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Return obstore's URL and settings. In a key, # and % are characters like any other."""
+        scheme, _, bucket, *path = url.rstrip("/").split("/")
+        return "/".join([scheme, "", bucket, *map(quote, path)]), bucket_settings(url, options)
+
+    def _opened(self, retries: Mapping[str, Any]) -> Any:
+        from obstore.store import from_url
+
+        return from_url(self._url, **{"retry_config": retries, **self._settings})
+
+    @cached_property
+    def _retrying_store(self) -> Any:
+        """For requests that zarr makes, or that obstore makes in parts."""
+        patience = timedelta(seconds=max(self._retrying.seconds, 0))
+        return self._opened({"max_retries": 10_000, "backoff": _BACKOFF, "retry_timeout": patience})
+
+    def _asking(self, verb: str, request: Callable[[], Answer]) -> Answer:
+        try:
+            return self._retrying(request)
+        except Exception as error:
+            is_denied = _status(error) in (401, 403)
+            with self.failing_to(verb, AccessDenied if is_denied else StorageError):
+                raise
+
+    def fetch(self, key: str, start: int = 0, stop: int | None = None) -> Fetched | None:
+        options = {} if stop is None else {"range": (start, stop)}
+
+        def request() -> Fetched | None:
+            asked = time.perf_counter()
             try:
-                return bytes(self._store.get(key).bytes())
+                found = self._store.get(key, options=options)
             except FileNotFoundError:
                 return None
+            self.note_wait(time.perf_counter() - asked)
+            stamp = _stamp(found.meta)
+            return Fetched(memoryview(found.bytes()), stamp)
 
-    def get_range(self, key: str, start: int, stop: int) -> bytes:
-        with self.failing_to("read"):
-            return bytes(self._store.get_range(key, start=start, end=stop))
+        return self._asking("read", request)
 
     def stamp(self, key: str) -> Stamp | None:
-        with self.failing_to("read"):
-            try:
+        def request() -> Stamp | None:
+            with suppress(FileNotFoundError):
                 return _stamp(self._store.head(key))
-            except FileNotFoundError:
-                return None
+            return None
+
+        return self._asking("read", request)
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        with self.failing_to("write"):
-            self._store.put(key, data)
+        in_parts = memoryview(data).nbytes > _LARGEST_SINGLE_PUT
+        store = self._retrying_store if in_parts else self._store
+        self._asking("write", lambda: store.put(key, data, use_multipart=in_parts))
 
     def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-        refusals = (AlreadyExistsError, PreconditionError, FileNotFoundError)
-        with self.failing_to("write"), suppress(*refusals):
-            mode: Any = "create"
-            if expected is not None:
-                found = self._store.get(key)
-                mode = {k: v for k, v in found.meta.items() if v and k in ("e_tag", "version")}
-                if bytes(found.bytes()) != expected:
-                    return False
-            self._store.put(key, data, mode=mode)
-            return True
-        return self.get(key) == data  # A retry may have been refused for its own first try.
+        def request() -> bool:
+            with suppress(AlreadyExistsError, PreconditionError, FileNotFoundError):
+                mode: Any = "create"
+                if expected is not None:
+                    found = self._store.get(key)
+                    mode = {k: v for k, v in found.meta.items() if v and k in ("e_tag", "version")}
+                    if bytes(found.bytes()) != expected:
+                        return False
+                self._store.put(key, data, mode=mode)
+                return True
+            return False
 
-    def listing(self, prefix: str = "") -> dict[str, Stamp]:
-        with self.failing_to("list"):
-            found = self._store.list(prefix or None, chunk_size=1000).collect()
+        # A retry may have been refused for its own first try.
+        return self._asking("write", request) or self.get(key) == data
+
+    def listing(self, prefix: str = "", splits: Sequence[str] = ()) -> dict[str, Stamp]:
+        folder = prefix + "/" * bool(prefix)
+        # Azure cannot always start in the middle of a listing.
+        edges = [folder + key for key in sorted(splits) if self.name.startswith(("s3", "gs"))]
+        spans = pairwise([None, *edges, None])
+        found: dict[str, Stamp] = {}
+        for part in side_by_side(lambda span: self._listed(prefix, *span), spans):
+            found |= part
         # Consoles and sync tools leave an empty key for each folder, which obstore names as one.
-        folders = {str(parent) for x in found for parent in PurePosixPath(x["path"]).parents}
-        found = [x for x in found if x["size"] or x["path"].rstrip("/") not in folders]
-        start = len(prefix) + bool(prefix)
-        return without_desktop_files({item["path"][start:]: _stamp(item) for item in found})
+        if empty := {key for key, stamp in found.items() if stamp.size == 0}:
+            for key in list(found):
+                while key := key.rpartition("/")[0]:
+                    if key in empty:
+                        found.pop(key, None)
+        return without_desktop_files({key[len(folder) :]: x for key, x in found.items()})
+
+    def _listed(self, prefix: str, after: str | None, last: str | None) -> dict[str, Stamp]:
+        """Return at least the keys in a span. A retry goes on from the page that failed."""
+        found: dict[str, Stamp] = {}
+        pages, is_sorted, reached = None, True, after
+
+        def next_page() -> list[Any]:
+            nonlocal pages
+            offset = reached if is_sorted else after  # Not every kind of bucket sorts its keys.
+            own, pages = (
+                pages or self._store.list(prefix or None, offset=offset, chunk_size=_PAGE),
+                None,
+            )
+            page = next(own, [])
+            pages = own
+            return page
+
+        while page := self._asking("list", next_page):
+            keys = [item["path"] for item in page]
+            found.update(zip(keys, map(_stamp, page)))
+            is_sorted, reached = is_sorted and keys == sorted(keys), keys[-1]
+            if last and is_sorted and keys[-1] >= last:
+                break
+        return found
 
     def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
         with suppress(StorageError):  # Reading a bucket and listing it are separate rights.
             return self.listing(prefix) or {prefix: self.stamp(prefix) or Stamp()}
         return None
 
+    def level(self, prefix: str = "") -> tuple[list[str], dict[str, Stamp]]:
+        """Return the folders and the files that lie directly in a folder."""
+        found = self._asking("list", lambda: self._store.list_with_delimiter(prefix or None))
+        folders = [path.rpartition("/")[2] for path in found["common_prefixes"] if path]
+        files = {x["path"].rpartition("/")[2]: _stamp(x) for x in found["objects"] if x["path"]}
+        return [name for name in folders if not is_desktop_file(name)], without_desktop_files(files)
+
+    def folders(self, prefix: str = "") -> list[str]:
+        return sorted(self.level(prefix)[0])
+
     def entries(self, prefix: str = "") -> list[str]:
-        with self.failing_to("list"):
-            found = self._store.list_with_delimiter(prefix or None)
+        def holds_a_key(folder: str) -> bool:
+            path = f"{prefix}/{folder}".lstrip("/")
+            return bool(self._asking("list", lambda: next(self._store.list(path, chunk_size=1), 0)))
+
+        folders, files = self.level(prefix)
         # Some servers go on listing a folder whose keys are all gone.
-        folders = [
-            path
-            for path in found["common_prefixes"]
-            if next(self._store.list(path, chunk_size=1), None)
-        ]
-        paths = [*folders, *(item["path"] for item in found["objects"])]
-        names = [path.rpartition("/")[2] for path in paths if path]
-        return sorted(name for name in names if not is_desktop_file(name))
+        is_kept = side_by_side(holds_a_key, folders)
+        return sorted([*(name for name, kept in zip(folders, is_kept) if kept), *files])
 
     def remove(self, keys: Iterable[str]) -> None:
-        """GCS and Azure object to a key that is gone already."""
-        keys = list(dict.fromkeys(keys))
-        with self.failing_to("write"):
+        def request(batch: list[str]) -> None:
             try:
-                self._store.delete(keys)
-            except FileNotFoundError:
-                for key in keys:
+                self._store.delete(batch)
+            except FileNotFoundError:  # GCS and Azure object to a key that is gone already.
+                for key in batch:
                     with suppress(FileNotFoundError):
                         self._store.delete(key)
 
+        keys = list(dict.fromkeys(keys))
+        for first in range(0, len(keys), _PAGE):
+            self._asking("write", lambda: request(keys[first : first + _PAGE]))  # noqa: B023
+
     def zarr_store(self, *, read_only: bool) -> Store:
-        return ObjectStore(self._store, read_only=read_only)
+        return ObjectStore(self._retrying_store, read_only=read_only)
 
 
 def _stamp(item: Mapping[str, Any]) -> Stamp:
-    return Stamp(item["size"], str(item["e_tag"] or item["last_modified"]))
+    return Stamp(item["size"], str(item["e_tag"] or item["last_modified"].replace(microsecond=0)))
 
 
-def _settings(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    given = {**options.get("client_kwargs", {}), **options}
-    given.pop("client_kwargs", None)
-    if url.startswith("gs") or given.get("token") == "anon":
-        given |= _google_identity(given.pop("token", None))
-    settings = {_RENAMED.get(key, key).removeprefix("aws_"): value for key, value in given.items()}
-    client = dict(settings.pop("client_options", {}))
-    if url.startswith("s3"):
-        settings = with_aws_identity(settings)
-    if str(settings.get("endpoint")).startswith("http://"):
-        client.setdefault("allow_http", True)
-    if url.startswith("gs") and "endpoint" in settings:
-        settings["base_url"] = settings.pop("endpoint")
-    return {"retry_config": _RETRIES, "client_options": client, **settings}
+def _status(error: Exception) -> int | None:
+    """obstore gives the HTTP status only in its message."""
+    found = re.search(r"non-2xx status code: (\d+)", str(error))
+    return int(found[1]) if found else None
 
 
-def _google_identity(token: Any) -> dict[str, Any]:
-    """Take `token` as gcsfs does: a word, a JSON key file or an access token."""
-    if token in (None, "google_default", "cloud"):  # obstore looks in the same places.
-        return {}
-    if token == "anon":
-        return {"anon": True}
-    if str(token).endswith(".json"):
-        return {"application_credentials": str(expanded(token))}
-    return {"bearer_token": token}
+def _judge(error: Exception) -> Failure:
+    status, text = _status(error), str(error)
+    if status in (429, 503):
+        return Failure.BUSY
+    if status is not None:
+        # S3 answers 400 to a connection that it has waited on for too long.
+        is_passing = status in (408, 500, 502, 504) or "<Code>RequestTimeout</Code>" in text
+        return Failure.PASSING if is_passing else Failure.FINAL
+    if "HTTP error: " not in text:
+        return Failure.FINAL
+    return Failure.UNREACHABLE if re.search(r"\bConnect\b", text) else Failure.PASSING

@@ -2,26 +2,20 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
-from fsspec.asyn import get_loop, sync
 from fsspec.implementations.local import LocalFileSystem
 from zarr.abc.store import Store
-from zarr.buffer import default_buffer_prototype
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, ZipStore
 
-from streampca._errors import MissingExtraError, PlanError, StorageError
+from streampca._errors import MissingExtraError, PlanError
 from streampca._locations.bucket import SCHEMES, Bucket
-from streampca._locations.location import (
-    Folder,
-    Location,
-    Stamp,
-    is_desktop_file,
-    without_desktop_files,
-)
+from streampca._locations.location import Folder, Location
+from streampca._locations.other_store import OtherStore, on_zarr_loop
 from streampca._locations.secrets import refuse_credentials, without_secrets
+from streampca._locations.website import WEB_OPTIONS, WEB_SCHEMES, Website
 
 StoreLike = str | os.PathLike[str] | Store
 StorageOptions = Mapping[str, Any] | None
@@ -37,7 +31,7 @@ def locate(store: StoreLike, options: StorageOptions = None) -> Location:
     if isinstance(store, ObjectStore) and hasattr(store.store, "config"):
         return Bucket.around(store.store)
     if isinstance(store, Store):
-        return OtherStore(store)
+        return OtherStore(store, is_distant=not _is_near(store))
     if not isinstance(store, str | os.PathLike) or not os.fspath(store):
         raise PlanError(
             f"Give a path, a URL or a zarr store, not an empty name or a {type(store).__name__}."
@@ -45,20 +39,29 @@ def locate(store: StoreLike, options: StorageOptions = None) -> Location:
     refuse_credentials(os.fspath(store))
     if not is_url(store):
         return Folder(os.fspath(store).removeprefix("file://"))
-    url = str(store)
-    if url.partition(":")[0] in SCHEMES:
+    url, scheme = str(store), str(store).partition(":")[0]
+    if scheme in SCHEMES:
         return Bucket(url, options)
+    if scheme in WEB_SCHEMES:
+        has_only_fsspec = find_spec("aiohttp") and not find_spec("obstore")
+        if WEB_OPTIONS.issuperset(options or ()) and not has_only_fsspec:
+            return Website(url, options)
+    # An asynchronous file system belongs to the first event loop that uses it.
+    settings = {**(options or {}), "skip_instance_cache": True}
+    try:
+        opened = FsspecStore.from_url(url, storage_options=settings)
+    except (ImportError, ValueError) as error:
+        text = f"Cannot open {url}: {error}. Check the scheme, and install its fsspec package."
+        raise MissingExtraError(without_secrets(text, options)) from None
+    return OtherStore(opened, url, options, is_distant=not _is_near(opened))
 
-    def open_store(read_only: bool) -> Store:
-        # An asynchronous file system belongs to the first event loop that uses it.
-        settings = {**(options or {}), "skip_instance_cache": True}
-        try:
-            return FsspecStore.from_url(url, storage_options=settings, read_only=read_only)
-        except (ImportError, ValueError) as error:
-            text = f"Cannot open {url}: {error}. Check the scheme, and install its fsspec package."
-            raise MissingExtraError(without_secrets(text, options)) from None
 
-    return OtherStore(open_store(False), url, options, open_store)
+def _is_near(store: Store) -> bool:
+    """Whether a store is known to lie in memory or on a disk."""
+    if isinstance(store, FsspecStore):
+        files = getattr(store.fs, "sync_fs", store.fs)
+        return isinstance(files, LocalFileSystem) or files.protocol == "memory"
+    return bool(re.match(r"(\w+-)*(file|memory|zip)://", str(store)))
 
 
 def plain_folder(store: Any) -> Folder | None:
@@ -87,72 +90,4 @@ def locate_input(store: Store) -> Location | None:
 
 def open_zip(path: str) -> Store:
     """Open for reading only: a writable one that reached a worker would truncate the file."""
-    return sync(get_loop(), ZipStore.open, path, mode="r")
-
-
-class OtherStore(Location):
-    """Any zarr store, through its own interface."""
-
-    is_atomic = False
-
-    def __init__(
-        self,
-        store: Store,
-        url: str | None = None,
-        options: StorageOptions = None,
-        reopen: Callable[[bool], Store] | None = None,
-    ) -> None:
-        self._store, self._reopen, self.options = store, reopen, options
-        self.name = without_secrets(url or str(store), options).rstrip("/")
-
-    def get(self, key: str) -> bytes | None:
-        try:
-            found = self._call("read", self._store.get, key, default_buffer_prototype())
-        except StorageError as error:
-            if "invalid zarr key" not in str(error):  # Icechunk holds none but zarr 3's own.
-                raise
-            return None
-        return None if found is None else found.to_bytes()
-
-    def put(self, key: str, data: bytes | memoryview) -> None:
-        buffer = default_buffer_prototype().buffer.from_bytes(bytes(data))
-        self._call("write", self._store.set, key, buffer)
-
-    def listing(self, prefix: str = "") -> dict[str, Stamp]:
-        folder = prefix + "/" * bool(prefix)
-        keys = self._call("list", _collect, self._store.list_prefix(folder))
-        return without_desktop_files(
-            {key.lstrip("/").removeprefix(folder): Stamp() for key in keys}
-        )
-
-    def stamps(self, prefix: str = "") -> dict[str, Stamp] | None:
-        """zarr's interface has none, but a bucket behind fsspec does."""
-        store = self._store
-        if isinstance(store, FsspecStore) and self.name.startswith(SCHEMES):
-            with suppress(StorageError), self.failing_to("list"):
-                # An asynchronous file system belongs to zarr's event loop, so make another.
-                files = type(store.fs)(**store.fs.storage_options | {"asynchronous": False})
-                found = files.find(f"{store.path}/{prefix}".rstrip("/"), detail=True)
-                tags = {key: info.get("ETag") or info["etag"] for key, info in found.items()}
-                stamps = {key: Stamp(found[key]["size"], tag) for key, tag in tags.items()}
-                return without_desktop_files(stamps)
-        return None
-
-    def entries(self, prefix: str = "") -> list[str]:
-        names = set(self._call("list", _collect, self._store.list_dir(prefix)))
-        return sorted(name for name in names if name and not is_desktop_file(name))
-
-    def remove(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            self._call("write", self._store.delete, key)
-
-    def zarr_store(self, *, read_only: bool) -> Store:
-        return self._reopen(read_only) if self._reopen else self._store
-
-    def _call(self, verb: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        with self.failing_to(verb):
-            return sync(get_loop(), function, *arguments)
-
-
-async def _collect(keys: AsyncIterator[str]) -> list[str]:
-    return [key async for key in keys]
+    return on_zarr_loop(ZipStore.open(path, mode="r"))

@@ -1,12 +1,14 @@
 """A place that holds keys and bytes: a folder here, or a prefix of a remote store."""
 
+import io
 import os
 import re
 import shutil
 import tempfile
 import uuid
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, NamedTuple
@@ -45,17 +47,36 @@ class Stamp(NamedTuple):
     size: int | None = None
     version: str = ""
 
+    @property
+    def fingerprint(self) -> int:
+        """Four bytes, never 0. Servers quote a version in one answer and not in another."""
+        version = self.version.removeprefix("W/").strip('"')
+        return zlib.crc32(f"{self.size} {version}".encode()) or 1
+
+
+class Fetched(NamedTuple):
+    data: memoryview
+    stamp: Stamp  # Of the whole object.
+
+
+class AccessDenied(StorageError):
+    """S3 also says this of an absent key, to those who may not list the bucket."""
+
 
 @contextmanager
 def failing_to(
-    verb: str, name: str, advice: str, options: Mapping[str, Any] | None = None
+    verb: str,
+    name: str,
+    advice: str,
+    options: Mapping[str, Any] | None = None,
+    kind: type[StorageError] = StorageError,
 ) -> Iterator[None]:
     try:
         yield
     except StreamPCAError:
         raise
     except Exception as error:  # Each library has its own kinds.
-        raise StorageError(f"Cannot {verb} {name}: {cause_of(error, options)}. {advice}") from None
+        raise kind(f"Cannot {verb} {name}: {cause_of(error, options)}. {advice}") from None
 
 
 class Location(ABC):
@@ -65,16 +86,25 @@ class Location(ABC):
     options: Mapping[str, Any] | None = None
     advice: ClassVar[str] = "Check the address, the credentials and storage_options."
     is_atomic: ClassVar[bool] = True  # Whether a key that exists is sure to be complete.
+    is_distant = False  # Whether every request waits for a network.
+    latency: float | None = None  # The shortest wait for an answer so far, in seconds.
 
     @abstractmethod
-    def get(self, key: str) -> bytes | None: ...
+    def fetch(self, key: str, start: int = 0, stop: int | None = None) -> Fetched | None:
+        """Return a span of an object, or with no `stop` all of it. None if it is absent."""
+
+    @abstractmethod
+    def stamp(self, key: str) -> Stamp | None: ...
 
     @abstractmethod
     def put(self, key: str, data: bytes | memoryview) -> None: ...
 
     @abstractmethod
-    def listing(self, prefix: str = "") -> dict[str, Stamp]:
-        """Return every key under a folder of this place, relative to it, but no desktop file."""
+    def listing(self, prefix: str = "", splits: Sequence[str] = ()) -> dict[str, Stamp]:
+        """Return every key under a folder of this place, relative to it, but no desktop file.
+
+        A long listing may be made in parts side by side, which end at the keys in `splits`.
+        """
 
     @abstractmethod
     def entries(self, prefix: str = "") -> list[str]:
@@ -91,6 +121,17 @@ class Location(ABC):
         """Return what the place's names end in, in lower case."""
         return [PurePosixPath(self.name).suffix.lower()]
 
+    def get(self, key: str) -> bytes | None:
+        found = self.fetch(key)
+        return None if found is None else bytes(found.data)
+
+    def folders(self, prefix: str = "") -> list[str]:
+        """Return `entries`, without the files where that costs nothing."""
+        return self.entries(prefix)
+
+    def note_wait(self, seconds: float) -> None:
+        self.latency = min(self.latency or seconds, seconds)
+
     def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
         """Put only if the key holds what is expected. Buckets do it atomically."""
         if is_expected := self.get(key) == expected:
@@ -106,8 +147,10 @@ class Location(ABC):
         self.put(probe, b"0")
         self.remove([probe])
 
-    def failing_to(self, verb: str) -> AbstractContextManager[None]:
-        return failing_to(verb, self.name, self.advice, self.options)
+    def failing_to(
+        self, verb: str, kind: type[StorageError] = StorageError
+    ) -> AbstractContextManager[None]:
+        return failing_to(verb, self.name, self.advice, self.options, kind)
 
 
 class Input(NamedTuple):
@@ -138,9 +181,33 @@ class Folder(Location):
         """A link's own comes first: a cache keeps files under their hashes."""
         return [self._given.suffix.lower(), self.path.suffix.lower()]
 
-    def get(self, key: str) -> bytes | None:
-        with self.failing_to("read"), suppress(FileNotFoundError, NotADirectoryError):
-            return (self.path / key).read_bytes()
+    def fetch(
+        self,
+        key: str,
+        start: int = 0,
+        stop: int | None = None,
+        allocate: Callable[[int], Any] = bytearray,
+    ) -> Fetched | None:
+        """`allocate` gives the memory to read into."""
+        try:
+            with io.FileIO(f"{self.name}/{key}" if key else self.name) as file:
+                status = os.fstat(file.fileno())
+                size = max(min(status.st_size, status.st_size if stop is None else stop) - start, 0)
+                data, done = memoryview(allocate(size)), 0
+                if start:
+                    file.seek(start)
+                while done < size and (count := file.readinto(data[done:])):
+                    done += count
+                return Fetched(data[:done], file_stamp(status))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError:
+            with self.failing_to("read"):
+                raise
+
+    def stamp(self, key: str) -> Stamp | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return file_stamp((self.path / key).stat())
         return None
 
     def put(self, key: str, data: bytes | memoryview) -> None:
@@ -161,7 +228,7 @@ class Folder(Location):
             finally:
                 temporary.unlink(missing_ok=True)
 
-    def listing(self, prefix: str = "") -> dict[str, Stamp]:
+    def listing(self, prefix: str = "", splits: Sequence[str] = ()) -> dict[str, Stamp]:
         found = {}
 
         def walk(folder: str, key: str) -> None:

@@ -19,6 +19,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, Future, Scheduler, as_completed, worker_client
 
 from streampca._errors import PlanError
+from streampca._locations.retrying import stop_retrying
 from streampca._run.blas import in_task
 from streampca._run.scheduler import current_client, is_in_task
 
@@ -90,7 +91,11 @@ def _run_here(work: Work) -> tuple[Sequence[Any], dict[Any, Any]]:
     has_own_pool = isinstance(get, partial)  # An executor was given as the scheduler.
     settings = {"num_workers": work.threads} if work.threads and not has_own_pool else {}
     with in_task(), Callback(posttask=posttask) if watched or receivers else nullcontext():
-        found = get(graph, [*work.keys, *work.kept, *work.writes, *ends], **settings)
+        try:
+            found = get(graph, [*work.keys, *work.kept, *work.writes, *ends], **settings)
+        except (KeyboardInterrupt, SystemExit):
+            stop_retrying()
+            raise
     if receivers:
         raise PlanError(
             "This Dask scheduler did not report its finished tasks, which a checkpoint needs. "

@@ -192,9 +192,9 @@ class _RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(min(len(buffer), self._size - self._position), 0)
         if count:
-            buffer[:count] = self._bucket.get_range(
+            buffer[:count] = self._bucket.fetch(
                 self._key, self._position, self._position + count
-            )
+            ).data
         self._position += count
         return count
 
