@@ -13,7 +13,17 @@ from streampca._cli.settings import COMMANDS
 from streampca._models.model import RotatedModel
 
 LAYERS = [
-    *("_version", "_secrets", "_errors", "_options", "_math", "_locations", "_run", "_matrix"),
+    *(
+        "_version",
+        "_secrets",
+        "_errors",
+        "_options",
+        "_math",
+        "_locations",
+        "_fetch",
+        "_run",
+        "_matrix",
+    ),
     *(
         "_solvers",
         "_labels",

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from zarr.abc.store import Store
 from zarr.storage import LocalStore
@@ -88,6 +88,12 @@ class Location(ABC):
     is_atomic: ClassVar[bool] = True  # Whether a key that exists is sure to be complete.
     is_distant = False  # Whether every request waits for a network.
     latency: float | None = None  # The shortest wait for an answer so far, in seconds.
+    identity: str  # Its copies on the workers share it. Two servers may have buckets of one name.
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        location = super().__new__(cls)
+        location.identity = uuid.uuid4().hex
+        return location
 
     @abstractmethod
     def fetch(self, key: str, start: int = 0, stop: int | None = None) -> Fetched | None:
@@ -158,6 +164,12 @@ class Input(NamedTuple):
 
     location: Location
     path: str = ""
+    stamp: Stamp | None = None  # Of a distant file, if every read is held to it.
+
+    def stamps(self) -> dict[str, Stamp] | None:
+        if self.stamp is None:
+            return self.location.stamps(self.path)
+        return {self.path.rpartition("/")[2]: self.stamp}
 
     @property
     def name(self) -> str:
@@ -170,10 +182,13 @@ class Folder(Location):
     advice = "Check the path, its permissions and the free space."
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        with failing_to("use", without_secrets(str(path))[:200], "Check the path."):
+        try:
             self.path = expanded(path).resolve()
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 self.path.stat()  # A loop of links, or a name that is too long, shows here.
+        except Exception:
+            with failing_to("use", without_secrets(str(path))[:200], "Check the path."):
+                raise
         self.name, self._given = str(self.path), Path(path)
 
     @property

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from streampca._locations.retrying import MOST_IN_FLIGHT, stop_retrying
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def request_pool() -> ThreadPoolExecutor:
@@ -22,10 +23,10 @@ def _pool_of(pid: int) -> ThreadPoolExecutor:
 
 
 def side_by_side(
-    function: Callable[[Item], Result], items: Iterable[Item], at_once: int = MOST_IN_FLIGHT
+    function: Callable[[Item], Result], items: Iterable[Item], at_once: int | None = None
 ) -> Iterator[Result]:
     """Like `map`, on threads of its own. So calls may be nested."""
-    items = list(items)
+    items, at_once = list(items), at_once or MOST_IN_FLIGHT
     if min(len(items), at_once) <= 1:
         yield from map(function, items)
         return

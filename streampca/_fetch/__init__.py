@@ -1,0 +1,1 @@
+"""Bytes from storage: which are wanted, fetched ahead of their use, and kept for later passes."""
