@@ -31,7 +31,7 @@ _NO_SECRET = re.compile(r"\W*(true|false|none|anon|value|)\W*", re.IGNORECASE)
 
 def without_secrets(text: str, options: Mapping[str, Any] | None = None) -> str:
     """Remove the user and query of any URL, and the values of secret options and variables."""
-    cloud = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
+    cloud = {k: os.environ[k] for k in os.environ if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
     text = _URL.sub(_bare_url, text)
     return without_values(text, [*_secrets(options or {}), *_secrets(cloud)])
 

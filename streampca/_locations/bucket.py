@@ -169,7 +169,7 @@ class Bucket(Location):
                 pages or self._store.list(prefix or None, offset=offset, chunk_size=_PAGE),
                 None,
             )
-            page = next(own, [])
+            page: list[Any] = next(own, [])
             pages = own
             return page
 
