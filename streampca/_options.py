@@ -6,6 +6,7 @@ Each field carries a reader that takes a Python value or the text a user typed.
 import json
 import math
 import numbers
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -167,6 +168,15 @@ def text(value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError("one name")
     return value
+
+
+def folder_or_false(value: Any) -> str | bool | None:
+    """True is the default folder."""
+    if str(value).lower() in ("true", "false"):
+        return None if switch(value) else False
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in str(value):
+        raise ValueError("a local folder, or false")
+    return os.fspath(value)
 
 
 def byte_size(value: Any) -> int:
@@ -351,6 +361,12 @@ class FitOptions(Record):
     memory_limit: int | None = option(
         None, byte_size, "memory for this process, or for each worker, such as 8GB", "SIZE"
     )
+    cache_dir: Any = option(
+        None,
+        folder_or_false,
+        "where later passes find what the first fetched; false for nowhere (default: scratch)",
+        "FOLDER|false",
+    )
     device: str = option("cpu", choice("cpu", "gpu"), "where blocks are multiplied", "cpu|gpu")
 
     def __post_init__(self) -> None:
@@ -407,4 +423,5 @@ class FitOptions(Record):
                 return list(value)
             return value if isinstance(value, str | int | float | None) else "an array"
 
-        return {spec.name: plain(getattr(self, spec.name)) for spec in fields(self)}
+        recorded = (spec.name for spec in fields(self) if spec.name != "cache_dir")
+        return {name: plain(getattr(self, name)) for name in recorded}

@@ -18,6 +18,8 @@ from helpers import anomalies, assert_variances, decaying, field, live, svd_pca
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import FormatError, LayoutError, accumulate, fit, open_data
+from streampca._fetch.ranges import fetch_now
+from streampca._matrix.source import unpacked
 
 X = decaying(25, 6, offset=5)
 FRAME = pd.DataFrame(X, columns=list("abcdef"))
@@ -185,11 +187,13 @@ def test_many_files_hold_few_descriptors():
     for i in range(200):
         np.save(f"{i}.npy", X + i)
     source = open_data("*.npy").data.dask
-    [joined] = (x for layer in source.layers.values() for x in layer.values() if hasattr(x, "load"))
+    [joined] = (
+        x for layer in source.layers.values() for x in layer.values() if hasattr(x, "decode")
+    )
     before = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
-    loaded = joined.load((slice(0, 5000), slice(0, 6)))
+    loaded = joined.decode((slice(0, 5000), slice(0, 6)), fetch_now)
     assert len(os.listdir("/proc/self/fd")) - before <= 64  # noqa: PTH208
-    assert_array_equal(loaded.values(), np.vstack([X + i for i in range(200)]))
+    assert_array_equal(unpacked(loaded), np.vstack([X + i for i in range(200)]))
 
 
 class TestMeansStampedAtTheirEnd:

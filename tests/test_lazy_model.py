@@ -75,7 +75,7 @@ def test_the_command_streams_it_in_two_reads_within_the_limit(cli, tmp_path, mon
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((20, 4)) @ rng.standard_normal((4, 400_000))).astype("f4") + 280
     to_zarr(xr.DataArray(x, name="x"), "x.zarr", dim_1=10_000)
-    reads = calls_of(monkeypatch, ZarrReader, "__getitem__")
+    reads = calls_of(monkeypatch, ZarrReader, "decode")
     options = {"n_components": 3, "memory_limit": "40MB"}
     with traced() as memory:
         fit(open_data("x.zarr"), **options).save("first")

@@ -66,7 +66,7 @@ def run_until_killed(job, folder, solver, events):
 
         return wrapper
 
-    ZarrReader.__getitem__ = counted(ZarrReader.__getitem__, "r")
+    ZarrReader.decode = counted(ZarrReader.decode, "r")
     os.fsync = counted(os.fsync)
     for name in ("replace", "rename", "unlink"):
         setattr(Path, name, counted(getattr(Path, name)))

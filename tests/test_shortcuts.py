@@ -26,10 +26,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from streampca import FormatError, fit, load, open_data, plan
 from streampca._math import csr, half, integers, lapack, symmetric
 from streampca._math.slab import Slab
+from streampca._matrix import codecs
 from streampca._matrix.chunks import ChunkGrid
 from streampca._matrix.zarr_reader import ZarrReader
 from streampca._solvers import gram
-from streampca._sources import deflated
 
 
 @pytest.mark.parametrize("kind", ["decaying", "repeated", "low rank", "flat"])
@@ -114,15 +114,15 @@ def test_sparse_products_stay_sparse(dtype, atol, is_compiled, tmp_path, monkeyp
 
 @pytest.mark.parametrize("is_derived", [False, True])
 def test_workers_keep_what_they_have_read(is_derived, client, tmp_path):
-    def count(is_on, name="__getitem__"):
+    def count(is_on, name="decode"):
         from streampca._matrix.zarr_reader import ZarrReader
 
-        read = ZarrReader.plain = getattr(ZarrReader, "plain", ZarrReader.__getitem__)
+        read = ZarrReader.plain = getattr(ZarrReader, "plain", ZarrReader.decode)
 
-        def counted(self, key):
+        def counted(self, *box_and_fetch):
             with (tmp_path / "reads").open("a") as file:
                 file.write("r")
-            return read(self, key)
+            return read(self, *box_and_fetch)
 
         setattr(ZarrReader, name, counted if is_on else read)
 
@@ -153,7 +153,7 @@ def test_scores_cost_no_read_of_their_own(solver, caches, cli, monkeypatch):
     to_zarr(x, "x.zarr", member=5, f=50)
     if not caches:
         without_cache(monkeypatch)
-    reads = calls_of(monkeypatch, ZarrReader, "__getitem__")
+    reads = calls_of(monkeypatch, ZarrReader, "decode")
     options = ("--feature-dims", "f", "--n-components", 3, "--solver", solver, "--standardize")
     cli("fit", "x.zarr", "model", *options, "--scores", "scores")
     assert len(reads) == (4 if caches else 8)
@@ -170,7 +170,7 @@ def test_deflated_chunks_are_inflated_outside_the_library(dtype, shuffle, tmp_pa
     xr.DataArray(x.astype(dtype.strip("<>")), name="x").to_netcdf(
         tmp_path / "x.nc", encoding=encoding
     )
-    inflated = calls_of(monkeypatch, deflated, "_decompress")
+    inflated = calls_of(monkeypatch, codecs, "_inflate")
     for name in ("x.h5", "x.nc"):
         inflated.clear()
         assert_array_equal(open_data(tmp_path / name)[3:, 2:6], x[3:, 2:6])
@@ -224,7 +224,7 @@ def test_small_chunks_are_read_in_runs_to_the_same_bits(
     zarr.create_array(tmp_path / "x", data=x, **settings)
     with pytest.warns(UserWarning, match="1 of 101 chunks"):
         data = open_data(tmp_path / "x", absent_chunks="warn")
-    reads = calls_of(monkeypatch, ZarrReader, "__getitem__")
+    reads = calls_of(monkeypatch, ZarrReader, "decode")
     model, n_reads = fit(data), len(reads)
     assert_variances(model, svd_pca(x)[0], 1e-6)
     monkeypatch.setattr(ChunkGrid, "reads_runs", False)

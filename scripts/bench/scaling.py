@@ -38,7 +38,7 @@ def _waiting(n_chunks: int, seconds: float) -> da.Array:
     from streampca._matrix.source import Source, as_dask
 
     class Waiting(Source):
-        def read(self, box: Any) -> np.ndarray:
+        def decode(self, box: Any, fetch: Any) -> np.ndarray:
             try:
                 is_slow = _is_slow(get_worker())
             except ValueError:

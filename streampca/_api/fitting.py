@@ -140,7 +140,7 @@ def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | Non
     ):
         divisor = m - model._metadata.options["ddof"]
         scores = solution.unit_scores[:k].T * np.sqrt(modes.variance * divisor)
-    elif x.passes.schedule.cached_bytes:
+    elif x.passes.schedule.cached_bytes or x.passes.schedule.share_on_disk:
         modes = modes.take(x.grid.column_positions())
         operand = np.nan_to_num(modes.components * modes.factor).T
         anomalies = x.map(RemoveBaseline.of(modes.baseline, modes.feature_variance, fills=True))

@@ -1,5 +1,6 @@
 """The public functions."""
 
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -61,6 +62,7 @@ def fit(
     max_passes: int | None = None,
     seed: int = 0,
     memory_limit: int | str | None = None,
+    cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
     checkpoint: StoreLike | None = None,
     progress: bool | None = None,
     device: str = "cpu",
@@ -111,6 +113,9 @@ def fit(
         For the randomized solver: the largest relative residual, the most passes, and the start.
     memory_limit
         Bytes, or text such as "8GB", for this process or for each worker.
+    cache_dir
+        Where later passes find what the first fetched. By default, for data in a bucket, each
+        process's scratch folder, if that is a disk with room. False keeps nothing on disk.
     checkpoint, storage_options
         A folder or URL for the running state, and how to reach it. The same call resumes from it.
     progress
@@ -192,6 +197,7 @@ def accumulate(
     solver: str = "auto",
     precision: str = "auto",
     memory_limit: int | str | None = None,
+    cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
     checkpoint: StoreLike | None = None,
     progress: bool | None = None,
     device: str = "cpu",

@@ -1,5 +1,6 @@
 """One job on labelled data: what its results will record, and the setting up of its passes."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -25,8 +26,10 @@ from streampca._matrix.matrix import Matrix
 from streampca._matrix.vouching import Watch
 from streampca._options import FitOptions
 from streampca._run import advice, scheduler
+from streampca._run.caching import JobCaches, require_cache_folder
 from streampca._run.costs import Solver
 from streampca._run.passes import Passes
+from streampca._run.plan import Schedule
 from streampca._solvers.gaps import read_base
 from streampca._store.checkpoint import Checkpoint, holding
 from streampca._store.ownership import refuse_inputs
@@ -155,6 +158,7 @@ class Job:
         """Make sure that the job can run, and yield its matrix. Faults are put in its labels."""
         identity, journal = self.matrix.identity, None
         scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
+        require_cache_folder(self._planning.cache_folder)
         self.watch = self.watch or Watch(identity)
         if self.plan._schedule is None:
             self._planning.count_samples()
@@ -171,7 +175,8 @@ class Job:
             if keeps_excerpt:
                 self.excerpt_plan = ExcerptPlan.of(self.table, self.matrix, self.plan.memory_limit)
             window = self.excerpt_plan.window if keeps_excerpt else None
-            passes = Passes(self.plan._schedule, journal, progress, len(derived.reductions), window)
+            schedule, caches = self.plan._schedule, self._caches(self.plan._schedule)
+            passes = Passes(schedule, journal, progress, caches, len(derived.reductions), window)
             stack.callback(passes.release)
             self._passes.append(passes)
             grid = self.matrix.grid
@@ -179,6 +184,12 @@ class Job:
             groups, policies = self._metadata.design.groups, self.accepted.missing
             with in_labels(self._metadata.grid, numbers, groups, policies):
                 yield self.matrix.run_by(passes, derived)
+
+    def _caches(self, schedule: Schedule) -> JobCaches:
+        problem, share = self.matrix.problem, 0.0
+        if problem.is_direct and problem.cached_bytes:
+            share = schedule.cached_bytes / (math.prod(problem.shape) * problem.cached_bytes)
+        return JobCaches(share, self._planning.cache_folder, schedule.share_on_disk > 0)
 
     def with_base(self, x: Matrix, request: Request) -> Request:
         """Give a request its baseline, if that is known before the solver's own reads."""
@@ -211,6 +222,6 @@ class Job:
         key = resuming.checked_key(checkpoint, table, matrix, weights, options)
         if stored is not None:
             plan = resuming.within_memory(checkpoint, planning.resources)
-            self.plan = replace(plan, _warnings=self.plan._warnings)
+            self.plan = resuming.fetching_as(plan, self.plan)
         checkpoint.begin(key, self.plan)
         return checkpoint

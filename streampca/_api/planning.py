@@ -9,6 +9,7 @@ from array_api_compat import is_cupy_array
 from streampca._errors import PlanError
 from streampca._labels.analysis import Analysis, Part
 from streampca._labels.table import Table
+from streampca._locations.location import expanded
 from streampca._math.steps import DropGappyFeatures
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
@@ -16,8 +17,9 @@ from streampca._matrix.matrix import Matrix
 from streampca._matrix.source import CHUNK_BYTES
 from streampca._options import FitOptions
 from streampca._run import advice, scheduler
+from streampca._run.caching import disk_room
 from streampca._run.costs import Solver
-from streampca._run.plan import Plan
+from streampca._run.plan import Plan, Traffic
 from streampca._run.planner import make_plan
 from streampca._solvers import SOLVERS, iterate
 from streampca._solvers.gaps import require_samples
@@ -51,6 +53,9 @@ class Planning:
         self._fields = analysis.fitted.table.chunked()
         self._on_gpu = options.device == "gpu" or any(is_cupy_array(x.meta) for x in self._fields)
         self.resources = scheduler.resources(options.memory_limit, self._on_gpu)
+        self.cache_folder = (
+            str(expanded(options.cache_dir).absolute()) if options.cache_dir else None
+        )
         self.is_lazy = may_be_lazy and not is_part and self._has_large_components()
         self._only = LAZY_GRAM if self.is_lazy else solver
         is_plain_lazy = self.is_lazy and not accepted.is_estimator
@@ -133,7 +138,7 @@ class Planning:
             one = self._planned(layout, list(SOLVERS.values()), held, max(k, most))
             schedule = one._schedule
             assert schedule is not None
-            has_rows, is_cached = schedule.whole == "rows", schedule.cached_bytes > 0
+            has_rows, is_cached = schedule.whole == "rows", schedule.is_read_once
             if has_rows:
                 break
 
@@ -159,6 +164,11 @@ class Planning:
             seconds=reads(*usual, 1) * one.seconds,
         )
 
+    def _disk_room(self, traffic: Traffic) -> int:
+        """Local data goes to another disk only if the user names one."""
+        is_wanted = self.cache_folder or (traffic.is_distant and self._options.cache_dir is None)
+        return disk_room(self.cache_folder) if is_wanted and traffic.may_be_kept else 0
+
     def _planned(
         self, layout: Layout, solvers: list[Solver], held: int = 0, k_of_rounds: int = 0
     ) -> Plan:
@@ -179,6 +189,7 @@ class Planning:
             held_bytes=derived.held_bytes + labels + held,
             step_copies=3 * bool(rounds) + (matrix.samples.role is not None),
             reads_before=len(derived.reductions),
+            disk_bytes=self._disk_room(problem.traffic),
             is_part=self._is_part,
             has_checkpoint=self._has_checkpoint,
             reads_after=int(self._wants_scores and not self.is_lazy) + rounds,

@@ -70,6 +70,15 @@ def _without_defaults(key: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def fetching_as(stored: Plan, fresh: Plan) -> Plan:
+    """Return the stored plan, fetching and caching as suits the machines that resume it."""
+    old, new = stored._schedule, fresh._schedule
+    assert old is not None and new is not None
+    on_disk = 0 if old.cached_bytes else new.share_on_disk
+    schedule = old._replace(ahead_bytes=new.ahead_bytes, share_on_disk=on_disk)
+    return replace(stored, _schedule=schedule, _warnings=fresh._warnings)
+
+
 def within_memory(checkpoint: Checkpoint, resources: Resources) -> Plan:
     """Return the stored plan, with no cache and fewer threads if the memory limit is lower."""
     plan = checkpoint.plan

@@ -43,7 +43,8 @@ def read_config(name: str) -> tuple[str, dict[str, Any]]:
         is_weights_file = (
             key == "feature_weights" and isinstance(value, str) and ("." in value or ":" in value)
         )
-        if SPECS[key].metadata["read"] in (path, paths) or is_weights_file:
+        is_cache = key == "cache_dir" and str(value).lower() not in ("true", "false")
+        if SPECS[key].metadata["read"] in (path, paths) or is_weights_file or is_cache:
             values[key] = (
                 [_anchored(x, folder) for x in value]
                 if isinstance(value, list)

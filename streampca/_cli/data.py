@@ -16,8 +16,9 @@ from streampca._labels.remembering import opening_options
 from streampca._labels.table import as_table
 from streampca._locations.locate import locate
 from streampca._locations.location import Folder
+from streampca._locations.places import Places
 from streampca._models.statistics import Statistics, merge
-from streampca._sources.files import expand, natural_key
+from streampca._sources.finding import expand, natural_key
 from streampca._sources.opening import open_data
 from streampca._store.bundle import is_bundle
 
@@ -28,7 +29,7 @@ def input_paths(settings: Settings) -> list[str]:
         *(arguments.input or arguments.parts or ()),
         *filter(None, [arguments.left, arguments.right, arguments.index]),
     ]
-    return expand(given, settings.input.storage_options) if given else []
+    return expand(given, Places(settings.input.storage_options)) if given else []
 
 
 def load_model(settings: Settings) -> Any:

@@ -366,7 +366,17 @@ COMMANDS = {
         "read data once, and save statistics to merge and fit later",
         "accumulate data.zarr part3.zarr --sample-dims time --part 3/10",
         ("input", "statistics"),
-        ("part", "checkpoint", *_WRITING, *_INPUT, *_OF_PASS, "memory_limit", "device", *_CLUSTER),
+        (
+            "part",
+            "checkpoint",
+            *_WRITING,
+            *_INPUT,
+            *_OF_PASS,
+            "memory_limit",
+            "cache_dir",
+            "device",
+            *_CLUSTER,
+        ),
     ),
     "merge": Command(
         "merge the statistics of disjoint samples; `fit` takes the result as its input",

@@ -16,6 +16,7 @@ import xarray as xr
 from array_api_compat import is_cupy_array
 
 from streampca._errors import LayoutError, PlanError, listing
+from streampca._fetch.ranges import Fetch
 from streampca._labels import provenance
 from streampca._labels.columns import from_dask_frame, from_frame
 from streampca._labels.periods import with_midpoints
@@ -36,9 +37,9 @@ class VariableSource(Source):
         super().__init__(variable.shape, variable.dtype, [stored.get(d, 1) for d in variable.dims])
         # xarray has no public way to a lazy array that does not load it.
         self.array, self._dims = variable.to_base_variable()._data, variable.dims
-        self.loaded_bytes *= "source" in variable.encoding
+        self.packed_bytes *= "source" in variable.encoding
 
-    def read(self, box: Box) -> Array:
+    def decode(self, box: Box, fetch: Fetch) -> Array:
         return xr.Variable(self._dims, self.array)[box].data
 
 
@@ -51,7 +52,7 @@ class _Backed(Source):
         self._matrix, self.inputs = matrix, (matrix.group["data"],)
         self.density = matrix.group["data"].shape[0] / max(m * n, 1)
 
-    def read(self, box: Box) -> Array:
+    def decode(self, box: Box, fetch: Fetch) -> Array:
         return scipy.sparse.csr_array(self._matrix[box])
 
 

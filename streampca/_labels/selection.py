@@ -15,7 +15,7 @@ from streampca._labels.inputs import as_chunked
 from streampca._labels.lookup import look_up
 from streampca._labels.table import Picked, Table
 from streampca._math.arrays import Ints
-from streampca._matrix.selected import selected
+from streampca._matrix.selecting import selected
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from streampca._errors import FormatError
+from streampca._fetch.ranges import changed
 
 _pins: "WeakSet[Pin]" = WeakSet()
 
@@ -36,10 +36,3 @@ def keeping_values(name: str) -> Iterator[None]:
     yield
     for pin in pins:
         pin.renew()
-
-
-def changed(name: str) -> FormatError:
-    return FormatError(
-        f"{name} has changed since it was opened, so a result could mix old values with new ones. "
-        "Wait until nothing writes to it, then open it again and repeat the job."
-    )

@@ -5,23 +5,22 @@ inside its task, and `column_positions` undoes the resulting order afterwards.
 """
 
 import math
-import uuid
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from dask.task_spec import DataNode, Task, TaskRef
 
+from streampca._fetch.ranges import Fetch, Range
 from streampca._math.arrays import Array, Ints
 from streampca._math.slab import Samples
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field, ravel_chunk
-from streampca._matrix.graph import plain_origin
+from streampca._matrix.graph import plain_source
 from streampca._matrix.limits import require_few_chunks
 from streampca._matrix.slabs import overlaps
-from streampca._matrix.source import Box, Loaded, Source, unmasked
+from streampca._matrix.source import Box, Packed, Source
 
 _GUESSED_CHUNK_VALUES = 16 << 20  # For chunks of unknown length: Dask's usual 128 MiB.
 
@@ -47,50 +46,44 @@ class ChunkGrid:
         self._first_columns = [0, *accumulate(map(len, self.columns))]
         self._axes = [(field.sample_axes, field.feature_axes) for field in fields]
         self._names, self.all_samples = [field.array.name for field in fields], samples
-        sources = [plain_origin(field.array) for field in fields]
-        self.sources = sources if all(source is not None for source in sources) else None
-        self._loading = f"load-{uuid.uuid4().hex}"
+        sources = [plain_source(field.array) for field in fields]
+        # Empty if Dask must compute any of the chunks.
+        self.sources: list[Source] = [] if None in sources else [x for x in sources if x]
 
     def key(self, i: int, j: int) -> tuple[Any, ...]:
-        """Return the key of a chunk in Dask's graph, or in `loading_graph`."""
-        if self.sources is not None:
-            return (self._loading, i, j)
+        """Return the key of a chunk in Dask's graph."""
         field, chunk = self._field(j)
         index = self._in_array_order(field, self.rows.index(i), self.columns[field].index(chunk))
         return (self._names[field], *index)
-
-    def loading_graph(self) -> dict[Any, Any]:
-        """Return tasks that load the chunks from the sources."""
-        grid = TaskRef(f"grid-{self._loading}")
-        keys = (self.key(i, j) for i, j in np.ndindex(len(self.rows), len(self.widths)))
-        graph = {key: Task(key, ChunkGrid.load, grid, *key[1:]) for key in keys}
-        return graph | {grid.key: DataNode(grid.key, self)}
-
-    def __dask_tokenize__(self) -> str:
-        return self._loading
 
     @property
     def reads_runs(self) -> bool:
         """Whether neighbouring rows of chunks are best read as one, which lies as if joined."""
         axes = (samples + features for samples, features in self._axes)
         is_in_order = self.rows.is_in_order and all(sorted(x) == list(x) for x in axes)
-        return is_in_order and all(getattr(x, "reads_runs", False) for x in self.sources or [None])
+        return is_in_order and bool(self.sources) and all(x.reads_runs for x in self.sources)
 
-    def load(self, i: int, j: int, count: int = 1) -> Loaded:
-        assert self.sources is not None
+    def requests(self, rows: range, j: int) -> Iterable[Range]:
+        source, box = self._source_and_box(rows, j)
+        return source.requests(box)
+
+    def decode(self, rows: range, j: int, fetch: Fetch) -> Array | Packed:
+        """Return a run of chunks down one column, as their source gives them."""
+        source, box = self._source_and_box(rows, j)
+        return source.decode(box, fetch)
+
+    def ravelled(self, block: Array, j: int) -> Array:
+        return ravel_chunk(block, *self._axes[self._field(j)[0]])
+
+    def share(self, i: int, j: int) -> float:
+        """Return one chunk's share of all the values."""
+        n_values = int(self.row_edges[-1]) * int(self.column_edges[-1])
+        return int(self.rows.sizes[i]) * int(self.widths[j]) / max(n_values, 1)
+
+    def _source_and_box(self, rows: range, j: int) -> tuple[Source, Box]:
         field, chunk = self._field(j)
-        source = self.sources[field]
-        rows = self.rows.run(range(i, i + count))
-        box = self._in_array_order(field, rows, self.columns[field].box(chunk))
-        if isinstance(source, Source):
-            return source.load(box)
-        return Loaded((unmasked(source[box]),))
-
-    def chunk(self, i: int, j: int, computed: Array = None, count: int = 1) -> Array:
-        """Return a chunk in 2-D as a task has computed it, or else read `count` of them, down."""
-        if self.sources is not None:
-            computed = (computed or self.load(i, j, count)).values()
-        return ravel_chunk(computed, *self._axes[self._field(j)[0]])
+        box = self._in_array_order(field, self.rows.run(rows), self.columns[field].box(chunk))
+        return self.sources[field], box
 
     def samples(self, rows: range) -> Samples:
         """Return the samples of some rows of chunks."""

@@ -10,8 +10,9 @@ from array_api_compat import is_cupy_array
 from numpy.typing import NDArray
 
 from streampca._errors import FormatError
+from streampca._fetch.ranges import Fetch
 from streampca._math.arrays import Array, dense, namespace, to_host
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source, unmasked
+from streampca._matrix.source import Box, Packed, Source, Wrapper, unmasked
 from streampca._run.buffers import empty_bytes
 from streampca._run.scheduler import warn_driver
 
@@ -169,23 +170,16 @@ class Decoding:
         return not (is_far or is_apart)
 
 
-class Decoded(Source):
+class Decoded(Wrapper):
     """A source whose missing values are NaN, and whose packed integers are unpacked."""
 
     def __init__(self, array: Source, decoding: Decoding) -> None:
-        super().__init__(array.shape, decoding.dtype, array.unit, is_fixed=array.is_fixed)
-        self.array, self._decoding = array, decoding
-        self.density, self.overread = array.density, array.overread
-        self.loaded_bytes, self.reads_runs = array.loaded_bytes, array.reads_runs
+        super().__init__(array, decoding.dtype)
+        self._decoding = decoding
+        self.packed_bytes, self.reads_runs = array.packed_bytes, array.reads_runs
 
-    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
-        return self.array.chunks(axes, n_bytes * self.array.dtype.itemsize / self.dtype.itemsize)
-
-    def read(self, box: Box) -> Array:
-        return self.load(box).values()
-
-    def load(self, box: Box) -> Loaded:
-        return Loaded((self.array.load(box),), partial(self._decoding, box=box))
+    def decode(self, box: Box, fetch: Fetch) -> Packed:
+        return Packed((self.array.decode(box, fetch),), partial(self._decoding, box=box))
 
 
 def _packing(attrs: Mapping[Any, Any], key: str) -> NDArray[Any]:

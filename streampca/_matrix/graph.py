@@ -6,10 +6,10 @@ read through Dask and trusted with nothing.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import dask.array as da
 import zarr
@@ -18,8 +18,10 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 
-from streampca._matrix.source import ChunkedSource, Source
+from streampca._fetch.ranges import Fetch, Range, fetch_now
+from streampca._matrix.source import Box, ChunkedSource, Source, Wrapper, unpacked
 from streampca._matrix.zarr_reader import ZarrReader
+from streampca._matrix.zarr_stand_in import ZarrStandIn
 
 OPERAND = "streampca-operand-"  # Starts the name of our own arrays of objects.
 
@@ -77,6 +79,8 @@ def _wrapped(origin: Any) -> tuple[Any, Callable[[Any], Any]] | None:
 
     if type(origin).__name__ == "ZarrArrayWrapper":
         return origin.get_array(), type(origin)
+    if isinstance(origin, Wrapper):
+        return origin.array, origin.around
     is_wrapper = isinstance(origin, Source) or type(origin).__module__.startswith("xarray.")
     return (origin.array, rewrap) if is_wrapper and hasattr(origin, "array") else None
 
@@ -85,7 +89,9 @@ def stored_behind(origin: Any) -> list[Any]:
     """Return the arrays, and the names of the files, that something reads from."""
     if inside := _wrapped(origin):
         return stored_behind(inside[0])
-    if isinstance(origin, Source):
+    if isinstance(origin, ZarrStandIn):
+        return [origin.reader]
+    if isinstance(origin, Source) and not isinstance(origin, ZarrReader):
         return [leaf for each in origin.inputs for leaf in stored_behind(each)]
     return [origin]
 
@@ -104,8 +110,56 @@ def plain_origin(array: da.Array) -> Any:
 
 
 def plain_source(array: da.Array) -> Source | None:
-    origin = plain_origin(array)
-    return origin if isinstance(origin, Source | None) else ChunkedSource(origin, array.chunks)
+    if (origin := plain_origin(array)) is None:
+        return None
+    return _with_requests(
+        origin if isinstance(origin, Source) else ChunkedSource(origin, array.chunks)
+    )
+
+
+def _with_requests(source: Source) -> Source:
+    if isinstance(source, Wrapper) and source.location is None:
+        return source.around(_with_requests(source.array))
+    inside: Any = source
+    while source.location is None and (found := _wrapped(inside)):
+        if isinstance(inside := found[0], ZarrStandIn):
+            return _BehindWrappers(source, inside.reader)
+    return source
+
+
+class _Asked(Exception):
+    """Carries the source and the box that another library's wrappers ask for."""
+
+
+class _BehindWrappers(Wrapper):
+    """A zarr array that another library indexes and decodes, and that we fetch."""
+
+    def __init__(self, array: Source, reader: ZarrReader) -> None:
+        super().__init__(array, array.dtype)
+        self.location, self.packed_bytes = reader.location, array.packed_bytes
+
+    def requests(self, box: Box) -> Iterable[Range]:
+        def ask(*source_and_box: Any) -> NoReturn:
+            raise _Asked(*source_and_box)
+
+        try:
+            _reading_by(self.array, ask).decode(box, fetch_now)
+        except _Asked as asked:
+            return asked.args[0].requests(asked.args[1])
+        return ()
+
+    def decode(self, box: Box, fetch: Fetch) -> Any:
+        def read(source: Source, inner: Box) -> Any:
+            return unpacked(source.decode(inner, fetch))
+
+        source = self.array if fetch is fetch_now else _reading_by(self.array, read)
+        return source.decode(box, fetch)
+
+
+def _reading_by(origin: Any, read: Callable[[Source, Box], Any]) -> Any:
+    if (inside := _wrapped(origin)) is None:
+        return ZarrStandIn(origin.reader, read)
+    return inside[1](_reading_by(inside[0], read))
 
 
 def with_zarr_readers(array: da.Array) -> da.Array:
@@ -113,7 +167,7 @@ def with_zarr_readers(array: da.Array) -> da.Array:
 
     def reading(origin: Any, masks_fill: bool = False) -> Any:
         if isinstance(origin, zarr.Array):
-            return ZarrReader.of(origin, masks_fill=masks_fill)
+            return ZarrStandIn(ZarrReader.of(origin, masks_fill=masks_fill))
         if (inside := _wrapped(origin)) is None:
             return None
         masks_fill |= type(origin).__module__.startswith("xarray.coding")  # It decodes lazily.

@@ -16,7 +16,8 @@ from array_api_compat import is_cupy_array
 from dask.task_spec import Task, TaskRef
 
 from streampca._locations.locate import locate_input
-from streampca._locations.location import Folder, Input
+from streampca._locations.location import Folder, Input, Location
+from streampca._locations.other_store import OtherStore
 from streampca._math.arrays import Array, dense, to_host
 from streampca._math.digest import digest
 from streampca._matrix.graph import layers, optimized_graph, stored_behind
@@ -64,7 +65,7 @@ class Identity:
         """Return a token that changes when any value does, or None if a change might not show."""
         if not (self.is_known and self._has_stamps):
             return None
-        listings = [each.location.stamps(each.path) for _, each in sorted(self.inputs.items())]
+        listings = [each.stamps() for _, each in sorted(self.inputs.items())]
         if None in listings:
             return None
         checksums = [
@@ -127,7 +128,12 @@ def _is_in_memory(source: Any) -> bool:
 def _input_of(source: Any) -> Input | None:
     if isinstance(source, Input):
         return source
-    if isinstance(source, zarr.Array | ZarrReader):
+    if isinstance(source, ZarrReader):
+        location: Location | None = source.location
+        if isinstance(location, OtherStore):
+            location = locate_input(location.zarr_store(read_only=True))
+        return None if location is None else Input(location, source.zarr_array.path)
+    if isinstance(source, zarr.Array):
         location = locate_input(source.store)
         return None if location is None else Input(location, source.path)
     with suppress(AttributeError, TypeError, OSError):

@@ -4,22 +4,18 @@ import base64
 import math
 import re
 import struct
-import zlib
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
-from fsspec.asyn import get_loop, sync
-from zarr.abc.store import RangeByteRequest, SuffixByteRequest
-from zarr.buffer import default_buffer_prototype
 
 from streampca._locations.location import Stamp
 from streampca._matrix.limits import chunk_counts
 
 Index = tuple[int, ...]
 _NUMBER = re.compile(r"\d+")
+_KEYS_IN_A_PART, _MOST_PARTS = 2500, 64  # Of a listing. A server gives 1,000 keys at a time.
 
 
 class Absence(NamedTuple):
@@ -49,56 +45,59 @@ class Absence(NamedTuple):
 
 
 class Manifest:
-    """Four bytes for each key: a hash of its size and version, or 0 if it was not listed."""
+    """For each key, its size and its fingerprint, which is 0 if it was not listed."""
 
     def __init__(self, array: zarr.Array, listing: Mapping[str, Stamp]) -> None:
         counts = chunk_counts(array.shape, array.shards or array.chunks)
-        self._hashes = np.zeros(counts, np.uint32)
+        largest = max((stamp.size or 0 for stamp in listing.values()), default=0)
+        self._fingerprints = np.zeros(counts, np.uint32)
+        self._sizes = np.zeros(counts, np.min_scalar_type(largest))  # 0 if it is not known.
         self.empty_keys: list[str] = []
-        self.partial_shards: set[Index] = set()  # Found by `absence`.
         for key, stamp in listing.items():
             index = index_of(key)[: array.ndim]
             is_inside = len(index) == array.ndim and all(i < n for i, n in zip(index, counts))
             if is_inside and array.metadata.encode_chunk_key(index) == key:
-                self._hashes[index] = _hash(stamp)
+                self._fingerprints[index], self._sizes[index] = stamp.fingerprint, stamp.size or 0
                 if stamp.size == 0:
                     self.empty_keys.append(key)
 
-    def has(self, index: Index) -> bool:
-        return bool(self._hashes[index])
+    def entry(self, index: Index) -> tuple[int, int]:
+        return self._fingerprints.item(index), self._sizes.item(index)
 
-    def matches(self, index: Index, stamp: Stamp) -> bool:
-        return bool(self._hashes[index] == _hash(stamp))
+    def indices(self) -> list[Index]:
+        return [tuple(index) for index in np.argwhere(self._fingerprints).tolist()]
 
     def equals(self, other: "Manifest") -> bool:
-        return np.array_equal(self._hashes, other._hashes)
+        return np.array_equal(self._fingerprints, other._fingerprints)
 
-    def absence(self, array: zarr.Array) -> Absence | None:
-        """Count the absent chunks. For a sharded array, that reads the index of each shard."""
-        n_absent, firsts = self._hashes.size - int(np.count_nonzero(self._hashes)), []
-        if n_absent:
-            key = np.unravel_index(self._hashes.argmin(), self._hashes.shape)
-            firsts.append(
-                np.multiply(key, np.floor_divide(array.shards or array.chunks, array.chunks))
-            )
-        if array.shards:
-            n_absent = math.prod(-(-size // n) for size, n in zip(array.shape, array.chunks))
-            shards = [tuple(index) for index in np.argwhere(self._hashes).tolist()]
-            with ThreadPoolExecutor(16) as pool:
-                found = pool.map(lambda shard: _chunks_of_shard(array, shard), shards)
-                for shard, (n_stored, first_absent) in zip(shards, found):
-                    n_absent -= n_stored
-                    if first_absent is not None:
-                        self.partial_shards.add(shard)
-                        firsts.append(first_absent)
-        if not n_absent:
-            return None
-        first = min(tuple(map(int, each)) for each in firsts)
-        return Absence(n_absent, first, array.chunks, array.shape)
+    def absence(
+        self, array: zarr.Array, in_shards: Mapping[Index, tuple[int, Index]]
+    ) -> Absence | None:
+        """`in_shards` holds how many chunks each listed shard lacks, and the first."""
+        n_absent = sum(count for count, _ in in_shards.values())
+        firsts = [first for _, first in in_shards.values()]
+        if not (is_listed := self._fingerprints > 0).all():
+            per_key = [size // n for size, n in zip(array.shards or array.chunks, array.chunks)]
+            first = np.multiply(np.unravel_index(is_listed.argmin(), is_listed.shape), per_key)
+            firsts.append(tuple(map(int, first)))
+            counts = [-(-size // n) for size, n in zip(array.shape, array.chunks)]
+            n_listed: Any = is_listed
+            for count, n in zip(counts, per_key):  # The last shards may hold fewer.
+                n_listed = np.tensordot(np.diff([*range(0, count, n), count]), n_listed, 1)
+            n_absent += math.prod(counts) - int(n_listed)
+        return Absence(n_absent, min(firsts), array.chunks, array.shape) if n_absent else None
 
 
-class ShardCutShort(Exception):
-    """Its argument is the key of a shard that is shorter than its own index."""
+def listing_splits(array: zarr.Array) -> list[str]:
+    """Return keys that part a long listing about evenly."""
+    counts = chunk_counts(array.shape, array.shards or array.chunks)
+    n_parts = min(math.prod(counts) // _KEYS_IN_A_PART, _MOST_PARTS)
+    if n_parts < 2:
+        return []
+    # Keys are listed in the order of their text, so sort a sample of them.
+    sample = np.random.default_rng(0).integers(counts, size=(32 * n_parts, len(counts)))
+    keys = sorted(array.metadata.encode_chunk_key(tuple(index)) for index in sample.tolist())
+    return keys[32::32]
 
 
 def index_of(key: str) -> Index:
@@ -139,31 +138,3 @@ def fill_from_json(value: Any) -> Any:
     if isinstance(value, str) and len(value) == 12 and value.endswith("="):
         return struct.unpack("<d", base64.b64decode(value))[0]
     return value
-
-
-def _hash(stamp: Stamp) -> int:
-    return zlib.crc32(f"{stamp.size} {stamp.version}".encode()) or 1
-
-
-def _chunks_of_shard(array: zarr.Array, shard: Index) -> tuple[int, Any]:
-    """Return how many chunks a shard stores, and the first that it lacks, if any.
-
-    Each shard has an index of its chunks' offsets, which are all ones for an absent one.
-    """
-    inner = np.floor_divide(array.shards or (), array.chunks)
-    metadata: Any = array.metadata.to_dict()
-    settings = metadata["codecs"][0].get("configuration", {})
-    names = [codec["name"] for codec in settings.get("index_codecs", ())]
-    size = 16 * int(inner.prod()) + 4 * ("crc32c" in names)
-    is_last = str(settings.get("index_location")) != "start"
-    request = SuffixByteRequest(size) if is_last else RangeByteRequest(0, size)
-    key = array.metadata.encode_chunk_key(shard)
-    path = f"{array.path}/{key}".lstrip("/")
-    index = sync(get_loop(), array.store.get, path, default_buffer_prototype(), request)
-    if index is None or len(index) < size:
-        raise ShardCutShort(key)
-    offsets = np.frombuffer(index.to_bytes(), "i8", 2 * inner.prod())[::2].reshape(inner)
-    corner = inner * shard
-    n_inside = -(-np.array(array.shape) // array.chunks) - corner
-    is_absent = offsets[tuple(map(slice, n_inside))] == -1
-    return int((~is_absent).sum()), np.argwhere(is_absent)[0] + corner if is_absent.any() else None

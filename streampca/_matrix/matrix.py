@@ -1,8 +1,9 @@
 """The lazy matrix that every solver, and `transform`, reads."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import dask.array as da
@@ -19,7 +20,9 @@ from streampca._matrix.chunks import ChunkGrid
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import Field
 from streampca._matrix.identity import Identity
+from streampca._matrix.loading import Loader
 from streampca._matrix.reading import Reading, Statistic
+from streampca._matrix.traffic import traffic_of
 from streampca._run.passes import Passes
 from streampca._run.plan import Problem
 from streampca._run.tree import Check
@@ -91,10 +94,16 @@ class Matrix:
         schedule = self.passes.schedule
         assert whole in (None, schedule.whole)
         cut = schedule.whole_cut if whole or self._whole else schedule.free_cut
-        grid, is_cached = self.grid, schedule.cached_bytes > 0
-        how = (self.precision, self._steps, statistic, self._to_gpu, is_cached)
-        reading = Reading(grid, cut, *how, self.passes.window)
-        graph = cache(grid.loading_graph) if grid.sources else self._derived.graph
+        loader = Loader(self.grid, schedule.ahead_bytes, self.passes.caches.token)
+        graph: Callable[[], Mapping[Any, Any]] = self._derived.graph
+        gathered: list[Any] = []
+        # Few tasks that need whole columns would each load much of the data, one after another.
+        is_uneven = cut.reads > 1 or (schedule.cached_bytes and cut.tasks < schedule.free_cut.tasks)
+        if self.grid.sources and schedule.is_read_once and cut.slab_axis == 1 and is_uneven:
+            gathered, loads = loader.gathering(schedule.free_cut)
+            graph = loads.copy
+        how = (self.precision, self._steps, statistic, self._to_gpu, self.passes.window)
+        reading = Reading(loader, cut, *how, tuple(gathered))
         return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 
     def project(self, operand: Floats, product: Product = Slab.times, width: int = 0) -> da.Array:
@@ -106,21 +115,21 @@ class Matrix:
     @cached_property
     def problem(self) -> Problem:
         fields, grid = self.fields, self.grid
-        density = getattr((grid.sources or [None])[0], "density", None)
+        density = grid.sources[0].density if grid.sources else None
         value_bytes = sum(field.array.dtype.itemsize * field.n_features for field in fields)
         value_bytes /= grid.column_edges[-1]
-        loaded = (
-            getattr(source, "loaded_bytes", field.array.dtype.itemsize) * field.n_features
+        packed = (
+            getattr(source, "packed_bytes", field.array.dtype.itemsize) * field.n_features
             for field, source in zip(fields, grid.sources or fields)
         )
-        loaded_bytes = sum(loaded) / grid.column_edges[-1]
+        packed_bytes = sum(packed) / grid.column_edges[-1]
         on_gpu = self._to_gpu or any(is_cupy_array(field.meta) for field in fields)
         is_counted = bool(np.isfinite(fields[0].array.size))
         if on_gpu or not is_counted or self.identity.is_in_memory:
-            loaded_bytes = 0
-        elif density is not None and loaded_bytes:
-            loaded_bytes = density * (loaded_bytes + 4)
-        overread = max(getattr(source, "overread", 1) for source in grid.sources or [None])
+            packed_bytes = 0
+        elif density is not None and packed_bytes:
+            packed_bytes = density * (packed_bytes + 4)
+        overread = max((source.overread for source in grid.sources), default=1)
         return Problem(
             grid.rows.sizes,
             grid.widths,
@@ -132,13 +141,13 @@ class Matrix:
             n_fields=len(fields),
             is_weighted=self.samples.weight is not None or self.samples.role is not None,
             is_counted=is_counted,
-            is_direct=grid.sources is not None,
+            is_direct=bool(grid.sources),
             is_sparse=density is not None or scipy.sparse.issparse(fields[0].meta),
             on_gpu=on_gpu,
             is_exact_in_float32=not self._is_double
             and all(is_short_integer(x.array.dtype) for x in fields),
-            is_remote=len(self.identity.inputs) > len(self.identity.local_paths),
-            cached_bytes=float(loaded_bytes),
+            traffic=traffic_of(grid, self.identity, math.prod(self.shape) * value_bytes),
+            cached_bytes=float(packed_bytes),
             density=1 if density is None else density,
             overread=overread,
         )

@@ -1,55 +1,43 @@
-"""Some positions along each axis of an array. Only the chunks that hold them are read."""
+"""Some positions along each axis of a source. Only the chunks that hold them are read."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import scipy.sparse
-from dask.base import tokenize
 
+from streampca._fetch.ranges import Fetch, Range
 from streampca._math.arrays import Array, Ints, Mask, dense, namespace, take
-from streampca._matrix.graph import plain_source
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source, as_dask
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Packed, Source, Wrapper, unpacked
 
 _WORTH_SKIPPING = 256 << 10  # Bytes. A shorter gap costs less to read than another call does.
 
 
-def selected(array: da.Array, indexers: Sequence[Any], masks: Sequence[Mask]) -> da.Array:
+class Selected(Wrapper):
     """An indexer is None, positions, or one position, which drops its axis.
 
     Values are NaN where any of the masks, which broadcast against the result, is False.
     """
-    if all(indexer is None for indexer in indexers):
-        return array
-    if (source := plain_source(array)) is not None:
-        token = tokenize(array.name, indexers, masks)
-        return as_dask(
-            Selected(source, indexers, masks), token, like=da.utils.meta_from_array(array)
-        )
-    for axis in reversed(range(array.ndim)):
-        if (indexer := indexers[axis]) is not None:
-            array = array[(slice(None),) * axis + (_as_slice(indexer),)]
-    return reduce(lambda x, mask: da.where(mask, x, _float(x.dtype).type(np.nan)), masks, array)
 
-
-class Selected(Source):
     def __init__(self, array: Source, indexers: Sequence[Any], masks: Sequence[Mask]) -> None:
-        self.array, self._masks = array, masks
+        super().__init__(array, with_nan(array.dtype) if masks else array.dtype)
+        self._masks = masks
         self._positions = [
             np.arange(size) if indexer is None else np.atleast_1d(indexer)
             for indexer, size in zip(indexers, array.shape)
         ]
         self._axes = [i for i, x in enumerate(indexers) if x is None or np.ndim(x)]  # Those kept.
-        shape = [len(self._positions[axis]) for axis in self._axes]
-        dtype = _float(array.dtype) if masks else array.dtype
-        unit = [array.unit[axis] if indexers[axis] is None else 1 for axis in self._axes]
-        super().__init__(shape, dtype, unit, is_fixed=array.is_fixed)
+        self.shape = tuple(len(self._positions[axis]) for axis in self._axes)
+        self.ndim = len(self.shape)
+        self.unit = tuple(array.unit[i] if indexers[i] is None else 1 for i in self._axes)
         self.density = None if masks else array.density
-        self.loaded_bytes *= array.loaded_bytes > 0
-        self.overread = array.overread * math.prod(map(self._overread, range(array.ndim)))
+        self.overread *= math.prod(map(self._overread, range(array.ndim)))
+        # A plain box is read as the array is, and stays as packed.
+        self._is_box = not masks and self.ndim == array.ndim and all(map(is_run, self._positions))
+        if self._is_box or not array.packed_bytes:
+            self.packed_bytes, self.reads_runs = array.packed_bytes, array.reads_runs
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         """What is left of each of the array's own."""
@@ -58,56 +46,72 @@ class Selected(Source):
         edges = (np.flatnonzero(np.diff(each, prepend=-1, append=-1)) for each in numbers)
         return tuple(tuple(np.diff(each).tolist()) for each in edges)
 
-    def read(self, box: Box) -> Array:
-        positions, shape = list(self._positions), tuple(span.stop - span.start for span in box)
+    def requests(self, box: Box) -> Iterator[Range]:
+        if all(span.start < span.stop for span in box):
+            for positions in itertools.product(*self._runs_in(box)):
+                yield from self.array.requests(_around(positions))
+
+    def decode(self, box: Box, fetch: Fetch) -> Array | Packed:
+        shape = tuple(span.stop - span.start for span in box)
         if 0 in shape:
             return np.empty(shape, self.dtype)
-        for axis, span in zip(self._axes, box):
-            positions[axis] = positions[axis][span]
-        block = self._gathered(positions, 0)
+        if self._is_box:
+            inside = [each[span] for each, span in zip(self._positions, box)]
+            return self.array.decode(tuple(slice(int(x[0]), int(x[-1]) + 1) for x in inside), fetch)
+        block = self._gathered([], self._runs_in(box), fetch)
         block = block if block.shape == shape else dense(block).reshape(shape)
         for mask in self._masks:
             xp, kept = namespace(block), np.broadcast_to(mask, self.shape)[box]
             block = xp.where(xp.asarray(kept), dense(block).astype(self.dtype), xp.nan)
         return block
 
-    def _gathered(self, positions: list[Ints], first: int) -> Array:
-        for axis in range(first, len(positions)):
-            if len(runs := self._runs(positions, axis)) > 1:
-                each = ([*positions[:axis], run, *positions[axis + 1 :]] for run in runs)
-                blocks = [self._gathered(part, axis + 1) for part in each]
-                if scipy.sparse.issparse(blocks[0]):
-                    return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(blocks, "csr")
-                return np.concatenate(blocks, axis)
-        block = self.array.read(tuple(slice(int(x.min()), int(x.max()) + 1) for x in positions))
-        for axis, kept in enumerate(positions):
-            if not isinstance(_as_slice(kept), slice):
+    def _gathered(self, chosen: list[Ints], runs: list[list[Ints]], fetch: Fetch) -> Array:
+        """Join the runs of each axis after those for which one has been chosen."""
+        if (axis := len(chosen)) < len(runs):
+            blocks = [self._gathered([*chosen, run], runs, fetch) for run in runs[axis]]
+            if len(blocks) == 1:
+                return blocks[0]
+            if scipy.sparse.issparse(blocks[0]):
+                return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(blocks, "csr")
+            return np.concatenate(blocks, axis)
+        block = unpacked(self.array.decode(_around(chosen), fetch))
+        for axis, kept in enumerate(chosen):
+            if not is_run(kept):
                 index = (slice(None),) * axis + (kept - kept.min(),)
                 is_dense = not scipy.sparse.issparse(block)
                 block = take(block, index[-1], axis) if is_dense else block[index]
         return block
 
-    def _runs(self, positions: list[Ints], axis: int) -> list[Ints]:
+    def _runs_in(self, box: Box) -> list[list[Ints]]:
+        positions = list(self._positions)
+        for axis, span in zip(self._axes, box):
+            positions[axis] = positions[axis][span]
+        return [self._runs(each, axis) for axis, each in enumerate(positions)]
+
+    def _runs(self, positions: Ints, axis: int) -> list[Ints]:
         """Split positions where whole stored chunks, or many bytes, lie between them."""
         array, unit = self.array, self.array.unit[axis]
-        gaps = abs(np.diff(positions[axis] // unit)) - 1
+        gaps = abs(np.diff(positions // unit)) - 1
         if not (array.is_fixed and math.prod(array.unit) > 1):
             across = (
                 math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize * (array.density or 1)
             )
             gaps = gaps * unit * across // _WORTH_SKIPPING
-        return np.split(positions[axis], np.flatnonzero(gaps > 0) + 1)
+        return np.split(positions, np.flatnonzero(gaps > 0) + 1)
 
     def _overread(self, axis: int) -> float:
-        unit, runs = self.array.unit[axis], self._runs(self._positions, axis)
+        unit, runs = self.array.unit[axis], self._runs(self._positions[axis], axis)
         read = sum(unit * (run.max() // unit - run.min() // unit + 1) for run in runs)
         return float(min(read, self.array.shape[axis]) / len(self._positions[axis]))
 
 
-def _as_slice(indexer: Any) -> Any:
-    is_run = np.ndim(indexer) and (np.diff(indexer) == 1).all()
-    return slice(int(indexer[0]), int(indexer[-1]) + 1) if is_run else indexer
+def _around(positions: Sequence[Ints]) -> Box:
+    return tuple(slice(int(each.min()), int(each.max()) + 1) for each in positions)
 
 
-def _float(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def is_run(positions: Ints) -> bool:
+    return bool((np.diff(positions) == 1).all())
+
+
+def with_nan(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.kind == "f" else np.dtype(float)

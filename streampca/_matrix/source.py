@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import dask.array as da
 import numpy as np
@@ -11,27 +13,35 @@ from array_api_compat import is_cupy_array
 from dask.array.core import normalize_chunks
 from numpy.typing import NDArray
 
+from streampca._fetch.prefetch import Prefetch
+from streampca._fetch.ranges import Fetch, Range, fetch_now
+from streampca._locations.location import Folder, Location
 from streampca._math.arrays import Array, dense, shifted
 from streampca._matrix.limits import chunk_counts
+from streampca._matrix.unwritten import Holes
 
 CHUNK_BYTES = 32 << 20
 Chunks = tuple[tuple[int, ...], ...]
 Box = tuple[slice, ...]
 
 
-class Loaded(NamedTuple):
-    """Values as compact as they were stored, and how to finish them. Parts may be loaded too."""
+class Packed(NamedTuple):
+    """Values as compact as they were stored, and how to finish them. Parts may be packed too."""
 
     parts: tuple[Any, ...]
-    finish: Callable[..., Array] | None = None
+    finish: Callable[..., Array]
 
-    def values(self) -> Array:
-        parts = [x.values() if isinstance(x, Loaded) else x for x in self.parts]
-        return self.finish(*parts) if self.finish else parts[0]
+
+def unpacked(block: Any) -> Array:
+    return block.finish(*map(unpacked, block.parts)) if isinstance(block, Packed) else block
 
 
 class Source:
-    """An array behind `read`. Dask can index it, and passes read it with no graph at all."""
+    """An array in two halves: the bytes that a box needs, and their decoding.
+
+    Dask can index it, and passes read it with no graph at all. A box is slices with a start, a
+    stop and no step.
+    """
 
     def __init__(
         self,
@@ -46,18 +56,43 @@ class Source:
         self.is_fixed = is_fixed  # Whether to read one unit at a time, whatever the job.
         self.density: float | None = None  # The share of values stored, if blocks are sparse.
         self.inputs: tuple[Any, ...] = ()  # The sources, or the locations of files, that it reads.
-        self.loaded_bytes: float = self.dtype.itemsize  # For a value; 0 if a read costs nothing.
+        self.location: Location | None = None  # Of its requests, if it makes any.
+        self.packed_bytes: float = self.dtype.itemsize  # For a value; 0 if a read costs nothing.
         self.overread: float = 1  # Values decoded for each one returned.
         self.notes: Sequence[str] = ()  # What was said when it was opened.
         self.reads_runs = False  # Whether many chunks cost less in one read, and no more memory.
 
-    def read(self, box: Box) -> Array:
-        """Return the values in a box whose slices have a start, a stop and no step."""
+    @property
+    def is_local(self) -> bool:
+        return self.location is None or isinstance(self.location, Folder)
+
+    def check(self, subject: str, absent_chunks: str) -> Holes | None:
+        """Refuse what cannot be vouched for. Return the chunks that are to be taken as missing.
+
+        `open_data` calls it for each array that it has chosen, before any read.
+        """
+        return None
+
+    def requests(self, box: Box) -> Iterable[Range]:
+        """Return the bytes that `decode` will fetch, in its order."""
+        return ()
+
+    def decode(self, box: Box, fetch: Fetch) -> Array | Packed:
+        """Do the dear part of a read. The result may be kept for later passes."""
         raise NotImplementedError
 
-    def load(self, box: Box) -> Loaded:
-        """Do the dear part of a read, whose result may be kept for later passes."""
-        return Loaded((self.read(box),))
+    @contextmanager
+    def fetching(self, boxes: Iterable[Box]) -> Iterator[Fetch]:
+        """Yield what fetches ahead for these boxes, to be decoded in turn."""
+        if self.is_local:
+            yield fetch_now
+        else:
+            with Prefetch(each for box in boxes for each in self.requests(box)) as fetch:
+                yield fetch
+
+    def read(self, box: Box) -> Array:
+        with self.fetching([box]) as fetch:
+            return unpacked(self.decode(box, fetch))
 
     def __getitem__(self, key: Any) -> Array:
         key = key if isinstance(key, tuple) else (key,)
@@ -77,6 +112,27 @@ class Source:
         return grown_chunks(self.shape, self.unit, n_bytes / self.dtype.itemsize, axes)
 
 
+class Wrapper(Source):
+    """A source made from another. Unless it says otherwise, a box is the same box of that."""
+
+    def __init__(self, array: Source, dtype: Any) -> None:
+        super().__init__(array.shape, dtype, array.unit, is_fixed=array.is_fixed)
+        self.array, self.location = array, array.location
+        self.density, self.overread = array.density, array.overread
+
+    def around(self, array: Source) -> Self:
+        """Return it over another source of the same values."""
+        wrapper = copy(self)
+        wrapper.array, wrapper.location = array, array.location
+        return wrapper
+
+    def requests(self, box: Box) -> Iterable[Range]:
+        return self.array.requests(box)
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        return self.array.chunks(axes, n_bytes * self.array.dtype.itemsize / self.dtype.itemsize)
+
+
 class ArraySource(Source):
     """Anything that can be sliced: a NumPy, CuPy, SciPy, HDF5 or zarr array."""
 
@@ -84,10 +140,10 @@ class ArraySource(Source):
         super().__init__(array.shape, array.dtype, unit, **kwargs)
         self.array = array
         if hasattr(array, "nnz"):
-            self.loaded_bytes = 0
+            self.packed_bytes = 0
             self.density = array.nnz / max(math.prod(self.shape), 1)
 
-    def read(self, box: Box) -> Array:
+    def decode(self, box: Box, fetch: Fetch) -> Array:
         return self.array[box]
 
 
@@ -101,7 +157,7 @@ class ChunkedSource(ArraySource):
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         return self._chunks
 
-    def read(self, box: Box) -> Array:
+    def decode(self, box: Box, fetch: Fetch) -> Array:
         return unmasked(self.array[box])
 
 
@@ -124,14 +180,8 @@ def grown_chunks(
     return normalize_chunks(tuple(chunk), tuple(shape))
 
 
-def chunks_in(box: Box, unit: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """Yield the index of each stored chunk that a box touches."""
-    along = (range(s.start // step, -(-s.stop // step)) for s, step in zip(box, unit))
-    return itertools.product(*along)
-
-
 def overlaps_in(box: Box, unit: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
-    """Yield `chunks_in`, each with its part in the box: within the chunk, and within the box."""
+    """Yield each stored chunk that a box touches: its index, and their overlap in each."""
 
     def along(span: slice, step: int) -> Iterator[tuple[int, slice, slice]]:
         for i in range(span.start // step, -(-span.stop // step)):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,18 +52,20 @@ class Watch:
     """The inputs of a job as they were at its start, or at their opening where that is known."""
 
     def __init__(self, identity: Identity) -> None:
-        readers = [x for x in identity.sources if isinstance(x, ZarrReader) and x.shows_changes]
-        self._pins: list[Any] = list({id(reader): reader for reader in readers}.values())
+        readers = [x for x in identity.sources if isinstance(x, ZarrReader) and x.is_pinned]
+        # A server tells the version of all that it sends, so those reads need no watch.
+        self._checks = [x.require_unchanged for x in dict.fromkeys(readers) if x.is_local]
         for source in identity.sources:
             if isinstance(source, h5py.Dataset) and source.file.mode != "r":
                 source.file.flush()  # Or its own pending writes would look like a change.
         for name, each in identity.inputs.items():
-            if not any(identity.zarr_arrays.get(name) is reader for reader in readers):
-                self._pins.append(Pin(name, partial(each.location.stamps, each.path)))
+            is_pinned = any(identity.zarr_arrays.get(name) is reader for reader in readers)
+            if not is_pinned and each.stamp is None:
+                self._checks.append(Pin(name, each.stamps).check)
 
     def check(self) -> None:
-        for pin in self._pins:
-            pin.check()
+        for check in self._checks:
+            check()
 
     @contextmanager
     def over_a_job(self) -> Iterator[None]:

@@ -1,64 +1,66 @@
-"""Decode plain local zarr chunks straight into their place, with none of zarr's copies."""
+"""How one chunk of a zarr array is decoded: by us if we know its codecs, or else by zarr."""
 
-import io
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-import numcodecs
 import numpy as np
 import zarr
 from numpy.typing import NDArray
+from zarr.buffer import default_buffer_prototype
+from zarr.storage import MemoryStore, StorePath
 
-from streampca._run.buffers import empty_bytes
+from streampca._matrix.codecs import CODECS, decode_into
 
-_COMPRESSORS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc}
-
-
-def decode(file: io.FileIO, size: int, compressor: Any, chunk: NDArray[Any]) -> None:
-    """Fill a contiguous chunk from a file of `size` bytes. Damage is a Value- or RuntimeError."""
-    raw = chunk.reshape(-1).view(np.uint8)
-    is_raw = compressor is None and size == len(raw)
-    stored = raw if is_raw else empty_bytes(max(size, len(raw)), "stored")[:size]
-    done = 0
-    while done < size and (count := file.readinto(stored[done:].data)):
-        done += count
-    if done == 0 or done < size:
-        raise ValueError("it is cut short" if done else "it is empty")
-    if compressor is None:
-        if not is_raw:
-            raise ValueError(f"it has {size:,} bytes, not {len(raw):,}")
-    elif _declared_size(compressor, stored) == len(raw):
-        compressor.decode(stored, out=raw)
-    else:
-        raw[:] = np.frombuffer(compressor.decode(stored), np.uint8).reshape(raw.shape)
+_COMPRESSORS = CODECS - {"shuffle", "crc32c", "fletcher32"}
 
 
-def plain_codec(array: zarr.Array) -> tuple[bool, Any]:
-    """Return whether chunks are C-ordered native values under at most one known compressor."""
-    metadata: Any = array.metadata.to_dict()
-    if array.dtype.kind not in "fiu" or not array.dtype.isnative or not np.little_endian:
-        return False, None
-    if metadata["zarr_format"] == 2:
-        names = [codec.codec_id for codec in array.compressors]  # type: ignore[union-attr]
-        is_raw = metadata["order"] == "C" and not metadata["filters"]
-    else:
-        first, *rest = metadata["codecs"]
-        names = [codec["name"] for codec in rest]
-        is_raw = first["name"] == "bytes" and first.get("configuration", {}).get("endian") != "big"
-    if not is_raw or len(names) > 1 or not set(names) <= _COMPRESSORS.keys():
-        return False, None
-    return True, _COMPRESSORS[names[0]]() if names else None
+class ChunkDecoder:
+    def __init__(self, metadata: Mapping[str, Any], shape: Sequence[int], dtype: Any) -> None:
+        """`metadata` is that of an array whose chunks are encoded alike."""
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self._metadata: Any = {**metadata, "shape": self.shape, "attributes": {}}
+        if metadata["zarr_format"] == 3:
+            grid = {"name": "regular", "configuration": {"chunk_shape": self.shape}}
+            self._metadata |= {"chunk_grid": grid, "dimension_names": None}
+        self.codecs = _known_codecs(metadata, self.dtype)  # None if zarr must decode it.
 
-
-def _declared_size(compressor: Any, stored: NDArray[np.uint8]) -> int | None:
-    """Read the decoded size from a frame's header. A short frame would leave `out` part unset."""
-    header = stored[:18].tobytes()
-    if isinstance(compressor, numcodecs.Blosc):  # Blosc trusts its header, even past the end.
-        if len(header) < 16 or int.from_bytes(header[12:16], "little") > len(stored):
-            raise ValueError("it is cut short")
-        return int.from_bytes(header[4:8], "little")
-    if len(header) < 18:
+    def __call__(self, chunk: NDArray[Any], stored: memoryview) -> None:
+        """Fill a contiguous chunk. Damage is a ValueError."""
+        if self.codecs is not None:
+            return decode_into(chunk, stored, self.codecs)
+        if not len(stored):
+            raise ValueError("it is empty")
+        buffer = default_buffer_prototype().buffer.from_bytes(stored)  # type: ignore[arg-type]
+        store = MemoryStore({self._parsed.encode_chunk_key((0,) * len(self.shape)): buffer})
+        array = zarr.Array(zarr.AsyncArray(self._parsed, StorePath(store)))
+        try:
+            chunk[...] = array[...]
+        except MemoryError:
+            raise
+        except Exception as error:  # Each codec has its own kinds.
+            raise ValueError(str(error)) from None
         return None
-    # RFC 8878, 3.1.1.1: flags, an optional window byte, a dictionary id, then the size.
-    width, is_single, id_width = header[4] >> 6, header[4] >> 5 & 1, (0, 1, 2, 4)[header[4] & 3]
-    start = 6 - is_single + id_width
-    return int.from_bytes(header[start : start + (1 << width)], "little") if width > 1 else None
+
+    @cached_property
+    def _parsed(self) -> Any:
+        return zarr.AsyncArray(self._metadata, StorePath(MemoryStore())).metadata
+
+
+def _known_codecs(metadata: Mapping[str, Any], dtype: np.dtype[Any]) -> list[str] | None:
+    """Return the codecs of chunks that are numbers in C order, as they lie in memory."""
+    if metadata["zarr_format"] == 2:
+        given = [*(metadata["filters"] or ()), *filter(None, [metadata["compressor"]])]
+        steps, is_plain = [(each["id"], each) for each in given], metadata["order"] == "C"
+    else:
+        (name, layout), *steps = (
+            (x["name"], x.get("configuration", {})) for x in metadata["codecs"]
+        )
+        is_plain = name == "bytes" and layout.get("endian") != "big"
+        is_plain &= np.little_endian and dtype.isnative
+    codecs = [name.removeprefix("numcodecs.") for name, _ in steps]
+    for codec, (_, settings) in zip(codecs, steps):
+        is_plain &= codec in CODECS and settings.get("location") in (None, "end")
+        is_plain &= codec != "shuffle" or settings.get("elementsize", 4) == dtype.itemsize
+    is_plain &= sum(codec in _COMPRESSORS for codec in codecs) <= 1
+    return codecs if is_plain and dtype.kind in "fiu" else None

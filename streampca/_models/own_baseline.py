@@ -121,7 +121,8 @@ def _planned(x: Matrix) -> Matrix:
         )
     scheduler.check_workers(x.identity.local_paths)
     cut = free_pass(budget, 0).cut
-    passes = Passes(Schedule(None, cut, cut, resources.threads, False), None, None)
+    schedule = Schedule(None, cut, cut, resources.threads, False, ahead_bytes=budget.ahead_bytes)
+    passes = Passes(schedule, None, None)
     arrays = [field.array for field in x.fields]
     return x.run_by(passes, Derived(arrays, resources.memory, is_in_segments=False))
 

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from streampca._math.sparse import DENSE_ENOUGH
+from streampca._run import distance
 from streampca._run.plan import Cut, Problem, Resources, Schedule
 
 MIB = 1 << 20
 # Rates of one core with AVX2, on zstd chunks. Mostly they rank choices.
 _SECONDS_PER_BYTE_READ = 1.5e-9
-_SECONDS_PER_BYTE_FETCHED = 10e-9
 _SECONDS_PER_BYTE_CENTRED = 0.3e-9
 _SECONDS_PER_BYTE_CACHED = 0.2e-9  # The system must clear fresh memory.
 _SECONDS_PER_BYTE_MERGED = 1.5e-9
+_SECONDS_PER_BYTE_SENT = 2e-9  # Between workers.
 _FLOAT32_FLOPS = 55e9
 DRIVER_FLOPS = 50e9  # In float64, on its own threads.
 
@@ -43,7 +45,12 @@ class Budget(NamedTuple):
     threads: int = 1
     shrink: int = 1  # Divides the sizes of slabs and tasks.
     holds_segments: bool = False
-    caches: bool = False
+    caches: bool = False  # In memory.
+
+    @property
+    def ahead_bytes(self) -> int:
+        most = distance.ahead_bytes(self.problem.traffic, self.resources.memory, self.threads)
+        return int(most / self.shrink)
 
     @property
     def enough_tasks(self) -> int:
@@ -72,7 +79,9 @@ class Cost(NamedTuple):
     task_bytes: float
     driver_bytes: float
     peak_bytes: float  # Of a process that runs tasks.
-    seconds: float
+    seconds: float  # By which it is chosen. Bytes that are fetched again count for more.
+    forecast: float  # The seconds that it should really take.
+    fetches: float  # How many times the data usually crosses a network.
     order: float  # Of the matrix that LAPACK is given.
     penalty: float = 1  # Multiplies the seconds, to rank it among the solver's other ways.
 
@@ -110,21 +119,21 @@ def total_cost(
     """Add up passes, each run a number of times, that keep `held` bytes between them."""
     problem, workers = budget.problem, budget.resources.workers
     runs = [(run, times) for run, times in (main, free) if times]
-    graph = (
-        3000 * len(problem.heights) * len(problem.widths) * (budget.caches or not problem.is_direct)
-    )
+    graph = 3000 * len(problem.heights) * len(problem.widths) * (not problem.is_direct)
     m, n = problem.shape
     always = (2 * feature_bytes(budget, n) + 40 * n) * maps + graph + problem.held_bytes
     process = max(run.process_bytes for run, _ in runs) + held
     process = max(process, first.process_bytes if first else 0) + always
-    # Workers copy each other's chunks where passes share them out differently.
-    cached = m * n * problem.cached_bytes * budget.caches * min(2 / max(workers, 1), 1)
+    # Tasks move between workers. To gather whole columns, each needs all the chunks.
+    is_gathered = main[0].cut.reads > 1
+    cached_share = budget.caches * (1 if is_gathered else min(2 / max(workers, 1), 1))
+    cached = m * n * problem.cached_bytes * cached_share
 
     runs += [(first, 1)] if first else []
     usual = [(main[0], likely or main[1]), *runs[1:]]
     passes, likely_passes = (sum(run.cut.reads * t for run, t in each) for each in (runs, usual))
     reading = read_seconds(problem)
-    seconds = sum(run.seconds * times for run, times in usual) + flops / DRIVER_FLOPS
+    seconds = sum(run.seconds * times for run, times in usual)
     if budget.caches:
         unpacking = (
             (problem.cached_bytes < problem.value_bytes)
@@ -134,32 +143,71 @@ def total_cost(
         )
         reading += m * n * problem.cached_bytes * _SECONDS_PER_BYTE_CACHED + unpacking
         seconds += reading / (budget.threads * max(workers, 1))
+        seconds += cached * _SECONDS_PER_BYTE_SENT if workers and is_gathered else 0
     else:
         seconds += sum(reading * run.cut.reads * times / run.threads for run, times in usual)
         seconds += reading * problem.reads_after / main[0].threads
+
+    on_disk = 0.0
+    if not budget.caches and passes + problem.reads_after > 1:
+        on_disk = distance.share_on_disk(problem, budget.resources, is_gathered)
+    rereads = 0 if budget.caches else likely_passes + problem.reads_after - 1
+    copies = min(workers, main[0].cut.reads) if workers and on_disk else 1
+    fetches = problem.reads_before + max(1 + rereads * (1 - on_disk), copies)
+    seconds += (
+        distance.processor_seconds(problem.traffic, fetches, rereads * on_disk) / main[0].threads
+    )
+    waiting = partial(_waiting, budget, main[0], fetches, seconds / likely_passes)
+    again = (fetches - 1) * problem.traffic.n_bytes * problem.traffic.is_distant
+    price = again * distance.PRICE_PER_BYTE_FETCHED_AGAIN / (budget.threads * max(workers, 1))
+    seconds += flops / DRIVER_FLOPS
+
     schedule = Schedule(whole, main[0].cut, free[0].cut, budget.threads, budget.holds_segments)
+    schedule = schedule._replace(
+        cached_bytes=math.ceil(cached), ahead_bytes=budget.ahead_bytes, share_on_disk=on_disk
+    )
+    if on_disk and workers:
+        cuts = {x: getattr(schedule, x)._replace(is_placed=True) for x in ("whole_cut", "free_cut")}
+        schedule = schedule._replace(**cuts)
+    if budget.caches:
+        method += "; the data stays in memory after one read"
+    elif on_disk:
+        part = "the data" if schedule.is_read_once else f"{on_disk:.0%} of the data"
+        method += f"; {part} stays on a local disk after one read"
     return Cost(
-        schedule._replace(cached_bytes=math.ceil(cached)),
-        method + "; the data stays in memory after one read" * budget.caches,
+        schedule,
+        method,
         passes=problem.reads_before + sum(times for _, times in runs),
-        reads=problem.reads_before + (1 if budget.caches else int(passes)),
+        reads=problem.reads_before + (1 if schedule.is_read_once else int(passes)),
         likely_passes=problem.reads_before + likely_passes,
-        likely_reads=problem.reads_before + (1 if budget.caches else likely_passes),
+        likely_reads=problem.reads_before + (1 if schedule.is_read_once else likely_passes),
         tasks=sum(run.cut.all_tasks * times for run, times in runs),
         task_bytes=max(run.task_bytes for run, _ in runs),
         driver_bytes=driver + always,
         peak_bytes=cached + (process if workers else max(process, driver + always)),
-        seconds=seconds,
+        seconds=seconds + waiting(distance.USUAL_LATENCY) + price,
+        forecast=seconds + waiting(problem.traffic.latency or distance.USUAL_LATENCY),
+        fetches=fetches * problem.traffic.is_distant,
         order=order,
     )
 
 
+def _waiting(
+    budget: Budget, run: PassCost, fetches: float, pass_seconds: float, latency: float
+) -> float:
+    """Return the seconds for which processors wait for the network."""
+    traffic, processes = budget.problem.traffic, max(budget.resources.workers, 1)
+    if not traffic.is_distant:
+        return 0
+    wire = distance.wire_seconds(traffic, latency, budget.ahead_bytes, budget.threads, processes)
+    if not traffic.is_fetched_ahead:
+        return fetches * wire
+    starts = math.ceil(run.cut.tasks / run.threads) * distance.first_wait(traffic, latency)
+    return fetches * (starts + max(wire - pass_seconds, 0))
+
+
 def read_seconds(problem: Problem) -> float:
-    return (
-        problem.n_bytes
-        * problem.overread
-        * (_SECONDS_PER_BYTE_READ + problem.is_remote * _SECONDS_PER_BYTE_FETCHED)
-    )
+    return problem.n_bytes * problem.overread * _SECONDS_PER_BYTE_READ
 
 
 def sparse_share(problem: Problem) -> float:
@@ -227,14 +275,23 @@ def one_pass(
         tasks = min(
             tasks, threads * max(int(_SHARE_RETURNED * problem.n_bytes / result / threads), 1)
         )
+    segment = max(16, 8 * threads)
+    if problem.traffic.is_distant and problem.traffic.is_fetched_ahead:
+        busy_seconds = seconds + reading + distance.processor_seconds(problem.traffic, 1, 0)
+        each = distance.tasks_for_a_thread(
+            problem.traffic, busy_seconds / threads, problem.has_checkpoint
+        )
+        tasks = min(tasks, each * threads)
+        segment = threads * min(max(each // 4, 1), 8) if problem.has_checkpoint else segment
     if not problem.is_direct:
         at_once = max(_COMPUTED_BYTES, min(result * budget.shrink, _TASK_BYTES)) / budget.shrink
         tasks = max(tasks, math.ceil(regions / max(at_once // region_bytes, 1)))
     tasks = min(tasks, regions)
-    segment = threads if budget.holds_segments else max(16, 8 * threads)
+    segment = threads if budget.holds_segments else segment
     # Dask deals tasks out in turn, so every merge would fetch a result from another worker.
     is_placed = bool(resources.workers) and problem.is_direct
-    is_placed &= tasks * result > _SHARE_WORTH_PLACING * problem.n_bytes or tasks <= 2 * threads
+    is_costly = tasks * result > _SHARE_WORTH_PLACING * problem.n_bytes or tasks <= 2 * threads
+    is_placed &= is_costly or budget.caches  # Passes that are cut otherwise must find their chunks.
     if is_placed and not (problem.has_checkpoint or budget.holds_segments):
         segment = tasks
     segment = resources.segment_tasks or segment
@@ -247,6 +304,7 @@ def one_pass(
     task_bytes = max(problem.chunk_bytes, problem.source_bytes) * (1 + is_cut)
     computed = 2 * -(-regions // tasks) - 1  # Dask starts on the next task's chunks meanwhile.
     task_bytes += region_bytes * (1 + problem.on_gpu if problem.is_direct else computed)
+    task_bytes += budget.ahead_bytes
     task_bytes += (slab_copies + problem.step_copies) * slab_bytes + result + scratch
     if problem.has_design:
         n_groups, p = min(problem.n_groups, slab_rows), problem.n_covariates

@@ -45,6 +45,7 @@ class Work(NamedTuple):
     kept: Sequence[Any] = ()  # Left in memory where they were computed.
     segments: Sequence[Segment] = ()  # Each starts when all but one of those before it are done.
     places: Mapping[Any, float] = MappingProxyType({})  # From 0 to 1, along the row of workers.
+    homes: Mapping[Any, str | None] = MappingProxyType({})  # Workers, for any that have their own.
     threads: int | None = None  # Local ones.
 
 
@@ -153,7 +154,7 @@ class _OnCluster:
         graph = {**graph, **{marker.key: marker for marker in markers}}
         wanted = [*kept, *keys, *(marker.key for marker in markers)]
         places = {key: self._work.places[key] for key in graph if key in self._work.places}
-        with warnings.catch_warnings(), _placing(self._client, places):
+        with warnings.catch_warnings(), _placing(self._client, places, self._work.homes):
             # Large operands are in the graph once. Scattered, they would die with their worker.
             warnings.filterwarnings("ignore", "Sending large graph")
             futures = self._client.get(graph, wanted, sync=False, fifo_timeout="0s")
@@ -180,7 +181,9 @@ class _OnCluster:
                 yield future.key, results.pop(0)
 
 
-def _placing(client: Client, places: Mapping[Any, float]) -> AbstractContextManager[Any]:
+def _placing(
+    client: Client, places: Mapping[Any, float], own: Mapping[Any, str | None]
+) -> AbstractContextManager[Any]:
     """Share tasks out by the workers' threads. One that falls idle may still take another's."""
     if not places or dask.get_annotations().keys() & {"workers", "resources"}:  # The user's own.
         return nullcontext()
@@ -189,5 +192,7 @@ def _placing(client: Client, places: Mapping[Any, float]) -> AbstractContextMana
     if len(workers) < 2:
         return nullcontext()
     numbers = np.searchsorted(edges, np.multiply([*places.values()], edges[-1]), "right")
-    homes = defaultdict(list, {key: [workers[i][0]] for key, i in zip(places, numbers)})
+    homes = defaultdict(
+        list, {key: [own.get(key) or workers[i][0]] for key, i in zip(places, numbers)}
+    )
     return dask.annotate(workers=homes.__getitem__, allow_other_workers=True)

@@ -10,6 +10,7 @@ from dask.optimization import cull
 
 from streampca._math.arrays import Floats
 from streampca._math.excerpt import Excerpted, Pieces, Window
+from streampca._run.caching import JobCaches
 from streampca._run.execution import Segment, Work, run
 from streampca._run.plan import Cut, Schedule
 from streampca._run.progress import progress_bar
@@ -38,6 +39,7 @@ class Passes:
         schedule: Schedule,
         journal: Journal | None,
         progress: bool | None,
+        caches: JobCaches | None = None,
         reads: int = 0,
         window: Window | None = None,
     ) -> None:
@@ -46,7 +48,8 @@ class Passes:
         self.excerpt: Pieces = {}
         self.count = reads  # Of passes over the matrix.
         self.reads = reads  # Of the input, which are fewer if it is cached.
-        self._cache: dict[Any, Any] = {}  # Graph nodes that stand for chunks in memory.
+        self.caches = caches or JobCaches()
+        self._persisted: dict[Any, Any] = {}  # Graph nodes for chunks that Dask has computed.
         self._has_read = False
         self._journal, self._progress, self._numbers = journal, progress, count(1)
 
@@ -68,13 +71,14 @@ class Passes:
     def aside(self, cut: Cut) -> "Passes":
         """Return passes over other data, which share the journal and are counted apart."""
         other = copy(self)
-        other.schedule, other.reads = self.schedule._replace(free_cut=cut, cached_bytes=0), 0
-        other.window = None
+        other.schedule = self.schedule._replace(free_cut=cut, cached_bytes=0, share_on_disk=0)
+        other.reads, other.window, other.caches = 0, None, JobCaches()
         return other
 
     def release(self) -> None:
         """Free the cache, which a traceback might otherwise keep alive."""
-        self._cache.clear()
+        self._persisted.clear()
+        self.caches.close()
 
     def run(
         self,
@@ -85,9 +89,8 @@ class Passes:
         check: Check | None,
     ) -> Any:
         number, cut, journal = next(self._numbers), reading.cut, self._journal
-        caches = self.schedule.cached_bytes > 0
         self.count += 1
-        self.reads += (not self._has_read) if caches else cut.reads
+        self.reads += (not self._has_read) if self.schedule.is_read_once else cut.reads
         self._has_read = True
         done, total = (journal and journal.recall("pass", number)) or (0, None)
         if self.window is not None:
@@ -114,7 +117,7 @@ class Passes:
             for first in range(done, cut.tasks, step):
                 tree = Tree(reading, range(first, min(first + step, cut.tasks)), check)
                 keys = [] if overlaps else [tree.join_roots()]
-                work = self._with_chunks(tree, reading, chunk_graph)._replace(
+                work = self._work(tree, reading, chunk_graph)._replace(
                     keys=keys,
                     watched=[] if bar.disable else tree.leaves,
                     on_done=lambda _: bar.update(share),
@@ -125,7 +128,7 @@ class Passes:
                     ],
                 )
                 parts, kept = run(work)
-                self._cache |= kept
+                self._persisted |= kept
                 if not overlaps:
                     receive(tree.leaves, parts[0])
                 del parts
@@ -134,20 +137,21 @@ class Passes:
             total, self.excerpt = total
         return total
 
-    def _with_chunks(
+    def _work(
         self, tree: Tree, reading: Reading, chunk_graph: Callable[[], Mapping[Any, Any]]
     ) -> Work:
-        """Add the chunks that tasks do not read themselves: from the cache, or else computed."""
-        readers = {key: leaf for leaf in tree.leaves for key in reading.keys(leaf[1])}
-        graph = tree.graph | {key: self._cache[key] for key in readers.keys() & self._cache.keys()}
-        if fresh := [key for key in readers if key not in self._cache]:
+        """Add the chunks that tasks do not load themselves, and say where each task should run."""
+        needed = dict.fromkeys(key for leaf in tree.leaves for key in reading.keys(leaf[1]))
+        graph = tree.graph | {key: self._persisted[key] for key in needed if key in self._persisted}
+        if fresh := [key for key in needed if key not in self._persisted]:
             graph |= cull(chunk_graph(), fresh)[0]
-        kept = fresh if self.schedule.cached_bytes else []
-        # Where chunks lie already, Dask brings the tasks to them.
-        places = {}
-        if reading.cut.is_placed and len(kept) == len(readers):
-            places = tree.places | {key: tree.places[readers[key]] for key in kept}
-        return Work(graph, kept=kept, places=places, threads=self.schedule.threads)
+        kept = fresh if self.schedule.cached_bytes and not reading.gathered else []
+        places = dict(tree.places) if reading.cut.is_placed else {}
+        places |= {key: (i + 0.5) / len(reading.gathered) for i, key in enumerate(reading.gathered)}
+        # A task returns to the worker that has its data.
+        ran = self.caches.open()
+        homes = {key: ran.get((reading.cut, key[1])) for key in tree.leaves}
+        return Work(graph, kept=kept, places=places, homes=homes, threads=self.schedule.threads)
 
 
 def _check_result(check: Check, found: Excerpted) -> None:

@@ -9,6 +9,17 @@ from streampca._errors import size_text
 from streampca._math.arrays import Ints
 
 
+class Traffic(NamedTuple):
+    """What one read asks of the storage."""
+
+    n_bytes: float = 0
+    requests: float = 0
+    is_distant: bool = False
+    is_fetched_ahead: bool = False  # Into the task's own memory. Local files use the page cache.
+    may_be_kept: bool = False  # Whether its bytes pass through our hands, and so can go to a disk.
+    latency: float | None = None  # As measured. No choice depends on it, so that reruns agree.
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """The samples × features matrix, as a grid of chunks."""
@@ -33,7 +44,8 @@ class Problem:
     is_part: bool = False  # Whether more samples will be merged with these.
     is_exact_in_float32: bool = False  # Short integers, of which float64 was not demanded.
     has_checkpoint: bool = False
-    is_remote: bool = False
+    traffic: Traffic = Traffic()
+    disk_bytes: int = 0  # The room in each process for fetched bytes.
     step_copies: int = 0  # Of a slab, made by the steps before the statistic.
     overread: float = 1  # Values decoded for each one kept, as under a selection.
     reads_after: int = 0  # Passes that follow the fit, if it has cached the data.
@@ -116,6 +128,13 @@ class Schedule(NamedTuple):
     refines: bool = False  # Whether a float32 solve is corrected by a pass in float64.
     sketches: bool = False  # Whether iteration starts from a sketch.
     cached_bytes: int = 0  # In each process, of the first pass's chunks, for later passes.
+    # These change no sum, so a checkpoint does not hold them.
+    ahead_bytes: int = 0  # That a task may fetch before it needs them.
+    share_on_disk: float = 0  # Of the fetched bytes, which later passes find there.
+
+    @property
+    def is_read_once(self) -> bool:
+        return self.cached_bytes > 0 or self.share_on_disk == 1
 
 
 @dataclass(frozen=True)
@@ -124,7 +143,8 @@ class Plan:
 
     `passes` counts reads of the input. For the randomized solver it, `bytes_read` and `tasks`
     are upper bounds, and `likely_passes` is the usual number. `seconds` is a rough forecast for
-    local files and common processors. `peak_bytes` is the forecast for the busiest process,
+    common processors. `requests` and `bytes_fetched` are the usual numbers for a bucket or a
+    server, and 0 for local data. `peak_bytes` is the forecast for the busiest process,
     above its idle size. `n_samples` is None for Dask arrays of unknown chunk sizes.
     """
 
@@ -142,6 +162,8 @@ class Plan:
     memory_limit: int
     likely_passes: int = 0
     seconds: float = 0
+    requests: int = 0
+    bytes_fetched: int = 0
     _schedule: Schedule | None = field(default=None, repr=False)
     _exact: "Plan | None" = field(default=None, repr=False)  # Run if iteration proves slow.
     _most_passes: int | None = field(default=None, repr=False)  # Before that.
@@ -161,10 +183,13 @@ class Plan:
             "modes": f"{self.n_components:,}",
             "passes": f"likely {self.likely_passes}, " * bool(bound) + f"{bound}{self.passes}",
             "bytes read": bound + size_text(self.bytes_read),
+            "fetched": f"{size_text(self.bytes_fetched)} in about {self.requests:,} requests",
             "time": f"about {timedelta(seconds=max(round(float(f'{self.seconds:.2g}')), 1))}",
             "tasks": f"{bound}{self.tasks:,}",
             "peak per task": size_text(self.peak_task_bytes),
             "peak on driver": size_text(self.peak_driver_bytes),
             "peak per process": f"{size_text(self.peak_bytes)} of {size_text(self.memory_limit)}",
         }
+        if not self.requests:
+            del rows["fetched"]
         return "\n".join(f"{name:17}{value}" for name, value in rows.items())

@@ -85,6 +85,7 @@ def _plan(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Pla
         return None
     if choice.solver.is_exact or choice.solver.form:
         return _as_plan(choice, budget)
+    exact_cost = choice.exact and choice.exact.cost
     exact = choice.exact and _as_plan(choice.exact._replace(reason="iteration was slow"), budget)
     if few.k < budget.k and (cheaper := _best(choice.solver, few, streams=True)):
         budget, choice = few, choice._replace(cost=cheaper.cost)
@@ -94,10 +95,11 @@ def _plan(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Pla
             f"{choice.solver.name} solver needs at least {choice.cost.passes}."
         )
     plan, problem = _as_plan(choice, budget), budget.problem
-    if exact and budget.may_switch:
+    if exact and exact_cost and budget.may_switch:
+        slower = exact_cost.seconds / choice.cost.seconds
         # Iterate for about as long as the exact solver would take.
         most = min(
-            max(math.ceil(choice.cost.likely_passes * exact.seconds / plan.seconds), 5),
+            max(math.ceil(choice.cost.likely_passes * slower), 5),
             budget.max_passes,
         )
         reason = f"{plan.reason}; {exact.solver} takes over if {most} passes do not converge"
@@ -174,7 +176,7 @@ def _best(solver: Solver, budget: Budget, *, streams: bool) -> _Choice | None:
         slowdown = 1 + (each.shrink > 4) + 0.05 * each.holds_segments + 0.1 * (each.shrink > 1)
         costs = [cost for cost in solver.costs(each) if _is_sound(cost, solver, each)]
         fits = [
-            cost._replace(seconds=cost.seconds * slowdown)
+            cost._replace(seconds=cost.seconds * slowdown, forecast=cost.forecast * slowdown)
             for cost in costs
             if cost.peak_bytes <= resources.memory and cost.driver_bytes <= resources.driver_memory
         ]
@@ -209,7 +211,7 @@ def _economies(budget: Budget) -> Iterator[Budget]:
 
 
 def _may_cache(problem: Problem) -> bool:
-    """Each cached chunk is a task, which many small ones are not worth."""
+    """Chunks are then read one by one, which many small ones are not worth."""
     n_chunks = len(problem.heights) * len(problem.widths)
     return problem.cached_bytes > 0 and n_chunks <= max(512, 4 * problem.n_bytes / MIB)
 
@@ -232,7 +234,9 @@ def _as_plan(choice: _Choice, budget: Budget) -> Plan:
         peak_bytes=int(cost.peak_bytes),
         memory_limit=budget.resources.memory,
         likely_passes=min(round(cost.likely_reads + 0.01), cost.reads),
-        seconds=float(cost.seconds),
+        seconds=float(cost.forecast),
+        requests=round(cost.fetches * problem.traffic.requests),
+        bytes_fetched=round(cost.fetches * problem.traffic.n_bytes),
         _schedule=cost.schedule,
     )
 

@@ -24,6 +24,10 @@ def batch_counter(batches: Iterable[Any], shown: bool | None) -> Iterable[Any]:
     return tqdm(batches, unit=" batches", **_settings(shown))
 
 
+def file_counter(files: Iterable[Any], total: int) -> Iterable[Any]:
+    return tqdm(files, "opening", total, unit=" files", leave=False, **_settings(None))
+
+
 def _settings(shown: bool | None) -> dict[str, Any]:
     return {
         "disable": None if shown is None else not shown,

@@ -74,7 +74,7 @@ def check_workers(paths: Sequence[str] = (), needs_gpu: bool = False) -> None:
         return
     # Only functions of the standard library can be sent before streampca is known to be there.
     probe = (pkgutil.resolve_name, "streampca._version:VERSION")
-    versions = _on_workers(client, *probe)
+    versions = on_workers(client, *probe)
     try:
         versions["the scheduler"] = client.run_on_scheduler(*probe)
     except ImportError as error:
@@ -86,18 +86,18 @@ def check_workers(paths: Sequence[str] = (), needs_gpu: bool = False) -> None:
                 f"The cluster has {found} at {where}, and this process has {VERSION}. "
                 "Install the same version for the scheduler and every worker."
             )
-    for worker, hidden in _on_workers(client, _absent, paths).items():
+    for worker, hidden in on_workers(client, _absent, paths).items():
         if hidden:
             raise StorageError(
                 f"The worker at {worker} cannot see {listing(hidden, 3)}. Use a file system "
                 "that all workers share under the same path, or an object store."
             )
-    for worker, reason in (_on_workers(client, gpu.absence) if needs_gpu else {}).items():
+    for worker, reason in (on_workers(client, gpu.absence) if needs_gpu else {}).items():
         if reason:
             raise gpu.refuse(reason, f"the worker at {worker}")
 
 
-def _on_workers(client: Client, *call: Any) -> dict[str, Any]:
+def on_workers(client: Client, *call: Any) -> dict[str, Any]:
     """A worker that has just gone, as at its walltime, says nothing of the others."""
     found: dict[str, Any] = client.run(*call, on_error="return")
     return {worker: x for worker, x in found.items() if not isinstance(x, OSError)}

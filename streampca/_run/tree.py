@@ -19,6 +19,10 @@ class Reading(Protocol):
     @property
     def cut(self) -> Cut: ...
 
+    @property
+    def gathered(self) -> tuple[Any, ...]:
+        """The keys of any tasks that load the chunks for all the others."""
+
     def __call__(self, task: int, *chunks: Any) -> Any:
         """Return a task's result, which has a `merge` method."""
 

@@ -165,8 +165,8 @@ def costs(budget: Budget) -> Iterator[Cost]:
     free = (free_pass(budget, budget.k), 1 + reads_before(budget))
     driver, order = max(2 * matrix + 16 * m * budget.k, 4 * modes), order_with_components(m, budget)
     ways = [*range(1, _MOST_READS + 1)] if budget.problem.is_direct else [1]
-    if budget.caches:  # Then gathering costs no read, but each worker would need all the data.
-        ways = [1] if budget.resources.workers or len(ways) == 1 else [1, 2, 4, 8, 16, 32, 64]
+    if budget.caches and len(ways) > 1:  # Then gathering costs no read.
+        ways = [1, 2, 4, 8, 16, 32, 64]
     is_large = m * m * n > _WORTH_REFINING and 16 * (budget.k + _SPARE_MODES) < m
     for reads in ways:
         refines = is_large and budget.problem.is_exact_in_float32 and budget.missing == "raise"

@@ -1,22 +1,24 @@
 """The matrices of AnnData, in an .h5ad file or a zarr store, and SciPy's sparse .npz."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 import scipy.sparse
 
 from streampca._errors import FormatError, require
+from streampca._fetch.ranges import Fetch, Range
 from streampca._labels import provenance
 from streampca._labels.inputs import table_coords
 from streampca._matrix.source import CHUNK_BYTES, ArraySource, Box, Chunks, Source, grown_chunks
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored
-from streampca._sources.files import File, reading
-from streampca._sources.hdf5 import holder_of, open_hdf5, stored_dataset
+from streampca._sources.failures import reading
+from streampca._sources.files import File
+from streampca._sources.hdf5 import stored_dataset
 
 _PARTS = ("data", "indices", "indptr")
 
@@ -24,59 +26,67 @@ _PARTS = ("data", "indices", "indptr")
 class _Compressed(Source):
     """A CSR matrix, read by whole rows, or a CSC one, read by whole columns."""
 
-    def __init__(
-        self, group: Any, is_by_rows: bool, file: File | None, parts: dict[str, Any]
-    ) -> None:
+    def __init__(self, group: Any, is_by_rows: bool, parts: dict[str, Source], name: str) -> None:
         m, n = shape = group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
-        dtype = group["data"].dtype.newbyteorder("=")  # SciPy takes no other order, nor float16.
+        dtype = parts["data"].dtype.newbyteorder("=")  # SciPy takes no other order, nor float16.
         dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else dtype
         super().__init__(shape, dtype, (1, n) if is_by_rows else (m, 1))
-        self.density = group["data"].shape[0] / max(self.shape[0] * self.shape[1], 1)
-        self._is_by_rows, self._file, self._path, self._parts = is_by_rows, file, group.name, parts
-        self.inputs = (file.input,) if file else tuple(parts.values())
+        self.density = parts["data"].shape[0] / max(self.shape[0] * self.shape[1], 1)
+        self._is_by_rows, self._parts, self._name = is_by_rows, parts, name
+        self.inputs, self.location = tuple(parts.values()), parts["data"].location
+        self._starts = np.empty(0, np.int64)
+
+    def check(self, subject: str, absent_chunks: str) -> None:
+        for part in self._parts.values():
+            part.check(subject, absent_chunks)
+        starts = self._parts["indptr"]
+        self._starts = starts.read((slice(0, starts.shape[0]),)).astype(np.int64)
+        n_lines, n_stored = self.shape[not self._is_by_rows], self._parts["data"].shape[0]
+        steps = np.diff(self._starts, prepend=0, append=n_stored)
+        if len(self._starts) != n_lines + 1 or (steps < 0).any():
+            raise FormatError(f"The indptr of {subject} is damaged. Check it against the original.")
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         # Dask's own readers get these chunks dense, so they cannot grow with sparsity for long.
         return grown_chunks(self.shape, self.unit, 2 * n_bytes / self.dtype.itemsize)
 
-    def read(self, box: Box) -> Any:
-        (lines, across), file = box if self._is_by_rows else box[::-1], self._file
-        with (
-            file.reading() if file else reading(self._path),
-            open_hdf5(file) if file else nullcontext() as opened,
-        ):
-            parts = opened[self._path] if opened else self._parts
-            starts = parts["indptr"][lines.start : lines.stop + 1].astype(np.int64)
-            data, indices = (parts[name][int(starts[0]) : int(starts[-1])] for name in _PARTS[:2])
-            data = data.astype(self.dtype, copy=False)
+    def requests(self, box: Box) -> Iterator[Range]:
+        return (x for name in _PARTS[:2] for x in self._parts[name].requests(self._entries(box)))
+
+    def _entries(self, box: Box) -> Box:
+        lines = box[not self._is_by_rows]
+        return (slice(int(self._starts[lines.start]), int(self._starts[lines.stop])),)
+
+    def decode(self, box: Box, fetch: Fetch) -> Any:
+        lines, across = box if self._is_by_rows else box[::-1]
+        starts = self._starts[lines.start : lines.stop + 1]
+        data, indices = (self._parts[x].decode(self._entries(box), fetch) for x in _PARTS[:2])
+        with reading(self._name):
+            # A view of a mapped file would change with it.
+            data = np.require(data, self.dtype, "W")
             shape = (lines.stop - lines.start, self.shape[self._is_by_rows])
             kind = np.int32 if max(len(data), *shape) < 2**31 else np.int64
             edges = (starts - starts[0]).astype(kind)
-            block = scipy.sparse.csr_array((data, indices.astype(kind, copy=False), edges), shape)
+            block = scipy.sparse.csr_array((data, np.require(indices, kind, "W"), edges), shape)
             block.check_format()  # SciPy trusts the indices, and would write out of bounds.
         block = block if across == slice(0, shape[1]) else block[:, across]
         return block if self._is_by_rows else block.T
 
 
 def read_h5ad(file: File, options: InputOptions) -> Catalog:
-    with open_hdf5(file) as opened:
+    with file.handle() as handle, h5py.File(handle, "r") as opened:
         return _catalog(
-            file.name,
-            opened,
-            file,
-            options.wanted,
-            lambda path: stored_dataset(file, opened[path]).source,
+            file.name, opened, options.wanted, lambda x: stored_dataset(file, opened[x]).source
         )
 
 
 def read_annotated_zarr(catalog: Catalog, root: Any, wanted: list[str] | None) -> Catalog:
-    return _catalog(catalog.name, root, None, wanted, lambda path: catalog.arrays[path].source)
+    return _catalog(catalog.name, root, wanted, lambda path: catalog.arrays[path].source)
 
 
 def _catalog(
     name: str,
     root: Any,
-    file: File | None,
     wanted: list[str] | None,
     source_at: Callable[[str], Source],
 ) -> Catalog:
@@ -88,8 +98,8 @@ def _catalog(
         attrs = {} if node is None else node.attrs
         layout = str(attrs.get("encoding-type", attrs.get("h5sparse_format", "")))
         if "csr" in layout or "csc" in layout:
-            parts = {} if file else {part: source_at(f"{path}/{part}") for part in _PARTS}
-            source = _Compressed(node, "csr" in layout, file and holder_of(file, node), parts)
+            parts = {part: source_at(f"{path}/{part}") for part in _PARTS}
+            source = _Compressed(node, "csr" in layout, parts, name)
         elif getattr(node, "ndim", 0) == 2:
             source = source_at(path)
         if source is not None:
@@ -126,13 +136,13 @@ def _table(root: Any, path: str) -> pd.DataFrame:
 
 def read_npz(file: File, options: InputOptions) -> Catalog:
     """It is compressed as a whole, so is held in memory. SciPy loads no pickles from it."""
-    path = file.local_path(".npz")
-    with np.load(path, allow_pickle=False) as archive:
-        if "format" not in archive:
-            raise FormatError(
-                f"{path} is not from scipy.sparse.save_npz. Save a dense array as .npy."
-            )
-    matrix = scipy.sparse.csr_array(scipy.sparse.load_npz(path))
+    with file.local_copy() as path:
+        with np.load(path, allow_pickle=False) as archive:
+            if "format" not in archive:
+                raise FormatError(
+                    f"{file.name} is not from scipy.sparse.save_npz. Save a dense array as .npy."
+                )
+        matrix = scipy.sparse.csr_array(scipy.sparse.load_npz(path))
     matrix.check_format()
     stored = Stored(("sample", "feature"), {}, ArraySource(matrix))
     return Catalog(file.name, {"data": stored}, default="data")

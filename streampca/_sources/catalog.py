@@ -2,9 +2,8 @@
 
 import math
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import xarray as xr
@@ -67,9 +66,8 @@ class Catalog:
 
     def beside(self, name: str, other: str | None) -> Stored | None:
         """Find an array that another names: in its group, or the nearest above (CF 2.7)."""
-        group = PurePosixPath("/", name).parent
-        paths = (posixpath.normpath(each / other) for each in (group, *group.parents) if other)
-        return next((self.arrays[x[1:]] for x in paths if x[1:] in self.arrays), None)
+        paths = _paths_from(name, other) if other else []
+        return next((self.arrays[path] for path in paths if path in self.arrays), None)
 
     def labels_of(self, name: str) -> dict[str, Stored]:
         """Return the arrays beside one that CF makes its coordinates."""
@@ -108,6 +106,39 @@ class Catalog:
             name for name, s in numeric.items() if math.prod(s.source.shape) > max(s.source.shape)
         ]
         return sorted(wide or numeric)
+
+
+def with_companions(
+    wanted: Sequence[str], find: Callable[[Sequence[str]], dict[str, Stored]]
+) -> dict[str, Stored] | None:
+    """Return only the wanted arrays and those that describe them; None if any is not found."""
+    asked = {name.strip("/"): None for name in wanted}
+    arrays = new = find(list(asked))
+    if len(arrays) < len(asked):
+        return None
+    while new:
+        named = (path for name, stored in new.items() for path in companions_of(name, stored))
+        paths = dict.fromkeys(path for path in named if path not in asked)
+        new, asked = find(list(paths)), asked | paths
+        arrays = arrays | new
+    return arrays
+
+
+def companions_of(name: str, stored: Stored) -> list[str]:
+    """Return where the coordinates, bounds and cell areas of an array might lie."""
+    keys = ("coordinates", "grid_mapping", "bounds", "cell_measures")
+    words = [word for key in keys for word in str(stored.attrs.get(key, "")).split()]
+    names = [
+        *stored.dims,
+        *(word.rstrip(":") for word in words if word not in ("area:", "volume:")),
+    ]
+    return [path for other in names for path in _paths_from(name, other)]
+
+
+def _paths_from(name: str, other: str) -> list[str]:
+    groups = name.split("/")[:-1]
+    places = ("/" + "/".join(groups[:depth]) for depth in range(len(groups), -1, -1))
+    return [posixpath.normpath(posixpath.join(place, other))[1:] for place in places]
 
 
 def nameless_dims(ndim: int) -> tuple[str, ...]:

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import netCDF4
 import numpy as np
 import xarray as xr
 
@@ -12,6 +14,8 @@ from streampca._labels.times import are_dates
 from streampca._matrix.decoding import Decoded, Decoding
 from streampca._matrix.limits import require_few_labels
 from streampca._sources.catalog import Catalog, Stored
+
+_NEEDS_DECODING = {"missing_value", "scale_factor", "add_offset", "_Unsigned", "dtype"}
 
 
 def decoded(stored: Stored, decoding: Decoding) -> Stored:
@@ -25,6 +29,13 @@ def decoding_of(
     return Decoding(stored.source.dtype, stored.attrs, stored.fills, nodata, subject)
 
 
+def default_fills(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """What netCDF leaves where nothing was written. Bytes use their whole range."""
+    applies = dtype.kind in "iu" and dtype.itemsize > 1 and "_FillValue" not in attrs
+    fill = netCDF4.default_fillvals.get(dtype.str[1:])
+    return (fill,) if fill is not None and (dtype.kind == "f" or applies) else ()
+
+
 def decoded_label(stored: Stored) -> xr.Variable:
     """Read a coordinate. Dates that cannot be decoded stay numbers."""
     require_few_labels(stored.dims, stored.source.shape)
@@ -35,15 +46,26 @@ def decoded_label(stored: Stored) -> xr.Variable:
     attrs = {
         key: value for key, value in stored.attrs.items() if key not in ("bounds", "coordinates")
     }
-    raw = xr.Dataset({"label": (stored.dims, values, attrs)})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xr.SerializationWarning)
         try:
-            label = xr.decode_cf(raw, decode_timedelta=False)["label"].variable.load()
+            label = _decoded(xr.Variable(stored.dims, values, attrs), decode_times=True)
         except (ValueError, OverflowError):
-            label = xr.decode_cf(raw, decode_times=False)["label"].variable.load()
+            label = _decoded(xr.Variable(stored.dims, values, attrs), decode_times=False)
     values = label.values.astype(str) if label.dtype.kind == "S" else label.values
     return xr.Variable(label.dims, values, label.attrs)
+
+
+def _decoded(label: xr.Variable, decode_times: bool) -> xr.Variable:
+    """A Dataset costs a millisecond, which counts in a long series, and few labels need one."""
+    fill = label.attrs.get("_FillValue", np.nan)
+    is_unmasked = isinstance(fill, float | np.floating) and np.isnan(fill)
+    if label.dtype.kind in "fiu" and is_unmasked and _NEEDS_DECODING.isdisjoint(label.attrs):
+        label.attrs.pop("_FillValue", None)
+        return xr.coders.CFDatetimeCoder().decode(label).load() if decode_times else label
+    raw = xr.Dataset({"label": label})
+    settings = {"decode_timedelta": False} if decode_times else {"decode_times": False}
+    return xr.decode_cf(raw, **settings)["label"].variable.load()
 
 
 def midpoints(

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import FormatError, PlanError, listing, size_text
+from streampca._fetch.ranges import Fetch
 from streampca._labels import doubts
 from streampca._labels.columns import from_frame, require_columns, spoiled
 from streampca._matrix.source import Box
@@ -39,9 +40,9 @@ ID_ADVICE = (
 class _Values(FileSource):
     def __init__(self, file: File, values: Any) -> None:
         super().__init__(file, values.shape, values.dtype)
-        self._values, self.loaded_bytes = values, 0
+        self._values, self.packed_bytes, self.location = values, 0, None
 
-    def read(self, box: Box) -> Any:
+    def decode(self, box: Box, fetch: Fetch) -> Any:
         """The file was read whole, so it may change or go."""
         return self._values[box]
 
@@ -83,7 +84,7 @@ def read_csv(file: File, options: InputOptions) -> Catalog:
 
 
 def _frame(file: File, options: InputOptions) -> pd.DataFrame:
-    if (file.stamp.size or 0) > MOST_BYTES:
+    if file.size > MOST_BYTES:
         raise FormatError(
             f"{file.name} is text of over {size_text(MOST_BYTES)}, which cannot be read in chunks. "
             "Convert it once, as with dask.dataframe.read_csv(path).to_parquet(folder)."
@@ -91,15 +92,16 @@ def _frame(file: File, options: InputOptions) -> pd.DataFrame:
     given = {key: _setting(key, value) for key, value in (options.csv_options or {}).items()}
     settings = {"sep": "\t" if ".tsv" in file.name.lower()[-8:] else ",", **given}
     try:
-        frame = pd.read_csv(
-            file.local_path("CSV"),
-            index_col=False if _has_trailing_separators(file, settings) else None,
-            converters={options.id_column: str} if options.id_column else None,
-            skipinitialspace=True,
-            low_memory=False,
-            **_EXACT_FLOATS,
-            **settings,
-        )
+        with file.local_copy() as path:
+            frame = pd.read_csv(
+                path,
+                index_col=False if _has_trailing_separators(path, settings) else None,
+                converters={options.id_column: str} if options.id_column else None,
+                skipinitialspace=True,
+                low_memory=False,
+                **_EXACT_FLOATS,
+                **settings,
+            )
     except UnicodeError:
         raise FormatError(
             f"{file.name} is not in {given.get('encoding', 'UTF-8')}. {_PASS} encoding=cp1252 or "
@@ -131,9 +133,9 @@ def _refuse_totals(file: File, values: Any) -> None:
         )
 
 
-def _has_trailing_separators(file: File, settings: dict[str, Any]) -> bool:
+def _has_trailing_separators(path: str, settings: dict[str, Any]) -> bool:
     """If rows are longer than the header, as R's are, pandas takes their first value for a name."""
-    head = pd.read_csv(file.name, nrows=100, dtype=str, na_filter=False, **settings)
+    head = pd.read_csv(path, nrows=100, dtype=str, na_filter=False, **settings)
     is_longer = not isinstance(head.index, pd.RangeIndex)
     return is_longer and bool((head.iloc[:, -1].str.strip() == "").all())
 

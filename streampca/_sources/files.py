@@ -1,257 +1,173 @@
-"""Find the files that a path, a pattern or a list means, here or in a bucket."""
+"""One file, here or far away, held to the version that was opened."""
 
-import errno
-import fnmatch
-import glob
-import io
-import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, BinaryIO
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
-from zarr.abc.store import Store
-
-from streampca._errors import FormatError, PathNotFoundError, PlanError, StreamPCAError
-from streampca._locations.bucket import SCHEMES, Bucket
-from streampca._locations.hdf5_locks import flock_error, refuses_flock
-from streampca._locations.locate import StorageOptions, is_url
-from streampca._locations.location import (
-    Folder,
-    Input,
-    Stamp,
-    expanded,
-    file_stamp,
-    is_desktop_file,
-)
-from streampca._locations.secrets import cause_of, refuse_credentials, without_secrets
+from streampca._errors import PathNotFoundError
+from streampca._fetch.prefetch import Prefetch
+from streampca._fetch.ranges import WIDEST_GAP, Fetch, Range, pieces
+from streampca._locations.locate import is_url
+from streampca._locations.location import Input, Stamp
+from streampca._locations.places import Places
+from streampca._locations.secrets import without_secrets
 from streampca._matrix.changes import Pin
 from streampca._matrix.source import Box, Source
-from streampca._matrix.unwritten import Holes
+from streampca._sources.failures import reading
+from streampca._sources.parts import Parts, Span, merged, present
 
-_PATTERN = re.compile(r"[*?[]")
-TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
-_SIGNATURES = {  # A file's first bytes, the suffixes that go with them, and what to say otherwise.
-    b"PK\x03\x04": ((".zip", ".npz"), "It is a zip archive. Unzip it, and open what is inside."),
-    b"\x1f\x8b": ((".gz",), "It is compressed with gzip. Decompress it first."),
-    b"\x0e\x03\x13\x01": ((), "It is HDF4. Convert it, as with h4toh5 or gdal_translate."),
-    b"GRIB": ((".grib", ".grib2", ".grb", ".grb2"), "It is GRIB. Give it the suffix .grib."),
-    b"<": ((), "It is a web page, such as a failed download leaves. Download it again."),
-}
-
-
-def expand(source: Any, options: StorageOptions) -> list[Any]:
-    """Return absolute paths, URLs or stores. The matches of a pattern are in natural order."""
-    if isinstance(source, list | tuple) and source:
-        return [path for item in source for path in expand(item, options)]
-    if isinstance(source, Store):
-        return [source]
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise PlanError(
-            "The input must be a path, a pattern, a URL, a list of these, or a zarr store."
-        )
-    refuse_credentials(text := os.fspath(source))
-    if is_url(text):
-        found = _expand_url(text, options) if _in_bucket(text) and _PATTERN.search(text) else [text]
-    else:
-        path = expanded(text.removeprefix("file://"))
-        if not os.path.exists(path) and not _PATTERN.search(text):  # noqa: PTH110
-            raise PathNotFoundError(f"{path} does not exist. Check the path.")
-        is_there = os.path.exists(path)  # noqa: PTH110
-        matches = [path] if is_there else glob.glob(str(path), recursive=True)  # noqa: PTH207
-        matches = [x for x in map(str, matches) if is_there or not is_desktop_file(Path(x).name)]
-        found = [_absolute(match) for match in sorted(matches, key=natural_key)]
-    if not found:
-        raise PathNotFoundError(f"No file matches {without_secrets(text)}. Check the pattern.")
-    return found
-
-
-def _absolute(path: str) -> str:
-    """A link to a file keeps its own name: in a cache of blobs, only that tells the format."""
-    resolved = Folder(path)
-    return (
-        str(Folder(Path(path).parent).path / Path(path).name)
-        if resolved.path.is_file()
-        else resolved.name
-    )
-
-
-def natural_key(name: str) -> list[Any]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
-
-
-def _in_bucket(url: str) -> bool:
-    return url.partition(":")[0] in SCHEMES
-
-
-def _expand_url(pattern: str, options: StorageOptions) -> list[str]:
-    folder = _PATTERN.split(pattern)[0].rpartition("/")[0]
-    bucket, found = Bucket(folder, options), [""]
-    for part in pattern[len(folder) + 1 :].strip("/").split("/"):
-        found = [
-            f"{above}/{name}".lstrip("/")
-            for above in found
-            for name in fnmatch.filter(_entries(bucket, above), part)
-        ]
-    return sorted((f"{folder}/{path}" for path in dict.fromkeys(found)), key=natural_key)
-
-
-def _entries(bucket: Bucket, folder: str) -> list[str]:
-    names = bucket.entries(folder)
-    for log in TABLE_LOGS.keys() & set(names):
-        raise versioned_table(f"{bucket.name}/{folder}".rstrip("/"), TABLE_LOGS[log])
-    return names
-
-
-def versioned_table(folder: str, kind: str) -> FormatError:
-    return FormatError(
-        f"{folder} is {kind} table, whose folder also holds deleted and replaced rows. Read it "
-        "with its own library and pass that, or export it to plain Parquet."
-    )
+Parsed = TypeVar("Parsed")
+_MOST_ROUNDS = 24  # Of parsing a header anew. After that, its library waits for each span.
+_LONGEST_GUESS = 4 << 20
+_parsing = threading.Lock()  # Threads that took turns at every call would only slow each other.
 
 
 class File:
-    """A file that any worker can open."""
+    """Any worker can read it. While it is being opened, it keeps what it has fetched."""
 
-    def __init__(self, path: str, options: StorageOptions) -> None:
-        self.name = without_secrets(path, options) if is_url(path) else path
-        self._bucket: Bucket | None = None
-        if is_url(path):
-            if not _in_bucket(path):
-                raise FormatError(
-                    f"Only zarr can be read from {self.name}. Download the file first."
-                )
-            folder, _, self._key = path.rpartition("/")
-            self._bucket = Bucket(folder, options)
-        self.pin = Pin(self.input.name, self._find_stamp)
-        if self.pin.version is None:
+    def __init__(self, path: str, places: Places | None = None) -> None:
+        self.path, self.is_local = path, not is_url(path)
+        self.places: Places | None = places or Places(None)
+        self.name = path if self.is_local else without_secrets(path, self.places.options)
+        self.location, self.key = self.places.of(path)
+        self._pin = Pin(self.location.name, self._find_stamp) if self.is_local else None
+        stamp = self._pin.version if self._pin else self.places.stamp(path)
+        if stamp is None:
             raise PathNotFoundError(f"Nothing is at {self.name}. Check the address.")
-        self.stamp: Stamp = self.pin.version
+        self.stamp: Stamp = stamp
+        self.size = stamp.size or 0
+        self.header: list[Span] = []  # What its opening has read, if it is distant.
+        self._parts = None if self.is_local else Parts(self.range(0, self.size))
 
-    def _find_stamp(self) -> Stamp | None:
-        if self._bucket is not None:
-            return self._bucket.stamp(self._key)
-        with suppress(FileNotFoundError):
-            return file_stamp(Path(self.name).stat())
-        return None
+    @property
+    def input(self) -> Input:
+        is_pinned = not self.is_local and self.stamp.version
+        return Input(self.location, self.key, self.stamp if is_pinned else None)
+
+    def range(self, start: int, stop: int) -> Range:
+        stamp = self._pin.version if self._pin else self.stamp  # streampca may add to an h5ad.
+        return Range(
+            self.location, self.key, start, stop, stamp.fingerprint if stamp.version else 0
+        )
+
+    def expect_header_of(self, other: "File") -> None:
+        """Files of a series are laid out alike, so one round trip may bring all of the header."""
+        if self._parts and sum(stop - start for start, stop in other.header) <= _LONGEST_GUESS:
+            shift = self.size - other.size  # For what lies behind the values.
+            self._parts.fetch_all(
+                (start + shift, stop + shift) if start > other.size / 2 else (start, stop)
+                for start, stop in other.header
+            )
+
+    def end_opening(self) -> None:
+        if self._parts:
+            self.header = merged(self._parts.asked, WIDEST_GAP)
+        self._parts = self.places = None
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Name the file in any failure, and refuse values that come from another version of it."""
-        with reading(self.name):
+        with reading(self.name, self.head):
             try:
                 yield
             finally:
-                self.pin.check()
+                if self._pin:
+                    self._pin.check()
 
-    @property
-    def is_local(self) -> bool:
-        return self._bucket is None
+    @contextmanager
+    def handle(
+        self, ranges: Iterable[Range] = (), fetch: Fetch | None = None, views: bool = False
+    ) -> Iterator[Any]:
+        """Yield what a library can open: a path, or a file object that holds these ranges.
 
-    @property
-    def input(self) -> Input:
-        return Input(Folder(self.name)) if self._bucket is None else Input(self._bucket, self._key)
+        With `views`, its reads return memory views.
+        """
+        ranges = list(ranges)
+        if self.is_local and not (fetch and isinstance(fetch, Prefetch)):
+            yield self.name
+            return
+        whole = self.range(0, self.size)
+        parts = Parts(whole, fetch) if fetch else self._parts or Parts(whole)
+        if fetch:
+            parts.take(ranges, fetch)
+        else:
+            parts.fetch_all((each.start, each.stop) for each in ranges)
+        parts.gives_views = views
+        try:
+            with parts.opened() as opened:
+                yield opened
+        finally:
+            parts.gives_views, error, parts.error = False, parts.error, None
+            if error:
+                raise error
 
-    def local_path(self, kind: str) -> str:
-        if not self.is_local:
-            raise FormatError(
-                f"{self.name}: {kind} is read from local files only. Download it first."
-            )
-        return self.name
+    def parsed(
+        self, parse: Callable[[Any], Parsed], next_spans: Callable[[Parts], Iterable[Span]]
+    ) -> Parsed:
+        """Call `parse` on a handle until it has met nothing that was yet to be fetched.
 
-    def handle(self) -> str | BinaryIO:
-        """Return what a format's library can open: a path, or a file-like object."""
-        if self._bucket is None:
-            return self.name
-        return _RemoteFile(self._bucket, self._key, self.stamp.size or 0)  # type: ignore[return-value]
+        HDF5 has one lock for all files, so no other could be opened while it waited.
+        """
+        if self.is_local:
+            return parse(self.name)
+        parts = self._parts or Parts(self.range(0, self.size))
+        for _ in range(_MOST_ROUNDS):
+            missed: list[Span] = []
+            n_asked, parts.missed = len(parts.asked), missed
+            try:
+                with _parsing, parts.opened() as opened:
+                    found = parse(opened)
+                if not missed:
+                    return found
+            except Exception:
+                if not missed:
+                    raise
+            finally:
+                parts.missed = None
+            parts.fetch_all([*parts.widened(missed), *next_spans(parts)])
+            del parts.asked[n_asked:]
+        with self.handle() as opened:
+            return parse(opened)
+
+    @contextmanager
+    def local_copy(self) -> Iterator[str]:
+        """Yield a path, for a library that reads all of a file and takes nothing else."""
+        if self.is_local:
+            yield self.name
+            return
+        ranges = pieces(self.range(0, self.size)) if self.size else []
+        with tempfile.TemporaryDirectory(prefix="streampca-") as folder:
+            path = Path(folder, "copy" + "".join(PurePosixPath(self.name).suffixes[-2:]))
+            with path.open("wb") as copy, Prefetch(ranges, 32 << 20) as fetch:
+                for each in ranges:
+                    copy.write(present(fetch(each), each))
+            yield str(path)
 
     def head(self, size: int) -> bytes:
-        handle = self.handle()
-        with Path(handle).open("rb") if isinstance(handle, str) else handle as opened:
-            return opened.read(size)
+        with self.handle() as handle, open_bytes(handle) as opened:
+            return bytes(opened.read(size))
+
+    def _find_stamp(self) -> Stamp | None:
+        return self.location.stamp("")
 
 
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, bucket: Bucket, key: str, size: int) -> None:
-        self._bucket, self._key, self._size, self._position = bucket, key, size, 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _RemoteFile, (self._bucket, self._key, self._size)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._size - self._position), 0)
-        if count:
-            buffer[:count] = self._bucket.fetch(
-                self._key, self._position, self._position + count
-            ).data
-        self._position += count
-        return count
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Name the file in whatever its library raises."""
-    try:
-        yield
-    except (StreamPCAError, MemoryError):
-        raise
-    except Exception as error:  # Each library has its own kinds.
-        raise FormatError(
-            f"Cannot read {name}: {cause_of(error)}. {_advice(name, error)}"
-        ) from None
-
-
-def _advice(name: str, error: Exception) -> str:
-    head = b""
-    with suppress(OSError), Path(name).open("rb") as file:
-        head = file.read(4)
-    for signature, (suffixes, advice) in _SIGNATURES.items():
-        if head.startswith(signature) and not name.lower().endswith(suffixes):
-            return advice
-    if (
-        isinstance(error, BlockingIOError)
-        or "unable to lock" in str(error).lower()
-        or isinstance(flock_error(Path(name)), BlockingIOError)  # netCDF's error is nameless.
-    ):
-        return "Another program has it open for writing. Close it there, or wait."
-    if head.startswith(b"\x89HDF") and refuses_flock(Path(name)):
-        return "Its file system has no locks. Set HDF5_USE_FILE_LOCKING=FALSE before Python starts."
-    if getattr(error, "errno", None) == errno.EMFILE:
-        return "Raise the limit on open files, as with ulimit -n."
-    if isinstance(error, PermissionError):
-        return "Check its permissions."
-    if isinstance(error, TypeError | AttributeError | NameError | AssertionError):
-        return (
-            f"The file may be sound: the reader met something unexpected ({type(error).__name__})."
-        )
-    return "It may be truncated, damaged or of another format; check it against the original."
+def open_bytes(handle: Any) -> Any:
+    return Path(handle).open("rb") if isinstance(handle, str) else handle
 
 
 class FileSource(Source):
-    """An array in a file. Subclasses read; this names the file if they fail."""
+    """An array in a file. Subclasses decode; this names the file if they fail."""
 
     def __init__(self, file: File, shape: Any, dtype: Any, unit: Any = None) -> None:
         super().__init__(shape, dtype, unit)
-        self.file, self.inputs = file, (file.input,)
+        self.file, self.location, self.inputs = file, file.location, (file.input,)
 
-    def check(self, subject: str, absent_chunks: str) -> Holes | None:
-        """Refuse what cannot be vouched for. Return the chunks that are to be taken as missing."""
-        return None
-
-    def read(self, box: Box) -> Any:
+    def decode(self, box: Box, fetch: Fetch) -> Any:
         with self.file.reading():
-            return self.read_file(box)
+            return self.decode_file(box, fetch)
 
-    def read_file(self, box: Box) -> Any:
+    def decode_file(self, box: Box, fetch: Fetch) -> Any:
         raise NotImplementedError

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from streampca._errors import MissingDataError
+from streampca._fetch.ranges import Fetch
 from streampca._math.arrays import Array
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source, overlaps_in
+from streampca._matrix.source import Box, Source, Wrapper, overlaps_in, unpacked
 from streampca._matrix.unwritten import Holes
 
 
@@ -20,19 +21,16 @@ def note_on(holes: Holes, subject: str, dims: Sequence[str], absent_chunks: str)
     return f'{text}, and are taken as missing. If the fill is meant, pass absent_chunks="ignore".'
 
 
-class WithHoles(Source):
+class WithHoles(Wrapper):
     """It wraps the decoded values, as NaN has no place among packed or unsigned integers."""
 
     def __init__(self, array: Source, holes: Holes) -> None:
         dtype = np.result_type(array.dtype, np.float32) if array.dtype.kind == "f" else float
-        super().__init__(array.shape, dtype, array.unit)
-        self.array, self._holes = array, holes
+        super().__init__(array, dtype)
+        self._holes = holes
 
-    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
-        return self.array.chunks(axes, n_bytes * self.array.dtype.itemsize / self.dtype.itemsize)
-
-    def read(self, box: Box) -> Array:
-        values = self.array.read(box).astype(self.dtype)
+    def decode(self, box: Box, fetch: Fetch) -> Array:
+        values = unpacked(self.array.decode(box, fetch)).astype(self.dtype)
         for index, _, in_box in overlaps_in(box, self._holes.absence.chunk_shape):
             if self._holes.is_absent[index]:
                 values[in_box] = np.nan

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from streampca._fetch.ranges import Fetch
 from streampca._labels.areas import are_midway, from_bounds, measure_name
 from streampca._labels.geography import is_in_radians, latitudes, longitudes
 from streampca._math.digest import digest
@@ -47,6 +48,6 @@ class _Areas(Source):
         self._bounds, self._scale = bounds, 180 / np.pi if in_radians else 1
         self.inputs = tuple(each.source for each in bounds)
 
-    def read(self, box: Box) -> Any:
+    def decode(self, box: Box, fetch: Fetch) -> Any:
         lat, lon = (cf.decoded_label(each).astype(float) * self._scale for each in self._bounds)
         return from_bounds(lat, lon).values[box]

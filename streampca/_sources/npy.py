@@ -1,53 +1,33 @@
-"""NumPy's .npy files, and any other array that lies in a file as plain bytes."""
+"""NumPy's .npy files."""
 
-from collections.abc import Sequence
-from typing import Any
-from weakref import WeakSet
-
-import numpy as np
+from numpy.lib import format as npy_format
 
 from streampca._errors import FormatError
-from streampca._matrix.source import Box
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored, nameless_dims
-from streampca._sources.files import File, FileSource
-
-_MOST_MAPS = (
-    64  # Each holds a file descriptor while any view of it lives. Further reads are copied.
-)
-_maps: "WeakSet[Any]" = WeakSet()
-
-
-class Mapped(FileSource):
-    """Mapped anew for each read, so that pages already used do not count as memory."""
-
-    def __init__(
-        self, file: File, shape: Sequence[int], dtype: Any, offset: int, order: str = "C"
-    ) -> None:
-        super().__init__(file, shape, dtype)
-        self._offset, self._order = offset, order
-        self.loaded_bytes = 0  # The system keeps its pages.
-
-    def read_file(self, box: Box) -> Any:
-        whole = np.memmap(self.file.name, self.dtype, "r", self._offset, self.shape, self._order)  # type: ignore[call-overload]
-        if len(_maps) >= _MOST_MAPS:
-            return np.array(whole[box])
-        _maps.add(whole.base)
-        return np.asarray(whole[box])
+from streampca._sources.files import File, open_bytes
+from streampca._sources.strided import Strided, c_strides
 
 
 def read_npy(file: File, options: InputOptions) -> Catalog:
-    try:
-        array = np.load(file.local_path(".npy"), mmap_mode="r", allow_pickle=False)
-    except ValueError as error:
-        if "object" not in str(error).lower() and "pickle" not in str(error).lower():
-            raise
-        raise FormatError(
-            f"{file.name} holds pickled Python objects, which are never loaded. Save a numeric "
-            "array with numpy.save."
-        ) from None
-    order = "C" if array.flags.c_contiguous else "F"
-    source = Mapped(file, array.shape, array.dtype, array.offset, order)
-    return Catalog(
-        file.name, {"data": Stored(nameless_dims(array.ndim), {}, source)}, default="data"
+    with file.handle() as handle, open_bytes(handle) as opened:
+        if opened.read(1) == b"\x80":
+            raise _pickled(file)
+        opened.seek(0)
+        is_old = npy_format.read_magic(opened) == (1, 0)
+        read = npy_format.read_array_header_1_0 if is_old else npy_format.read_array_header_2_0
+        shape, is_fortran, dtype = read(opened)
+        offset = opened.tell()
+    if dtype.hasobject:
+        raise _pickled(file)
+    order = -1 if is_fortran else 1
+    source = Strided(file, shape, dtype, offset, c_strides(shape[::order], dtype.itemsize)[::order])
+    stored = Stored(nameless_dims(len(shape)), {}, source)
+    return Catalog(file.name, {"data": stored}, default="data")
+
+
+def _pickled(file: File) -> FormatError:
+    return FormatError(
+        f"{file.name} holds pickled Python objects, which are never loaded. Save a numeric array "
+        "with numpy.save."
     )

@@ -2,7 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -14,22 +16,27 @@ from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels import periods, provenance
 from streampca._labels.areas import CELL_AREA
 from streampca._labels.inputs import combined, require_numbers
-from streampca._locations.locate import StorageOptions, StoreLike
+from streampca._locations.locate import StorageOptions, StoreLike, is_url
+from streampca._locations.places import Places
 from streampca._locations.secrets import without_secrets
+from streampca._locations.threads import side_by_side
 from streampca._math.digest import digest
 from streampca._matrix.source import as_dask
 from streampca._options import InputOptions
+from streampca._run.progress import file_counter
 from streampca._sources import cf
-from streampca._sources.anndata import read_annotated_zarr
 from streampca._sources.catalog import Catalog, Stored
-from streampca._sources.files import File, FileSource, expand, reading
+from streampca._sources.failures import reading
+from streampca._sources.files import File
+from streampca._sources.finding import expand
 from streampca._sources.holes import WithHoles, note_on
 from streampca._sources.measures import cell_area
-from streampca._sources.parquet import read_parquet, refuse_versioned_table
-from streampca._sources.readers import Reader, files_in
+from streampca._sources.parquet import refuse_versioned_table
+from streampca._sources.readers import PARQUET, Format, StoreFormat, with_formats
 from streampca._sources.series import Opened, join
 from streampca._sources.zarr_stores import ZarrStore
 
+_OPENED_AT_ONCE = 64
 _MOST_NOTES = 12  # Each file of a long series may have its own.
 
 
@@ -71,10 +78,7 @@ def open_data(
         Endpoint, credentials and the like, for a URL.
     """
     options = InputOptions.pick(locals())
-    paths = [file for path in expand(source, storage_options) for file in files_in(path)]
-    if len(paths) > 1:
-        refuse_versioned_table(path for path, reader in paths if reader is read_parquet)
-    files = [_open(path, reader, options, len(paths) > 1) for path, reader in paths]
+    files = _open_all(source, options)
     series: dict[tuple[str, ...], list[Opened]] = {}
     for file in files:
         series.setdefault(tuple(file.fields), []).append(file)
@@ -143,53 +147,76 @@ def _merged(parts: list[xr.Dataset]) -> xr.Dataset:
     return combined(fields)
 
 
-def _open(path: Any, reader: Reader | None, options: InputOptions, is_one_of_many: bool) -> Opened:
+def _open_all(source: Any, options: InputOptions) -> list[Opened]:
+    places = Places(options.storage_options)
+    first, *others = inputs = with_formats(expand(source, places), places)
+    # Local files gain nothing from threads, as parsing holds the GIL.
+    at_once = _OPENED_AT_ONCE if any(is_url(path) for path, _ in inputs) else 1
+    if others:
+        refuse_versioned_table(path for path, form in inputs if form is PARQUET)
+    earlier: list[File] = []
+
+    def opened(each: tuple[Any, Format]) -> Opened:
+        path, form = each
+        if isinstance(form, StoreFormat):
+            with reading(without_secrets(str(path))):
+                store = form.open(path, options)
+                return _chosen(store, store.catalog, options, bool(others))
+        file = File(path, places)
+        with reading(file.name, file.head):
+            if earlier:
+                file.expect_header_of(earlier[-1])
+            result = _chosen(file, form.read(file, options), options, bool(others))
+        file.end_opening()
+        earlier.append(file)
+        return result
+
+    # The first shows where the headers of the others lie.
+    files = chain([opened(first)], side_by_side(opened, others, at_once))
+    return list(file_counter(files, len(inputs)))
+
+
+def _chosen(
+    place: File | ZarrStore, catalog: Catalog, options: InputOptions, is_one_of_many: bool
+) -> Opened:
     wanted = options.wanted
-    with reading(without_secrets(str(path))):
-        place, catalog = _catalogued(path, reader, options)
-        held = [name for name in wanted or () if name.strip("/") in catalog.arrays]
-        names = catalog.choose(None if catalog.is_table else (is_one_of_many and held) or wanted)
-        fields, versions, labels, coords = {}, [], dict[str, Stored](), dict(catalog.coords)
-        for name in names:
-            fields[name], version = _field(place, catalog, name, options)
-            versions.append(version)
-            labels |= catalog.labels_of(name)
-            coords |= catalog.arrays[name].coords or {}
-        dims = {dim for field in fields.values() for dim in field.dims}
-        coords = {name: coord for name, coord in coords.items() if set(coord.dims) <= dims}
-        for name, stored in labels.items():
-            if isinstance(place, ZarrStore):
-                place.check_labels(name, stored)
-            coords[name] = cf.decoded_label(stored)
-        if periods.are_of_periods(field.attrs for field in fields.values()):
-            coords |= cf.midpoints(catalog, names[0], labels, coords)
+    held = [name for name in wanted or () if name.strip("/") in catalog.arrays]
+    names = catalog.choose(None if catalog.is_table else (is_one_of_many and held) or wanted)
+    labels, coords = dict[str, Stored](), dict(catalog.coords)
+    for name in names:
+        labels |= catalog.labels_of(name)
+        coords |= catalog.arrays[name].coords or {}
+    dims = {dim for name in names for dim in catalog.arrays[name].dims}
+    coords = {name: coord for name, coord in coords.items() if set(coord.dims) <= dims}
+
+    def label(name: str) -> xr.Variable:
+        if isinstance(place, ZarrStore):
+            place.check_labels(name, labels[name])
+        return cf.decoded_label(labels[name])
+
+    steps: list[Callable[[], Any]] = [partial(_field, place, catalog, x, options) for x in names]
+    steps += [partial(label, name) for name in labels]
+    is_distant = isinstance(place, ZarrStore) and place.location.is_distant
+    results = list(side_by_side(lambda step: step(), steps, None if is_distant else 1))
+    fields = {name: field for name, (field, _) in zip(names, results)}
+    versions = [version for _, version in results[: len(names)]]
+    coords |= dict(zip(labels, results[len(names) :]))
+    if periods.are_of_periods(field.attrs for field in fields.values()):
+        coords |= cf.midpoints(catalog, names[0], labels, coords)
     if catalog.is_table:
         coords = coords | _partition_keys(catalog.name, fields["data"], coords)
     where = place.input.name if isinstance(place, File) and place.is_local else catalog.name
     return Opened(catalog.name, fields, coords, digest(where, wanted, versions), catalog)
 
 
-def _catalogued(
-    path: Any, reader: Reader | None, options: InputOptions
-) -> tuple[File | ZarrStore, Catalog]:
-    if reader is not None:
-        file = File(path, options.storage_options)
-        return file, reader(file, options)
-    store = ZarrStore(path, options)
-    if store.is_anndata:
-        store.catalog = read_annotated_zarr(store.catalog, store.group(), options.wanted)
-    return store, store.catalog
-
-
 def _field(
     place: File | ZarrStore, catalog: Catalog, name: str, options: InputOptions
 ) -> tuple[Stored, Any]:
     """Check what an array lacks. Return it decoded, and its version."""
-    stored, subject, holes = catalog.arrays[name], f"{name!r} in {catalog.name}", None
+    stored, subject = catalog.arrays[name], f"{name!r} in {catalog.name}"
     require_numbers(stored.source.dtype, subject)
     version: Any = place.check_chunks(name, stored) if isinstance(place, ZarrStore) else place.stamp
-    if isinstance(stored.source, FileSource):
-        holes = stored.source.check(subject, options.absent_chunks)
+    holes = stored.source.check(subject, options.absent_chunks)
     decoding = cf.decoding_of(
         stored, options.nodata or (), subject if options.valid_range else None
     )

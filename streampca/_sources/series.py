@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import scipy.sparse
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
+from streampca._fetch.ranges import Fetch, Range
 from streampca._labels.geography import conflict
 from streampca._labels.matching import same_values
 from streampca._labels.periods import midpoint_of
@@ -21,7 +22,8 @@ from streampca._labels.times import calendar_of
 from streampca._labels.units import plain_units
 from streampca._math.arrays import Array, dense
 from streampca._math.digest import digest
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Loaded, Source, as_dask
+from streampca._matrix.slabs import overlaps
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Packed, Source, as_dask
 from streampca._sources.catalog import Catalog, Stored
 
 _ROW_DIMS = ("sample", "obs", "dim_0")  # What readers call rows that have no other name.
@@ -52,7 +54,8 @@ class _Joined(Source):
         super().__init__(shape, np.result_type(*(part.dtype for part in parts)), is_fixed=True)
         self.inputs = tuple(parts)
         self.density = max((part.density or 0 for part in parts), default=0) or None
-        self.loaded_bytes = max(part.loaded_bytes for part in parts)
+        self.packed_bytes = max(part.packed_bytes for part in parts)
+        self.location = min(parts, key=lambda part: part.is_local).location
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         """Keep each file's own chunks, but let small files share one."""
@@ -73,20 +76,22 @@ class _Joined(Source):
         chunks[self._axis] = tuple(lengths)
         return tuple(chunks)
 
-    def read(self, box: Box) -> Array:
-        return self.load(box).values()
+    def requests(self, box: Box) -> Iterator[Range]:
+        return (each for part, own in self._parts_in(box) for each in part.requests(own))
 
-    def load(self, box: Box) -> Loaded:
-        span, axis, blocks = box[self._axis], self._axis, []
-        first = int(np.searchsorted(self._edges, span.start, side="right")) - 1
-        for i in range(first, int(np.searchsorted(self._edges, span.stop))):
-            start, stop = int(self._edges[i]), int(self._edges[i + 1])
-            inside = slice(max(span.start - start, 0), min(span.stop, stop) - start)
-            own = box[1:] if self._is_new else (*box[:axis], inside, *box[axis + 1 :])
-            blocks.append(self._parts[i].load(own))
+    def decode(self, box: Box, fetch: Fetch) -> Array | Packed:
+        blocks = tuple(part.decode(own, fetch) for part, own in self._parts_in(box))
         if not blocks:
-            return Loaded((np.empty([each.stop - each.start for each in box], self.dtype),))
-        return Loaded(tuple(blocks), partial(_end_to_end, axis, self._is_new, self.dtype))
+            return np.empty([each.stop - each.start for each in box], self.dtype)
+        return Packed(blocks, partial(_end_to_end, self._axis, self._is_new, self.dtype))
+
+    def _parts_in(self, box: Box) -> Iterator[tuple[Source, Box]]:
+        axis = self._axis
+        for i, inside in overlaps(self._edges, box[axis]):
+            yield (
+                self._parts[i],
+                box[1:] if self._is_new else (*box[:axis], inside, *box[axis + 1 :]),
+            )
 
 
 def _end_to_end(axis: int, is_new: bool, dtype: Any, *blocks: Array) -> Array:
@@ -188,7 +193,7 @@ class _Origins(Source):
         super().__init__((edges[-1],), np.int64)
         self._edges, self.inputs, self._is_row = edges, (joined,), is_row
 
-    def read(self, box: Box) -> Array:
+    def decode(self, box: Box, fetch: Fetch) -> Array:
         rows = np.arange(box[0].start, box[0].stop)
         files = self._edges.searchsorted(rows, "right") - 1
         return rows - self._edges[files] if self._is_row else files

@@ -22,6 +22,7 @@ from streampca._math.scatter import Diagonal, Root, Scatter
 from streampca._math.sketch import Sketch
 from streampca._math.totals import Totals
 from streampca._matrix.identity import Identity
+from streampca._matrix.zarr_reader import ZarrReader
 from streampca._run.plan import Cut, Plan, Schedule
 from streampca._store.formats import (
     Arrays,
@@ -170,8 +171,12 @@ def versions_in_format_1(identity: Identity, checkpoint: Location) -> Iterator[s
     """Yield what format 1 may have recorded of these inputs, if it shows them to be unchanged."""
     local = {name: x.location.stamps(x.path) or {} for name, x in sorted(identity.inputs.items())}
     files = [stamps[""] for stamps in local.values() if "" in stamps]
-    arrays = sorted(identity.zarr_arrays.items())
-    listings = [sorted(locate(each.store).listing(each.path).items()) for _, each in arrays]
+    arrays = [each for _, each in sorted(identity.zarr_arrays.items())]
+    places = [
+        (x.location, x.zarr_array.path) if isinstance(x, ZarrReader) else (locate(x.store), x.path)
+        for x in arrays
+    ]
+    listings = [sorted(location.listing(path).items()) for location, path in places]
     if files or all(stamp.version for each in listings for _, stamp in each):
         yield digest(listings, files)
     # Through fsspec it recorded only the names of the chunks, so their times must tell.
