@@ -14,6 +14,7 @@ from zarr.abc.store import Store
 from zarr.storage import ObjectStore
 
 from streampca._errors import PlanError, StorageError, require
+from streampca._locations.aws import keeping_endpoint
 from streampca._locations.bucket_settings import bucket_settings
 from streampca._locations.location import (
     AccessDenied,
@@ -39,6 +40,7 @@ class Bucket(Location):
     """Requests are retried here, since obstore's own retries would hide that a server is busy."""
 
     is_distant = True
+    _url = ""  # There is none for a store that was already open.
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         refuse_credentials(url)
@@ -79,7 +81,18 @@ class Bucket(Location):
     def _opened(self, retries: Mapping[str, Any]) -> Any:
         from obstore.store import from_url
 
-        return from_url(self._url, **{"retry_config": retries, **self._settings})
+        with keeping_endpoint(self._settings.get("endpoint")):
+            return from_url(self._url, **{"retry_config": retries, **self._settings})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker opens the stores afresh, as its variables could otherwise redirect them."""
+        opened = ("_store", "_retrying_store") if self._url else ()
+        return {name: x for name, x in vars(self).items() if name not in opened}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._url:
+            self._store = self._opened({"max_retries": 0})
 
     @cached_property
     def _retrying_store(self) -> Any:
@@ -220,7 +233,20 @@ class Bucket(Location):
             self._asking("write", lambda: request(keys[first : first + _PAGE]))  # noqa: B023
 
     def zarr_store(self, *, read_only: bool) -> Store:
-        return ObjectStore(self._retrying_store, read_only=read_only)
+        kind = _ZarrStore if self._url else ObjectStore
+        return kind(self._retrying_store, read_only=read_only)
+
+
+class _ZarrStore(ObjectStore):
+    """Keeps its endpoint on a worker whose variables name another."""
+
+    def __getstate__(self) -> dict[Any, Any]:
+        endpoint = getattr(self.store, "config", {}).get("endpoint")
+        return super().__getstate__() | {"endpoint": endpoint}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        with keeping_endpoint(state.pop("endpoint")):
+            super().__setstate__(state)
 
 
 def _stamp(item: Mapping[str, Any]) -> Stamp:
