@@ -40,6 +40,7 @@ class Bucket(Location):
     """Requests are retried here, since obstore's own retries would hide that a server is busy."""
 
     is_distant = True
+    has_conditional_put = True  # Until the server shows otherwise.
     _url = ""  # There is none for a store that was already open.
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
@@ -139,7 +140,7 @@ class Bucket(Location):
     def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-        def request() -> bool:
+        def atomic() -> bool:
             with suppress(AlreadyExistsError, PreconditionError, FileNotFoundError):
                 mode: Any = "create"
                 if expected is not None:
@@ -151,8 +152,26 @@ class Bucket(Location):
                 return True
             return False
 
+        def request() -> bool:
+            if self.has_conditional_put:
+                try:
+                    return atomic()
+                except Exception as error:
+                    if not _is_unsupported(error):
+                        raise
+            if self.get_once(key) == expected:
+                self._store.put(key, data)
+                self.has_conditional_put = False  # Only now: a 400 may have had another cause.
+            return False  # Another writer may have come between, so it is read back.
+
         # A retry may have been refused for its own first try.
         return self._asking("write", request) or self.get(key) == data
+
+    def get_once(self, key: str) -> bytes | None:
+        """For use within another request, which judges the failure and tries again."""
+        with suppress(FileNotFoundError):
+            return bytes(self._store.get(key).bytes())
+        return None
 
     def listing(self, prefix: str = "", splits: Sequence[str] = ()) -> dict[str, Stamp]:
         folder = prefix + "/" * bool(prefix)
@@ -257,6 +276,12 @@ def _status(error: Exception) -> int | None:
     """obstore gives the HTTP status only in its message."""
     found = re.search(r"non-2xx status code: (\d+)", str(error))
     return int(found[1]) if found else None
+
+
+def _is_unsupported(error: Exception) -> bool:
+    """obstore raises the first if conditional_put is "disabled"."""
+    is_refused = _status(error) in (400, 501) and _judge(error) is Failure.FINAL
+    return isinstance(error, NotImplementedError) or is_refused
 
 
 def _judge(error: Exception) -> Failure:

@@ -7,6 +7,7 @@ watches for a renewal. No clocks are compared.
 import math
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -36,6 +37,12 @@ def one_writer(location: Location, *, inside: bool = False) -> Iterator[None]:
                 stack.callback(_remove_if_empty, [x for x in slot.path.parents if not x.exists()])
             _held[key] = stack.enter_context(_Lock(slot, location.name).held())
             stack.callback(_held.pop, key)
+            if isinstance(slot, LockKey) and slot.lacks_conditional_put:
+                warnings.warn(
+                    f"The store of {location.name} has no conditional PUT, so its lock is not "
+                    "atomic. Do not start two jobs that write there at the same moment.",
+                    stacklevel=2,
+                )
         yield
 
 

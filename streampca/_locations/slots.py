@@ -7,6 +7,7 @@ parallel file systems refuse them, and some grant them on every node at once.
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from streampca._locations.bucket import Bucket
 from streampca._locations.location import Location, failing_to
 
 LOCK = "streampca.lock"
@@ -15,6 +16,10 @@ LOCK = "streampca.lock"
 class LockKey:
     def __init__(self, location: Location) -> None:
         self._location, self.name = location, f"{location.name}/{LOCK}"
+
+    @property
+    def lacks_conditional_put(self) -> bool:
+        return isinstance(self._location, Bucket) and not self._location.has_conditional_put
 
     def read(self) -> bytes | None:
         return self._location.get(LOCK)
