@@ -1,5 +1,7 @@
 """Writes to a bucket are whole, take few round trips, and outlive the store's faults."""
 
+import json
+import threading
 import warnings
 
 import numpy as np
@@ -58,3 +60,47 @@ def test_a_400_for_another_reason_is_an_error(server):
     server.fault = lambda request: 400 if request.verb == "PUT" else None
     with warnings.catch_warnings(action="error"), pytest.raises(StreamPCAError, match="400"):
         MODEL.save("s3://b/m", storage_options=server.options)
+
+
+def test_a_write_that_is_retried_until_the_lease_is_lost_never_lands(server, monkeypatch):
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.02)
+    place = locate("s3://b/out", server.options)
+
+    def overtaken(request):
+        if request.verb == "PUT":
+            (server.folder / "out" / lock.LOCK).write_bytes(b"another writer")
+            return 500
+        return None
+
+    with pytest.raises(FileExistsError, match="published nothing"), lock.one_writer(place):
+        server.fault = overtaken
+        lock.guarded(place, place).put("key", b"late")
+    assert (server.folder / "out" / lock.LOCK).read_bytes() == b"another writer"
+
+
+def test_a_lease_is_renewed_while_other_requests_queue(server, monkeypatch):
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.02)
+    place, was_renewed = locate("s3://b/out", server.options), threading.Event()
+    with lock.one_writer(place):
+        [busy] = [x for name, x in retrying._servers.items() if server.endpoint in name]
+        with busy._room:  # No request of the job's own can start.
+            server.fault = lambda request: was_renewed.set() if request.verb == "PUT" else None
+            assert was_renewed.wait(30)
+
+
+def test_an_outage_does_not_count_as_a_writers_silence(server, monkeypatch):
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.02)
+    theirs = {"token": "t", "host": "node17", "scope": "", "pid": 1, "started": 0}
+    (server.folder / "m").mkdir()
+    (server.folder / "m" / lock.LOCK).write_text(json.dumps(theirs))
+
+    def down_and_then_renewed(_):
+        if len(server.log) == 40:
+            (server.folder / "m" / lock.LOCK).write_text(json.dumps(theirs | {"renewals": 2}))
+        return 500 if 1 < len(server.log) < 35 else None
+
+    server.fault = down_and_then_renewed
+    with pytest.raises(FileExistsError, match="on node17"):
+        MODEL.save("s3://b/m", storage_options=server.options)
+    server.fault = lambda _: None
+    MODEL.save("s3://b/m", storage_options=server.options)  # Now it is silent indeed.

@@ -42,6 +42,7 @@ class Bucket(Location):
     is_distant = True
     has_conditional_put = True  # Until the server shows otherwise.
     _url = ""  # There is none for a store that was already open.
+    _guard: Callable[[], None] | None = None
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         refuse_credentials(url)
@@ -101,6 +102,27 @@ class Bucket(Location):
         patience = timedelta(seconds=max(self._retrying.seconds, 0))
         return self._opened({"max_retries": 10_000, "backoff": _BACKOFF, "retry_timeout": patience})
 
+    def guarded(self, guard: Callable[[], None]) -> Self:
+        """Return this place with a check before each try at a write, however late a retry is."""
+        return self._with(_guard=guard)
+
+    def hurried(self, seconds: float) -> Self:
+        """Return this place for requests that give up soon, and queue behind none of the others."""
+        return self._with(_retrying=Retrying("hurried", seconds, _judge))
+
+    def _with(self, **changes: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **changes)
+        return other
+
+    def _writing(self, request: Callable[[], object]) -> None:
+        def guarded_request() -> None:
+            if self._guard:
+                self._guard()
+            request()
+
+        self._asking("write", guarded_request)
+
     def _asking(self, verb: str, request: Callable[[], Answer]) -> Answer:
         try:
             return self._retrying(request)
@@ -135,7 +157,7 @@ class Bucket(Location):
     def put(self, key: str, data: bytes | memoryview) -> None:
         in_parts = memoryview(data).nbytes > _LARGEST_SINGLE_PUT
         store = self._retrying_store if in_parts else self._store
-        self._asking("write", lambda: store.put(key, data, use_multipart=in_parts))
+        self._writing(lambda: store.put(key, data, use_multipart=in_parts))
 
     def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
         from obstore.exceptions import AlreadyExistsError, PreconditionError
@@ -248,8 +270,8 @@ class Bucket(Location):
                         self._store.delete(key)
 
         keys = list(dict.fromkeys(keys))
-        for first in range(0, len(keys), _PAGE):
-            self._asking("write", lambda: request(keys[first : first + _PAGE]))  # noqa: B023
+        batches = [keys[first : first + _PAGE] for first in range(0, len(keys), _PAGE)]
+        list(side_by_side(lambda batch: self._writing(lambda: request(batch)), batches, 8))
 
     def zarr_store(self, *, read_only: bool) -> Store:
         kind = _ZarrStore if self._url else ObjectStore

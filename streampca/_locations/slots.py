@@ -15,20 +15,28 @@ LOCK = "streampca.lock"
 
 class LockKey:
     def __init__(self, location: Location) -> None:
-        self._location, self.name = location, f"{location.name}/{LOCK}"
+        self.location, self.name = location, f"{location.name}/{LOCK}"
 
     @property
     def lacks_conditional_put(self) -> bool:
-        return isinstance(self._location, Bucket) and not self._location.has_conditional_put
+        return isinstance(self.location, Bucket) and not self.location.has_conditional_put
 
     def read(self) -> bytes | None:
-        return self._location.get(LOCK)
+        return self.location.get(LOCK)
+
+    def read_once(self) -> bytes | None:
+        assert isinstance(self.location, Bucket)
+        return self.location.get_once(LOCK)
+
+    def hurried(self, seconds: float) -> "LockKey":
+        place = self.location
+        return LockKey(place.hurried(seconds)) if isinstance(place, Bucket) else self
 
     def put_if(self, lease: bytes, expected: bytes | None) -> bool:
-        return self._location.put_if(LOCK, lease, expected)
+        return self.location.put_if(LOCK, lease, expected)
 
     def remove(self) -> None:
-        self._location.remove([LOCK])
+        self.location.remove([LOCK])
 
 
 class LockFile:

@@ -9,7 +9,7 @@ from typing import Any
 
 from streampca._errors import PathExistsError
 from streampca._locations.location import TEMPORARY, Folder, Location
-from streampca._locations.lock import LOCK, confirm_lock, lock_check
+from streampca._locations.lock import LOCK, confirm_lock, guarded, lock_check
 from streampca._locations.permissions import (
     close_to_others,
     copy_permissions,
@@ -44,7 +44,7 @@ class Draft:
 
     def __init__(self, target: Location) -> None:
         self.target = target
-        self.work = workplace(target) if isinstance(target, Folder) else target
+        self.work = workplace(target) if isinstance(target, Folder) else guarded(target, target)
 
     def job(self) -> str | None:
         """Return the key of the job that left this draft, if any did."""

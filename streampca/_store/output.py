@@ -97,7 +97,9 @@ def write_result(
         scheduler.check_workers(identity.local_paths)
         doubted = unproven(dataset) if kind == KIND else []
         first = None
-        if doubted and replaces and draft.work is target:  # Its start would remove the old one.
+        if (
+            doubted and replaces and not isinstance(target, Folder)
+        ):  # Its start would remove the old one.
             first = _first_with_value(computed_blocks(dataset, doubted), doubted)
         _start(draft, job, overwrite, bool(lazy))
         if lazy and isinstance(draft.work, Folder):
