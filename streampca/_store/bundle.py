@@ -21,10 +21,11 @@ from streampca._locations.lock import one_writer
 from streampca._math.digest import digest
 from streampca._matrix.graph import with_zarr_readers
 from streampca._matrix.source import grown_chunks
-from streampca._store.draft import MARKER, ROOT, SPARE, Draft, root_metadata
+from streampca._store.draft import SPARE, Draft
 from streampca._store.files import format_of
 from streampca._store.netcdf import SUFFIXES, write_netcdf
 from streampca._store.ownership import SEAL, check_target, publish_file
+from streampca._store.survey import MARKER, ROOT, parsed_root
 
 KINDS = ("model", "statistics")
 _NEWEST_FORMAT = 2
@@ -44,19 +45,20 @@ def encoded(dataset: xr.Dataset, encoding: dict[Any, Any]) -> dict[str, bytes]:
 
 def save_bundle(dataset: xr.Dataset, target: Location, overwrite: bool) -> None:
     with one_writer(target):
-        is_netcdf = check_bundle(target, dataset.attrs["streampca"], overwrite)
-        (_save_netcdf if is_netcdf else _save)(dataset, target)
+        draft = Draft(target)
+        is_netcdf = check_bundle(target, dataset.attrs["streampca"], overwrite, draft)
+        (_save_netcdf if is_netcdf else _save)(dataset, draft)
 
 
-def check_bundle(target: Location, kind: str, overwrite: bool) -> bool:
+def check_bundle(target: Location, kind: str, overwrite: bool, draft: Draft | None = None) -> bool:
     """Raise unless it can be saved there. Return whether that would be as netCDF."""
     form = format_of(target, is_result=False)
-    check_target(target, kind, overwrite, form=form and form.name)
+    check_target(target, kind, overwrite, form=form and form.name, draft=draft)
     return form is not None
 
 
-def _save_netcdf(dataset: xr.Dataset, target: Location) -> None:
-    draft = Draft(target)
+def _save_netcdf(dataset: xr.Dataset, draft: Draft) -> None:
+    target = draft.target
     assert isinstance(target, Folder)
     try:
         draft.start("")
@@ -102,7 +104,7 @@ def _load_netcdf(location: Folder) -> xr.Dataset:
     return dataset
 
 
-def _save(dataset: xr.Dataset, target: Location) -> None:
+def _save(dataset: xr.Dataset, draft: Draft) -> None:
     encoding = {
         name: {
             "chunks": [along[0] for along in grown_chunks(v.shape, (1,) * v.ndim, _CHUNK_VALUES)]
@@ -117,19 +119,22 @@ def _save(dataset: xr.Dataset, target: Location) -> None:
     root["attributes"]["checksums"] = json.dumps(checksums)
     files[ROOT] = json.dumps(root, indent=1).encode()
 
-    draft = Draft(target)
     # A remote store has no rename, so a whole copy is kept aside while the old one goes.
-    spare = [] if isinstance(target, Folder) or target.get(ROOT) is None else list(files)
+    needs_spare = draft.is_in_place and draft.found.root is not None
     try:
-        for key in spare:
-            target.put(f"{SPARE}/{key}", files[key])
+        if needs_spare:
+            draft.put_all(files, f"{SPARE}/")
         draft.start("")
         draft.put_all(files)
     except BaseException:
         draft.discard()
         raise
     draft.publish()
-    target.remove(f"{SPARE}/{key}" for key in target.listing(SPARE))
+    if draft.is_in_place:
+        spare = {*files} if needs_spare else set()
+        if SPARE in draft.found.entries:  # A killed job left it.
+            spare |= draft.work.listing(SPARE).keys()
+        draft.work.remove(f"{SPARE}/{key}" for key in spare)
 
 
 def load_bundle(location: Location) -> xr.Dataset:
@@ -183,7 +188,7 @@ def damaged(location: Location, detail: str) -> FormatError:
 
 
 def _root_attributes(location: Location) -> dict[str, Any]:
-    root = root_metadata(location)
+    root = parsed_root(location.get(ROOT))
     if root is None and isinstance(location, Folder) and not location.path.exists():
         raise PathNotFoundError(f"{location.name} does not exist. Check the path.")
     if root is None and location.get(MARKER) is not None:
@@ -210,7 +215,7 @@ def is_bundle(location: Location) -> bool:
             return bool(may_be) and on_hdf5(location.path, _is_netcdf_bundle, location.path)
         except (OSError, RuntimeError):
             return False
-    return (root_metadata(location) or {}).get("attributes", {}).get("streampca") in KINDS
+    return (parsed_root(location.get(ROOT)) or {}).get("attributes", {}).get("streampca") in KINDS
 
 
 def _is_netcdf_bundle(path: Path) -> bool:

@@ -2,34 +2,24 @@
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from streampca._errors import PathExistsError
+from streampca._locations.bucket import Bucket
 from streampca._locations.location import TEMPORARY, Folder, Location
-from streampca._locations.lock import LOCK, confirm_lock, guarded, lock_check
+from streampca._locations.lock import LOCK, confirm_lock, guarded, lock_check, lock_confirmer
 from streampca._locations.permissions import (
     close_to_others,
     copy_permissions,
     copy_permissions_inside,
     make_writable,
 )
+from streampca._store.survey import MARKER, ROOT, Survey, at_once
 
-ROOT = "zarr.json"
-MARKER = "streampca-unfinished.json"
 SPARE = "streampca-spare"  # Holds a whole copy while a remote model is replaced.
-
-
-def root_metadata(location: Location) -> dict[str, Any] | None:
-    """Return a store's root document, which is empty if it cannot be parsed."""
-    text = location.get(ROOT)
-    try:
-        root = None if text is None else json.loads(text)
-    except ValueError:
-        return {}
-    return root if root is None or isinstance(root, dict) else {}
 
 
 def workplace(target: Folder) -> Folder:
@@ -39,32 +29,67 @@ def workplace(target: Folder) -> Folder:
 class Draft:
     """A store in the making. Until it is published it has no root, so nothing opens it.
 
-    A folder is made beside its target and renamed. A remote store is made in place.
+    A folder is made beside its target and renamed. A remote store is made in place. The target
+    must be locked by this thread.
     """
 
     def __init__(self, target: Location) -> None:
         self.target = target
         self.work = workplace(target) if isinstance(target, Folder) else guarded(target, target)
+        self.is_in_place = self.work.name == target.name
+        self._sizes: dict[str, int | None] = {}
 
-    def job(self) -> str | None:
-        """Return the key of the job that left this draft, if any did."""
-        return _job_at(self.work)
+    @cached_property
+    def found(self) -> Survey:
+        """What the workplace held before this job began."""
+        return Survey(self.work)
 
     def was_published_by(self, job: str) -> bool:
         """Whether that job was killed with nothing left to do but remove its marker."""
-        return _job_at(self.target) == job and self.target.get(ROOT) is not None
+        if not self.is_in_place and self.target.get(MARKER) is None:
+            return False
+        found = self.found if self.is_in_place else Survey(self.target)
+        return found.job == job and found.root is not None
 
     def start(self, job: str) -> None:
-        confirm_lock(self.target)
+        self._confirm()
         self.protect()
+        if self.work.is_distant and not _stale(self.found.entries):
+            # The lock has shown that keys may be put, but the marker must also be removed.
+            probe = f"{uuid.uuid4().hex}{TEMPORARY}"
+            at_once(self.work, partial(self._mark, job), partial(self.work.remove, [probe]))
+            return
+        self._empty(self.found.listing if self.work.is_distant else self.work.listing())
+        if job:
+            self._mark(job)
+
+    def _empty(self, keys: Iterable[str]) -> None:
         self._mark("")
-        stale = [key for key in self.work.listing() if not key.startswith((MARKER, SPARE, LOCK))]
+        stale = _stale(keys)
         self.work.remove(key for key in stale if key == ROOT)
         self.work.remove(key for key in stale if key != ROOT)
         if isinstance(self.work, Folder):
             for name in set(self.work.entries()) - {MARKER}:
                 Folder(self.work.path / name).remove_whole()
-        self._mark(job)
+
+    def whole_keys(self) -> set[str]:
+        """List the draft, and remove what was cut short."""
+        requests: list[Callable[[], object]] = [self.work.listing]
+        if self.work.is_distant:  # This look at the lock then costs no time.
+            requests.append(lock_confirmer(self.target))
+        stored = at_once(self.work, *requests)[0]
+        self.work.remove(key for key in stored if key.endswith(TEMPORARY))
+        self._sizes = {key: x.size for key, x in stored.items() if not key.endswith(TEMPORARY)}
+        return {key for key, size in self._sizes.items() if size != 0}
+
+    def note(self, sizes: Mapping[str, int]) -> None:
+        self._sizes |= sizes
+
+    def sizes(self) -> Mapping[str, int | None]:
+        """A bucket holds what it was last seen to, and what has been put since."""
+        if isinstance(self.work, Bucket):
+            return self._sizes
+        return {key: stamp.size for key, stamp in self.work.listing().items()}
 
     def protect(self) -> None:
         """Keep out of the draft whoever may not read what it will replace."""
@@ -79,15 +104,26 @@ class Draft:
         """Return a path that not even a writer who was taken for dead is using."""
         return Path(self.work.name, f"{uuid.uuid4().hex}{TEMPORARY}")
 
-    def put_all(self, files: Mapping[str, bytes]) -> None:
-        confirm_lock(self.target)
-        for key in sorted(files, key=lambda key: key == ROOT):
-            self.work.put(key, files[key])
+    def put_all(self, files: Mapping[str, bytes], folder: str = "") -> None:
+        """The root comes last."""
+        self._confirm()
+        puts = [partial(self.work.put, folder + k, data) for k, data in files.items() if k != ROOT]
+        if puts and isinstance(self.work, Bucket):  # The look at the lock costs no time.
+            at_once(self.work, lock_confirmer(self.target), *puts)
+        else:
+            at_once(self.work, *puts)
+        if ROOT in files:
+            self.work.put(folder + ROOT, files[ROOT])
+        self.note({folder + key: len(data) for key, data in files.items()})
+
+    def _confirm(self) -> None:
+        if not isinstance(self.work, Bucket):  # Its every write is guarded.
+            confirm_lock(self.target)
 
     def publish(self) -> None:
-        confirm_lock(self.target)
+        self._confirm()
         if not (isinstance(self.target, Folder) and isinstance(self.work, Folder)):
-            return self.target.remove([MARKER])
+            return self.work.remove([MARKER])
         target, work = self.target.path, self.work.path
         old = Folder(f"{target}.replaced{TEMPORARY}")
         old.remove_whole()
@@ -115,16 +151,13 @@ class Draft:
         """Discard a remote draft too. Whatever it was to replace is gone already."""
         if isinstance(self.work, Folder):
             return self.discard()
-        self.start("")
+        confirm_lock(self.target)
+        self._empty(self.work.listing())
         return self.work.remove([MARKER])
 
     def _mark(self, job: str) -> None:
         self.work.put(MARKER, json.dumps({"job": job}).encode())
 
 
-def _job_at(location: Location) -> str | None:
-    marker = location.get(MARKER)
-    try:
-        return None if marker is None else str(json.loads(marker)["job"])
-    except (ValueError, KeyError, TypeError):
-        return ""  # It was cut short, so belongs to no job.
+def _stale(keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if not key.startswith((MARKER, SPARE, LOCK))]

@@ -17,7 +17,8 @@ from streampca._locations.lock import LOCK, confirm_lock
 from streampca._locations.overlap import overlap
 from streampca._locations.permissions import copy_permissions
 from streampca._math.digest import digest
-from streampca._store.draft import MARKER, ROOT, SPARE, root_metadata, workplace
+from streampca._store.draft import SPARE, Draft, workplace
+from streampca._store.survey import MARKER, ROOT, Survey
 
 # Users' own files inherit attributes from ours. This one is true of nothing but the original.
 SEAL = "streampca_seal"
@@ -52,19 +53,28 @@ def foreign_error(target: Location, kind: str, detail: str = "") -> PathExistsEr
 
 
 def check_target(
-    target: Location, kind: str, overwrite: bool, names: Names = None, form: str | None = None
+    target: Location,
+    kind: str,
+    overwrite: bool,
+    names: Names = None,
+    form: str | None = None,
+    draft: Draft | None = None,
 ) -> bool:
-    """Raise unless this kind of thing may, and can, be written. Return whether it replaces one."""
+    """Raise unless this kind of thing may, and can, be written. Return whether it replaces one.
+
+    A `draft` that is yet to start shares what it has found, and will try the rights itself.
+    """
     is_file = isinstance(target, Folder) and target.path.is_file()
-    entries = [name for name in target.entries() if not _BOOKKEEPING.fullmatch(name)]
-    is_unfinished = target.get(MARKER) is not None and target.get(ROOT) is None
-    exists = is_file or (bool(entries) and not is_unfinished)
+    found = draft.found if draft and draft.is_in_place else Survey(target)
+    entries = [name for name in found.entries if not _BOOKKEEPING.fullmatch(name)]
+    exists = is_file or (bool(entries) and not found.is_unfinished)
     if exists:
-        if is_file and not form:
+        if not is_file:  # The first release wrote zarr whatever the name.
+            _check_store(found, kind, names)
+        elif form:
+            (_check_netcdf if form == "netCDF" else _check_marked)(target, kind, names)
+        else:
             raise foreign_error(target, kind)
-        # The first release wrote zarr whatever the name.
-        check = _check_netcdf if form == "netCDF" else _check_marked
-        (check if is_file else _check_store)(target, kind, names)
         if not overwrite:
             raise exists_error(target)
     if isinstance(target, Folder):
@@ -72,13 +82,14 @@ def check_target(
         entries = [name for name in work.entries() if name != MARKER + TEMPORARY]
         if work.path.is_file() or (entries and MARKER not in entries):
             raise foreign_error(work, "draft")
-    target.check_writable()
+    if not (draft and target.is_distant):
+        target.check_writable()
     return exists
 
 
-def store_seal(target: Location, place: Location, attributes: Mapping[str, Any]) -> str:
-    """Return the seal of the store in `place`, once it is at `target`."""
-    return _seal_of_sizes(target, attributes, _sizes(place))
+def store_seal(draft: Draft, attributes: Mapping[str, Any]) -> str:
+    """Return the seal that a store will have once it is published."""
+    return _seal_of_sizes(draft.target, attributes, _contents(draft.sizes()))
 
 
 def _netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
@@ -107,18 +118,17 @@ def _seal_of_sizes(
     return _seal(target, attributes, sorted(sizes.items()))
 
 
-def _sizes(place: Location) -> dict[str, int | None]:
-    stamps = place.listing().items()
-    return {key: x.size for key, x in stamps if key != ROOT and not _BOOKKEEPING.fullmatch(key)}
+def _contents(sizes: Mapping[str, int | None]) -> dict[str, int | None]:
+    return {key: x for key, x in sizes.items() if key != ROOT and not _BOOKKEEPING.fullmatch(key)}
 
 
-def _check_store(target: Location, kind: str, names: Names) -> None:
-    root = root_metadata(target) or {}
+def _check_store(found: Survey, kind: str, names: Names) -> None:
+    target, root = found.location, found.root or {}
     attributes = root.get("attributes", {})
     if attributes.get("streampca") != kind:
         raise foreign_error(target, kind)
     arrays = (root.get("consolidated_metadata") or {}).get("metadata", {})
-    sizes = _sizes(target)
+    sizes = _contents({key: stamp.size for key, stamp in found.listing.items()})
     keys = [k for k in sizes if not (_ARRAY_KEY.fullmatch(k) and k.split("/")[0] in arrays)]
     if (
         kind != "result" and "lazy" not in attributes

@@ -17,7 +17,7 @@ from streampca._locations.location import is_desktop_file
 from streampca._math.arrays import dense, spans, to_host
 from streampca._matrix.graph import with_zarr_readers
 from streampca._matrix.source import grown_chunks
-from streampca._store.draft import ROOT
+from streampca._store.survey import ROOT
 
 _SMALL_CHUNK_VALUES = 1 << 18  # Smaller chunks are joined, while enough of them remain.
 _ENOUGH_CHUNKS = 256
