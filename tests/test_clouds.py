@@ -1,5 +1,6 @@
 """Google's and Azure's stores, on loopback. For Azure, run under scripts/with-azurite.sh."""
 
+import io
 import json
 import os
 import uuid
@@ -75,6 +76,15 @@ def test_a_large_file_goes_up_in_parts_and_is_read_in_ranges(bucket, tmp_path):
     xr.DataArray(x, name="x").to_netcdf(tmp_path / "x.nc")
     locate(url, options).put("x.nc", (tmp_path / "x.nc").read_bytes())
     assert_variances(fit(open_data(f"{url}/x.nc", storage_options=options)), svd_pca(x)[0])
+
+
+def test_an_output_of_one_file_is_written_and_replaced(bucket):
+    url, options, _ = bucket
+    for size in (2_200_000, 5):  # The first goes in parts.
+        values = xr.DataArray(np.arange(float(size)), dims="x")
+        write(values.chunk(x=size // 2), f"{url}/a.npy", overwrite=True, storage_options=options)
+        assert_allclose(np.load(io.BytesIO(locate(url, options).get("a.npy"))), values)
+    assert [key for key in locate(url, options).listing() if key[0] != "."] == ["a.npy"]
 
 
 def test_a_wrong_secret_is_an_error_that_does_not_show_it(bucket, cli):

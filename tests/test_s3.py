@@ -2,15 +2,18 @@
 
 import http.client
 import http.server
+import io
 import json
 import os
 import threading
 import uuid
 from pathlib import Path
 
+import numpy as np
 import obstore.store
 import pandas as pd
 import pytest
+import rasterio
 import xarray as xr
 from helpers import ROOT, assert_variances, field, live, svd_pca
 from numpy.testing import assert_allclose
@@ -143,6 +146,47 @@ def test_files_in_a_bucket(url, tmp_path, client):
         locate(url).put(path.name, path.read_bytes())
     for name in ("*.nc", "x.parquet"):
         assert_variances(fit(open_data(f"{url}/{name}"), sample_dims=0), EXPECTED)
+
+
+def test_each_format_is_written_to_a_real_server(url, client):
+    import botocore.session
+
+    s3 = botocore.session.Session().create_client("s3", "us-east-1", endpoint_url=ENDPOINT)
+    folder = url.removeprefix("s3://tests/")
+
+    def fetched(name):
+        return io.BytesIO(s3.get_object(Bucket="tests", Key=f"{folder}/{name}")["Body"].read())
+
+    model = fit(DATA, sample_dims="time", n_components=3)
+    scores = model.transform(open_data(f"{url}/data.zarr"))
+    readers = {
+        "s.nc": lambda file: xr.load_dataset(file, engine="h5netcdf")["scores"],
+        "s.parquet": lambda file: pd.read_parquet(file).filter(like="mode_"),
+        "s.csv": lambda file: pd.read_csv(file).filter(like="mode_"),
+        "s.npy": np.load,
+    }
+    for name, read in readers.items():
+        write(-scores, f"{url}/{name}")
+        write(scores, f"{url}/{name}", overwrite=True)
+        assert_allclose(read(fetched(name)), model.transform(DATA))
+    write(model.components, f"{url}/maps.tif")
+    with rasterio.open(fetched("maps.tif")) as raster:
+        assert_allclose(raster.read(), model.components.sortby("lat", ascending=False))
+    model.save(f"{url}/m.nc")
+    assert_variances(load(f"{url}/m.nc"), EXPECTED[:3])
+    large = xr.DataArray(np.arange(2_200_000.0), dims="x")
+    for sign in (-1, 1):  # In parts.
+        write(sign * large, f"{url}/large.npy", overwrite=True)
+    assert_allclose(np.load(fetched("large.npy")), large)
+    # This server keeps metadata, so nothing lies beside the files.
+    assert set(locate(url).entries()) == {*readers, "maps.tif", "m.nc", "large.npy", "data.zarr"}
+
+    source = {"Bucket": "tests", "Key": f"{folder}/s.csv"}
+    s3.copy_object(Bucket="tests", Key=f"{folder}/copy.csv", CopySource=source)
+    s3.put_object(**source, Body=fetched("s.csv").read().replace(b"mode_1", b"mine_1"))
+    for name in ("s.csv", "copy.csv"):
+        with pytest.raises(FileExistsError, match="never replaced"):
+            write(scores, f"{url}/{name}", overwrite=True)
 
 
 def test_server_errors_are_retried(url):

@@ -20,8 +20,7 @@ from streampca._locations.location import Location
 from streampca._models.analyses import CoupledModel, Field, Result, real_parts
 from streampca._models.model import PCAModel
 from streampca._options import checked, choice
-from streampca._store.draft import Draft
-from streampca._store.output import check_output
+from streampca._store.output import check_output, unfinished
 from streampca._store.ownership import refuse_inputs
 
 
@@ -92,7 +91,7 @@ def usage(settings: Settings) -> dict[str, Any]:
 def _apply(settings: Settings, model: Any, method: Callable[[Any], Any]) -> None:
     data = inputs.open_as_fitted(settings, model._metadata)
     target = outputs(settings, "output")["output"]
-    with running(settings.cluster, Draft(target).work):
+    with running(settings.cluster, unfinished(target)):
         if settings.projection.baseline == "own":  # It reads the data before anything is written.
             check_output(target, settings.arguments.overwrite)
         write(settings, method(data), target)

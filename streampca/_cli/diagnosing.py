@@ -15,9 +15,8 @@ from streampca._matrix.identity import Identity
 from streampca._matrix.vouching import Watch
 from streampca._models.analyses import Result
 from streampca._run import scheduler
-from streampca._store.draft import Draft
 from streampca._store.files import format_of
-from streampca._store.output import check_output
+from streampca._store.output import check_output, unfinished
 from streampca._store.results import as_dataset
 
 _HELD_BYTES = 128 << 20  # A result this small is kept, so that counting takes no second read.
@@ -33,7 +32,7 @@ def diagnostics(settings: Settings) -> None:
     data = inputs.open_as_fitted(settings, model._metadata)
     target = outputs(settings, "output")["output"]
     check_output(target, settings.arguments.overwrite)
-    with running(settings.cluster, Draft(target).work):
+    with running(settings.cluster, unfinished(target)):
         flagged = _with_flags(model.diagnostics(data, **usage(settings)), limits)
         if form := format_of(target):
             form.check(as_dataset(flagged), Path(target.name))

@@ -19,9 +19,8 @@ from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
 from streampca._store.bundle import check_bundle, is_bundle
 from streampca._store.checkpoint import MANIFEST, discard_checkpoint
-from streampca._store.draft import Draft
 from streampca._store.files import NETCDF, format_of
-from streampca._store.output import check_output
+from streampca._store.output import check_output, unfinished
 from streampca._store.ownership import exists_error
 
 
@@ -47,7 +46,7 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
     if arguments.report:
         check_page(places["report"], overwrite)
 
-    unfinished_scores = Draft(places["scores"]).work if arguments.scores else None
+    unfinished_scores = unfinished(places["scores"]) if arguments.scores else None
     with running(settings.cluster, places.get("checkpoint"), unfinished_scores):
         model, scores = api.fit_and_score(
             data,

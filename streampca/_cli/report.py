@@ -5,6 +5,7 @@ import io
 import warnings
 from contextlib import suppress
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ import xarray as xr
 from streampca._cli.settings import Arguments
 from streampca._display.summary import Summary
 from streampca._errors import LayoutError, PlanError, require
+from streampca._locations.bucket import Bucket
 from streampca._locations.location import Folder, Location
-from streampca._locations.lock import confirm_lock
+from streampca._locations.lock import confirm_lock, guarded, refuse_website
 from streampca._models.applying import is_whitened
 from streampca._models.model import PCAModel
+from streampca._store.draft import workplace
+from streampca._store.files import refuse_unless_file
 from streampca._store.ownership import exists_error, foreign_error
 from streampca._version import VERSION
 
@@ -26,16 +30,26 @@ _SIGNATURE = b'<meta name="generator" content="streampca'
 def check_page(page: Location, overwrite: bool) -> None:
     require("jinja2", "plot", "A report")
     require("matplotlib", "plot", "A report").use("agg")
-    if not isinstance(page, Folder):
-        raise PlanError(f"A report is a local file, and cannot be written to {page.name}.")
-    if page.path.exists():
-        if page.path.is_dir() or _SIGNATURE not in (
-            Folder(page.path.parent).get(page.path.name) or b""
-        ):
+    refuse_website(page)
+    refuse_unless_file(page, "A report")
+    start = _start_of(page)
+    if start is not None:
+        if _SIGNATURE not in start:
             raise foreign_error(page, "report")
         if not overwrite:
             raise exists_error(page)
-    page.check_writable()
+    (page if isinstance(page, Folder) else workplace(page, is_file=True)).check_writable()
+
+
+def _start_of(page: Location) -> bytes | None:
+    """Return None if nothing is there. A folder has no bytes."""
+    if page.entries() or (isinstance(page, Folder) and page.path.is_dir()):
+        return b""
+    stamp = page.stamp("")
+    if stamp is None:
+        return None
+    found = page.fetch("", 0, 4096) if stamp.size else None
+    return bytes(found.data) if found else b""
 
 
 def write_page(
@@ -69,12 +83,16 @@ def write_analysis_page(page: Location, summary: Summary, figure: Any) -> None:
 
 
 def _render(page: Location, **parts: Any) -> None:
-    assert isinstance(page, Folder)
     source = files("streampca._cli").joinpath("report.html").read_text("utf-8")
     template = require("jinja2", "plot", "A report").Template(source, autoescape=True)
-    text = template.render(version=VERSION, **parts)
+    text = template.render(version=VERSION, **parts).encode(errors="replace")
     confirm_lock(page)
-    Folder(page.path.parent).put(page.path.name, text.encode(errors="replace"))
+    if isinstance(page, Bucket):
+        folder, key = page.parent()
+        guarded(folder, page).put(key, text, {"Content-Type": "text/html; charset=utf-8"})
+    else:
+        path = Path(page.name)
+        Folder(path.parent).put(path.name, text)
 
 
 def rotated_as_asked(model: Any, arguments: Arguments) -> Any:

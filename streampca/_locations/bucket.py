@@ -2,13 +2,15 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Self
-from urllib.parse import quote
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import quote, unquote
 
 from zarr.abc.store import Store
 from zarr.storage import ObjectStore
@@ -33,7 +35,14 @@ from streampca._secrets import BUCKET_SCHEMES, without_secrets
 SCHEMES = BUCKET_SCHEMES
 _PAGE = 1000  # Keys in one answer to a listing.
 _LARGEST_SINGLE_PUT = 16 << 20
+_PART_BYTES = 8 << 20
+_MOST_PARTS = 9000  # S3 takes 10,000.
 _BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=4), "base": 2}
+
+
+class Head(NamedTuple):
+    stamp: Stamp
+    attributes: Mapping[str, str]  # The user's metadata, and such as Content-Type.
 
 
 class Bucket(Location):
@@ -110,6 +119,26 @@ class Bucket(Location):
         """Return this place for requests that give up soon, and queue behind none of the others."""
         return self._with(_retrying=Retrying("hurried", seconds, _judge))
 
+    @property
+    def can_be_object(self) -> bool:
+        """Whether it was given as a URL with a key."""
+        return self._url.count("/") > 2
+
+    def parent(self) -> tuple[Self, str]:
+        """Return the folder of this place, and its name there."""
+        url, _, key = self._url.rpartition("/")
+        return self._moved(url, self.name.rpartition("/")[0]), unquote(key)
+
+    def beside(self, suffix: str) -> Self:
+        return self._moved(self._url + quote(suffix), self.name + suffix)
+
+    def _moved(self, url: str, name: str) -> Self:
+        other = self._with(_url=url, name=name)
+        vars(other).pop("_retrying_store", None)
+        with other.failing_to("open"):
+            other._store = other._opened({"max_retries": 0})
+        return other
+
     def _with(self, **changes: Any) -> Self:
         other = object.__new__(type(self))
         vars(other).update(vars(self), **changes)
@@ -154,10 +183,57 @@ class Bucket(Location):
 
         return self._asking("read", request)
 
-    def put(self, key: str, data: bytes | memoryview) -> None:
-        in_parts = memoryview(data).nbytes > _LARGEST_SINGLE_PUT
-        store = self._retrying_store if in_parts else self._store
-        self._writing(lambda: store.put(key, data, use_multipart=in_parts))
+    def head(self, key: str) -> Head | None:
+        def request() -> Head | None:
+            with suppress(FileNotFoundError):
+                found = self._store.get(key, options={"head": True})
+                return Head(_stamp(found.meta), found.attributes)
+            return None
+
+        return self._asking("read", request)
+
+    def put(
+        self, key: str, data: bytes | memoryview, attributes: Mapping[str, str] | None = None
+    ) -> None:
+        size = memoryview(data).nbytes
+        if size <= _LARGEST_SINGLE_PUT:
+            settings = {"attributes": attributes, "use_multipart": False}
+            return self._writing(lambda: self._store.put(key, data, **settings))
+        view = memoryview(data).cast("B")
+        starts = range(0, size, _PART_BYTES)
+        return self._put_parts(
+            key, lambda: (view[i : i + _PART_BYTES] for i in starts), size, attributes
+        )
+
+    def put_file(self, key: str, path: Path, attributes: Mapping[str, str] | None = None) -> None:
+        def pieces() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                while piece := file.read(_PART_BYTES):
+                    yield piece
+
+        size = path.stat().st_size
+        if size <= _LARGEST_SINGLE_PUT:
+            return self.put(key, path.read_bytes(), attributes)
+        return self._put_parts(key, pieces, size, attributes)
+
+    def _put_parts(
+        self,
+        key: str,
+        pieces: Callable[[], Iterator[bytes | memoryview]],
+        size: int,
+        attributes: Mapping[str, str] | None,
+    ) -> None:
+        """An upload may be long, so it is guarded at its end too. obstore aborts it on an error."""
+
+        def guarded_pieces() -> Iterator[bytes | memoryview]:
+            yield from pieces()
+            if self._guard:
+                with ThreadPoolExecutor(1) as pool:  # obstore takes no request within another.
+                    pool.submit(self._guard).result()
+
+        part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
+        settings = {"attributes": attributes, "use_multipart": True, "chunk_size": part_bytes}
+        self._writing(lambda: self._retrying_store.put(key, guarded_pieces(), **settings))
 
     def put_if(self, key: str, data: bytes, expected: bytes | None) -> bool:
         from obstore.exceptions import AlreadyExistsError, PreconditionError

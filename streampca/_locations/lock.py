@@ -15,10 +15,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from streampca._errors import PathExistsError, StorageError
+from streampca._errors import PathExistsError, PlanError, StorageError
 from streampca._locations.bucket import Bucket
 from streampca._locations.lease import Lease, is_alive, writer_of
-from streampca._locations.location import Folder, Location
+from streampca._locations.location import TEMPORARY, Folder, Location
 from streampca._locations.slots import LOCK, LockFile, LockKey, Slot
 
 Place = TypeVar("Place", bound=Location)
@@ -33,12 +33,20 @@ _trusted_until: dict[str, float] = {}  # By token, on the wall clock, which runs
 
 
 @contextmanager
-def one_writer(location: Location, *, inside: bool = False) -> Iterator[None]:
-    """A folder is locked from beside it, so that it can be replaced, unless `inside`."""
+def one_writer(
+    location: Location, *, inside: bool = False, is_file: bool = False
+) -> Iterator[None]:
+    """A folder is locked from beside it, so that it can be replaced, unless `inside`.
+
+    A file in a bucket is locked in its draft, as some stores take no key below another.
+    """
+    refuse_website(location)
     key = (threading.get_ident(), location.name)
     with ExitStack() as stack:
         if key not in _held:
             slot: Slot = LockKey(location)
+            if is_file and isinstance(location, Bucket):
+                slot = LockKey(location.beside(TEMPORARY))
             if isinstance(location, Folder):
                 slot = LockFile(location.path / LOCK if inside else Path(f"{location.name}.{LOCK}"))
                 stack.callback(_remove_if_empty, [x for x in slot.path.parents if not x.exists()])
@@ -51,6 +59,14 @@ def one_writer(location: Location, *, inside: bool = False) -> Iterator[None]:
                     stacklevel=2,
                 )
         yield
+
+
+def refuse_website(location: Location) -> None:
+    if location.name.lower().startswith(("http://", "https://")):
+        raise PlanError(
+            f"Cannot write {location.name}: a web address can only be read. Give a local path, or "
+            "a bucket's own URL (s3://, gs:// or az://) with any endpoint_url in storage_options."
+        )
 
 
 def is_lock(name: str) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,21 @@ from zarr.storage import MemoryStore
 
 from streampca._errors import FormatError, PathNotFoundError, StorageError
 from streampca._labels.packing import jsonable
+from streampca._locations.bucket import Bucket
 from streampca._locations.hdf5_locks import on_hdf5
-from streampca._locations.location import Folder, Location
+from streampca._locations.location import AccessDenied, Folder, Location
 from streampca._locations.lock import one_writer
+from streampca._locations.website import Website
 from streampca._math.digest import digest
 from streampca._matrix.graph import with_zarr_readers
 from streampca._matrix.source import grown_chunks
+from streampca._store.downloads import download, may_be_bundle
 from streampca._store.draft import SPARE, Draft
 from streampca._store.files import format_of
 from streampca._store.netcdf import SUFFIXES, write_netcdf
-from streampca._store.ownership import SEAL, check_target, publish_file
+from streampca._store.ownership import SEAL, check_target, publish_file, seal_netcdf
 from streampca._store.survey import MARKER, ROOT, parsed_root
+from streampca._store.uploads import staging, upload
 
 KINDS = ("model", "statistics")
 _NEWEST_FORMAT = 2
@@ -44,17 +49,25 @@ def encoded(dataset: xr.Dataset, encoding: dict[Any, Any]) -> dict[str, bytes]:
 
 
 def save_bundle(dataset: xr.Dataset, target: Location, overwrite: bool) -> None:
-    with one_writer(target):
-        draft = Draft(target)
-        is_netcdf = check_bundle(target, dataset.attrs["streampca"], overwrite, draft)
-        (_save_netcdf if is_netcdf else _save)(dataset, draft)
+    is_netcdf = format_of(target, is_result=False) is not None
+    with one_writer(target, is_file=is_netcdf):
+        draft = Draft(target, is_netcdf)
+        check_bundle(target, dataset.attrs["streampca"], overwrite, draft)
+        if not is_netcdf:
+            _save(dataset, draft)
+        elif isinstance(target, Bucket):
+            with staging(target) as folder:
+                _write_netcdf(dataset, folder / "file")
+                seal_netcdf(folder / "file", target)
+                upload(folder / "file", target, dataset.attrs["streampca"], overwrite)
+        else:
+            _save_netcdf(dataset, draft)
 
 
-def check_bundle(target: Location, kind: str, overwrite: bool, draft: Draft | None = None) -> bool:
-    """Raise unless it can be saved there. Return whether that would be as netCDF."""
+def check_bundle(target: Location, kind: str, overwrite: bool, draft: Draft | None = None) -> None:
+    """Raise unless it can be saved there."""
     form = format_of(target, is_result=False)
     check_target(target, kind, overwrite, form=form and form.name, draft=draft)
-    return form is not None
 
 
 def _save_netcdf(dataset: xr.Dataset, draft: Draft) -> None:
@@ -63,11 +76,15 @@ def _save_netcdf(dataset: xr.Dataset, draft: Draft) -> None:
     try:
         draft.start("")
         with target.failing_to("write"):
-            write_netcdf(dataset, temporary := draft.new_file(), target.path)
-            on_hdf5(temporary, _add_checksum, temporary)
+            _write_netcdf(dataset, temporary := draft.new_file())
             publish_file(temporary, target, "netCDF")
     finally:
         draft.discard()
+
+
+def _write_netcdf(dataset: xr.Dataset, path: Path) -> None:
+    write_netcdf(dataset, path, path)
+    on_hdf5(path, _add_checksum, path)
 
 
 def _add_checksum(path: Path) -> None:
@@ -91,9 +108,9 @@ def _checksum(dataset: xr.Dataset) -> str:
     return digest(sorted(attributes.items()), sorted(arrays.items()))
 
 
-def _load_netcdf(location: Folder) -> xr.Dataset:
+def _load_netcdf(location: Location, path: Path) -> xr.Dataset:
     try:
-        dataset = on_hdf5(location.path, _read_netcdf, location.path)
+        dataset = on_hdf5(path, _read_netcdf, path)
     except StorageError:
         raise
     except (OSError, RuntimeError, ValueError):
@@ -140,7 +157,11 @@ def _save(dataset: xr.Dataset, draft: Draft) -> None:
 def load_bundle(location: Location) -> xr.Dataset:
     """Return the Dataset in memory, undecoded, once every key has passed its checksum."""
     if isinstance(location, Folder) and location.path.is_file():
-        return _load_netcdf(location)
+        return _load_netcdf(location, location.path)
+    if _is_named_netcdf(location):
+        with staging(location) as folder:
+            if download(location, folder / "file"):  # Or else it is zarr, of the first release.
+                return _load_netcdf(location, folder / "file")
     attributes = _root_attributes(location)
     if attributes.get("lazy"):
         return _open_lazily(location)
@@ -161,6 +182,10 @@ def load_bundle(location: Location) -> xr.Dataset:
     buffer = default_buffer_prototype().buffer
     store = MemoryStore({key: buffer.from_bytes(data) for key, data in files.items()})
     return xr.open_zarr(store, chunks=None, consolidated=False, decode_cf=False).load()
+
+
+def _is_named_netcdf(location: Location) -> bool:
+    return isinstance(location, Bucket) and bool(set(location.suffixes) & set(SUFFIXES))
 
 
 def _open_lazily(location: Location) -> xr.Dataset:
@@ -200,11 +225,15 @@ def _root_attributes(location: Location) -> dict[str, Any]:
         raise FormatError(
             f"The writing of {location.name} was not finished. Run that job again.{spare}"
         )
-    if root is None and not isinstance(location, Folder) and not location.entries():
+    if root is None and not isinstance(location, Folder) and _is_empty(location):
         raise PathNotFoundError(f"Nothing is at {location.name}. Check the address.")
     if root == {}:
         raise damaged(location, f"{ROOT} cannot be read")
     return _check_kind(location, (root or {}).get("attributes"))
+
+
+def _is_empty(location: Location) -> bool:
+    return isinstance(location, Website) or not location.entries()
 
 
 def is_bundle(location: Location) -> bool:
@@ -215,7 +244,14 @@ def is_bundle(location: Location) -> bool:
             return bool(may_be) and on_hdf5(location.path, _is_netcdf_bundle, location.path)
         except (OSError, RuntimeError):
             return False
-    return (parsed_root(location.get(ROOT)) or {}).get("attributes", {}).get("streampca") in KINDS
+    # Whatever keeps this from being known is met again, and told, when it is opened as data.
+    with suppress(StorageError if isinstance(location, Website) else AccessDenied):
+        if _is_named_netcdf(location) and may_be_bundle(location):
+            with staging(location) as folder:
+                return download(location, folder / "x.nc") and is_bundle(Folder(folder / "x.nc"))
+        attributes = (parsed_root(location.get(ROOT)) or {}).get("attributes", {})
+        return attributes.get("streampca") in KINDS
+    return False
 
 
 def _is_netcdf_bundle(path: Path) -> bool:

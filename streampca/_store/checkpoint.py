@@ -12,7 +12,7 @@ import numpy as np
 
 from streampca._errors import FormatError, PathExistsError, listing
 from streampca._locations.location import Folder, Location
-from streampca._locations.lock import confirm_lock, guarded, is_lock, one_writer
+from streampca._locations.lock import confirm_lock, guarded, is_lock, one_writer, refuse_website
 from streampca._run.plan import Plan
 from streampca._store import checkpoint_formats as formats
 
@@ -124,6 +124,7 @@ def _holds_only_ours(location: Location) -> bool:
 
 @contextmanager
 def holding(location: Location, redo: str | None = None) -> Iterator[Checkpoint]:
+    refuse_website(location)
     Checkpoint(location)  # What is not a checkpoint is refused before a lock is put in it.
     with one_writer(location, inside=True):
         yield Checkpoint(guarded(location, location), redo)

@@ -22,20 +22,22 @@ from streampca._store.survey import MARKER, ROOT, Survey, at_once
 SPARE = "streampca-spare"  # Holds a whole copy while a remote model is replaced.
 
 
-def workplace(target: Folder) -> Folder:
-    return Folder(target.name + TEMPORARY)
+def workplace(target: Location, is_file: bool = False) -> Location:
+    """Return where the unfinished output lies."""
+    if isinstance(target, Folder):
+        return Folder(target.name + TEMPORARY)
+    return target.beside(TEMPORARY) if is_file and isinstance(target, Bucket) else target
 
 
 class Draft:
     """A store in the making. Until it is published it has no root, so nothing opens it.
 
-    A folder is made beside its target and renamed. A remote store is made in place. The target
-    must be locked by this thread.
+    A folder is made beside its target and renamed. A remote store is made in place, and the
+    chunks of a remote file lie beside it. The target must be locked by this thread.
     """
 
-    def __init__(self, target: Location) -> None:
-        self.target = target
-        self.work = workplace(target) if isinstance(target, Folder) else guarded(target, target)
+    def __init__(self, target: Location, is_file: bool = False) -> None:
+        self.target, self.work = target, guarded(workplace(target, is_file), target)
         self.is_in_place = self.work.name == target.name
         self._sizes: dict[str, int | None] = {}
 
@@ -46,15 +48,18 @@ class Draft:
 
     def was_published_by(self, job: str) -> bool:
         """Whether that job was killed with nothing left to do but remove its marker."""
-        if not self.is_in_place and self.target.get(MARKER) is None:
+        if self.is_in_place:
+            found = self.found
+        elif isinstance(self.target, Folder) and self.target.get(MARKER) is not None:
+            found = Survey(self.target)
+        else:
             return False
-        found = self.found if self.is_in_place else Survey(self.target)
         return found.job == job and found.root is not None
 
     def start(self, job: str) -> None:
         self._confirm()
         self.protect()
-        if self.work.is_distant and not _stale(self.found.entries):
+        if self.work.is_distant and not self.holds_leftovers():
             # The lock has shown that keys may be put, but the marker must also be removed.
             probe = f"{uuid.uuid4().hex}{TEMPORARY}"
             at_once(self.work, partial(self._mark, job), partial(self.work.remove, [probe]))
@@ -62,6 +67,9 @@ class Draft:
         self._empty(self.found.listing if self.work.is_distant else self.work.listing())
         if job:
             self._mark(job)
+
+    def holds_leftovers(self) -> bool:
+        return bool(_stale(self.found.entries))
 
     def _empty(self, keys: Iterable[str]) -> None:
         self._mark("")
@@ -146,10 +154,14 @@ class Draft:
             with suppress(PathExistsError):  # The draft is then another writer's.
                 lock_check(self.target)()
                 self.work.remove_whole()
+        elif not self.is_in_place:
+            with suppress(PathExistsError):
+                self.work.remove(_stale(self._sizes))
+                self.work.remove([MARKER])
 
     def clear(self) -> None:
-        """Discard a remote draft too. Whatever it was to replace is gone already."""
-        if isinstance(self.work, Folder):
+        """Discard a draft that is made in place too. Whatever it was to replace is gone already."""
+        if not self.is_in_place:
             return self.discard()
         confirm_lock(self.target)
         self._empty(self.work.listing())

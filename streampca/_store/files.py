@@ -8,7 +8,9 @@ from typing import NamedTuple
 import xarray as xr
 
 from streampca._errors import PlanError, listing, require
+from streampca._locations.bucket import Bucket
 from streampca._locations.location import Folder, Location
+from streampca._locations.lock import refuse_website
 from streampca._store.arrays import only_variable, write_npy
 from streampca._store.geotiff import SIDECARS, as_raster, write_geotiff
 from streampca._store.netcdf import SUFFIXES, check_netcdf, write_netcdf
@@ -32,6 +34,7 @@ class Format(NamedTuple):
 
 def format_of(target: Location, is_result: bool = True) -> Format | None:
     """Return None for zarr."""
+    refuse_website(target)
     suffix = next((x for x in target.suffixes if x in (".zarr", *_FORMATS, *_UNWRITABLE)), "")
     found = _FORMATS.get(suffix)
     if suffix in _UNWRITABLE or (found not in (None, NETCDF) and not is_result):
@@ -39,13 +42,24 @@ def format_of(target: Location, is_result: bool = True) -> Format | None:
         raise PlanError(
             f"{target.name} cannot be written as {suffix}. End its name in one of {known}."
         )
-    if found and not isinstance(target, Folder):
+    if found and found.name == "AnnData" and not isinstance(target, Folder):
         raise PlanError(
-            f"{found.name} cannot be written to {target.name}. Write zarr, or a local file."
+            f"Scores are added only to a local .h5ad file, and not to {target.name}. Download it "
+            "first, or write them in another format."
         )
+    if found:
+        refuse_unless_file(target, found.name)
     if found and found.needs:
         require(*found.needs, f"Writing {found.name}")
     return found
+
+
+def refuse_unless_file(target: Location, what: str) -> None:
+    if not (isinstance(target, Folder) or (isinstance(target, Bucket) and target.can_be_object)):
+        raise PlanError(
+            f"{what} cannot be written to {target.name}. Give a local path, or the s3://, gs:// or "
+            "az:// URL of a file. Other stores take only zarr."
+        )
 
 
 NETCDF = Format("netCDF", write_netcdf, check_netcdf)

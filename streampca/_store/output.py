@@ -13,7 +13,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
@@ -22,13 +21,12 @@ from dask.task_spec import DataNode, Task, TaskRef
 from zarr.codecs import ZstdCodec
 
 from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError, listing
+from streampca._locations.bucket import Bucket
 from streampca._locations.location import Folder, Location
 from streampca._locations.lock import guarded, one_writer
 from streampca._locations.overlap import ignores_case
-from streampca._locations.secrets import without_secrets
 from streampca._math.arrays import Array
 from streampca._math.digest import digest
-from streampca._matrix.changes import keeping_values
 from streampca._matrix.graph import optimized_graph
 from streampca._matrix.identity import Identity
 from streampca._matrix.vouching import Watch
@@ -38,8 +36,9 @@ from streampca._run.progress import progress_bar
 from streampca._store import ownership
 from streampca._store.bundle import encoded
 from streampca._store.chunk_writer import ChunkWriter
-from streampca._store.draft import Draft
-from streampca._store.files import NETCDF, Format, format_of
+from streampca._store.draft import Draft, workplace
+from streampca._store.file_output import publish_here, publish_in_bucket
+from streampca._store.files import format_of
 from streampca._store.obsm import check_h5ad_target
 from streampca._store.outbox import Outbox
 from streampca._store.ownership import SEAL
@@ -74,6 +73,11 @@ def check_output(
     return ownership.check_target(target, kind, overwrite, names, form and form.name, draft)
 
 
+def unfinished(target: Location) -> Location:
+    """Return where a result's chunks are kept until it is whole."""
+    return workplace(target, format_of(target) is not None)
+
+
 def write_result(
     result: Any, target: Location, overwrite: bool, progress: bool | None, kind: str = KIND
 ) -> None:
@@ -88,8 +92,8 @@ def write_result(
     # A job with no key never takes up a draft, whose chunks might be stale.
     version = identity.version() if lazy else None
     job = digest([(str(name), x.name) for name, x in lazy.items()], version) if version else ""
-    with one_writer(target):
-        draft = Draft(target)
+    with one_writer(target, is_file=form is not None):
+        draft = Draft(target, form is not None)
         if job and draft.was_published_by(job):
             return guarded(target, target).remove([MARKER])
         replaces = check_output(target, overwrite, dataset.variables, kind, draft)
@@ -107,6 +111,10 @@ def write_result(
         first = None
         if doubted and replaces and draft.is_in_place:  # Its start would remove the old one.
             first = _first_with_value(computed_blocks(dataset, doubted), doubted)
+        if form and not lazy and isinstance(target, Bucket) and draft.found.job is None:
+            return publish_in_bucket(
+                draft, form, dataset, {}, source, overwrite
+            )  # It needs no draft.
         is_resumed = _start(draft, job, overwrite, bool(lazy))
         if lazy and isinstance(draft.work, Folder):
             scheduler.check_workers([draft.work.name])
@@ -123,7 +131,11 @@ def write_result(
         if isinstance(target, Folder):  # It may have changed in the meantime.
             check_output(target, overwrite, dataset.variables, kind)
         if form:
-            return _publish_file(draft, form, dataset, writers, source)
+            if isinstance(target, Bucket):
+                publish_in_bucket(draft, form, dataset, writers, source, overwrite)
+            else:
+                publish_here(draft, form, dataset, writers, source)
+            return draft.discard()
         root = json.loads(files.pop(ROOT))
         draft.put_all(files)
         root["attributes"][SEAL] = ownership.store_seal(draft, root["attributes"])
@@ -238,23 +250,3 @@ def _compute_chunks(
     bytes_done = share * (n_chunks - len(chunks))
     with progress_bar("writing", share * n_chunks, bytes_done, progress) as bar:
         run(Work(graph, writes=keys, on_done=lambda _: bar.update(share)))
-
-
-def _publish_file(
-    draft: Draft,
-    form: Format,
-    dataset: xr.Dataset,
-    writers: dict[Hashable, ChunkWriter],
-    source: Any,
-) -> None:
-    assert isinstance(draft.target, Folder)
-    dataset, temporary = dataset.copy(), draft.new_file()
-    for name, writer in writers.items():
-        dataset.variables[name].data = writer.written(draft.work)
-    if source and form is not NETCDF:
-        dataset.attrs["input"] = without_secrets(str(source))
-    with draft.target.failing_to("write"), dask.config.set(scheduler="sync"):
-        form.write(dataset, temporary, draft.target.path)
-        with keeping_values(draft.target.name):  # Only an h5ad may be an input too.
-            ownership.publish_file(temporary, draft.target, form.name, form.sidecars)
-    draft.discard()

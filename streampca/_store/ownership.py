@@ -5,23 +5,26 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import netCDF4
 
 from streampca._errors import PathExistsError, StorageError, listing
+from streampca._locations.bucket import Bucket
 from streampca._locations.hdf5_locks import on_hdf5
-from streampca._locations.location import TEMPORARY, Folder, Location, file_stamp
+from streampca._locations.location import TEMPORARY, Folder, Location, Stamp, file_stamp
 from streampca._locations.lock import LOCK, confirm_lock
 from streampca._locations.overlap import overlap
 from streampca._locations.permissions import copy_permissions
 from streampca._math.digest import digest
 from streampca._store.draft import SPARE, Draft, workplace
-from streampca._store.survey import MARKER, ROOT, Survey
+from streampca._store.survey import MARKER, ROOT, Survey, at_once
 
 # Users' own files inherit attributes from ours. This one is true of nothing but the original.
 SEAL = "streampca_seal"
+SEAL_ATTRIBUTE = "streampca"  # Of an object. Azure takes no "-", and some proxies drop a "_".
 _BOOKKEEPING = re.compile(rf"{MARKER}|{LOCK}|{SPARE}(/.*)?|[0-9a-f]{{32}}{TEMPORARY}")
 _ARRAY_KEY = re.compile(r"[^/]+/(zarr\.json|c(/\d+)*)")
 Names = Collection[Any] | None  # The variables about to be written, if they are known.
@@ -64,6 +67,9 @@ def check_target(
 
     A `draft` that is yet to start shares what it has found, and will try the rights itself.
     """
+    if form and isinstance(target, Bucket):
+        checks = partial(check_object, target, kind, overwrite), partial(_check_work, target, draft)
+        return bool(at_once(target, *checks)[0])
     is_file = isinstance(target, Folder) and target.path.is_file()
     found = draft.found if draft and draft.is_in_place else Survey(target)
     entries = [name for name in found.entries if not _BOOKKEEPING.fullmatch(name)]
@@ -78,13 +84,50 @@ def check_target(
         if not overwrite:
             raise exists_error(target)
     if isinstance(target, Folder):
-        work = workplace(target)
+        work = Folder(workplace(target).name)
         entries = [name for name in work.entries() if name != MARKER + TEMPORARY]
         if work.path.is_file() or (entries and MARKER not in entries):
             raise foreign_error(work, "draft")
     if not (draft and target.is_distant):
         target.check_writable()
     return exists
+
+
+def check_object(target: Bucket, kind: str, overwrite: bool) -> bool:
+    """Raise unless an output of one file may be put there. Return whether it replaces one."""
+    found, below = at_once(target, partial(target.head, ""), target.entries)
+    if below:
+        raise foreign_error(target, kind, " (it is a folder)")
+    if found is None:
+        return False
+    if found.attributes.get(SEAL_ATTRIBUTE) != object_seal(target, kind, found.stamp.size):
+        folder, key = target.parent()
+        if folder.get(seal_beside(key)) != seal_of_stamp(target, kind, found.stamp):
+            raise foreign_error(target, kind, " (or was copied, renamed or changed)")
+    if not overwrite:
+        raise exists_error(target)
+    return True
+
+
+def _check_work(target: Bucket, draft: Draft | None) -> None:
+    found = draft.found if draft else Survey(workplace(target, is_file=True))
+    if found.job is None and not all(map(_BOOKKEEPING.fullmatch, found.entries)):
+        raise foreign_error(found.location, "draft")
+    if draft is None:
+        found.location.check_writable()
+
+
+def object_seal(target: Location, kind: str, size: int | None) -> str:
+    """It is kept in the object's metadata, which whoever rewrites the object drops."""
+    return digest(Path(target.name).name, kind, size)
+
+
+def seal_of_stamp(target: Location, kind: str, stamp: Stamp) -> bytes:
+    return digest(Path(target.name).name, kind, stamp.size, stamp.version.strip('"')).encode()
+
+
+def seal_beside(name: str) -> str:
+    return f".{name}.{SEAL}"
 
 
 def store_seal(draft: Draft, attributes: Mapping[str, Any]) -> str:
@@ -97,7 +140,12 @@ def _netcdf_seal(target: Location, file: netCDF4.Dataset) -> str:
     return _seal(target, vars(file), variables, list(file.groups))
 
 
-def _seal_netcdf(path: Path, target: Location) -> None:
+def seal_netcdf(path: Path, target: Location) -> None:
+    """Without a seal inside, a copy would pass for an output of the first release."""
+    on_hdf5(path, _add_netcdf_seal, path, target)
+
+
+def _add_netcdf_seal(path: Path, target: Location) -> None:
     with netCDF4.Dataset(path, "a") as file:
         file.setncattr(SEAL, _netcdf_seal(target, file))
 
@@ -161,7 +209,7 @@ def publish_file(
 ) -> None:
     """Seal a whole file as ours, and put it in its place with the files that belong beside it."""
     if form == "netCDF":
-        on_hdf5(temporary, _seal_netcdf, temporary, target)
+        seal_netcdf(temporary, target)
     confirm_lock(target)
     if form not in ("netCDF", "AnnData"):
         mark = _mark(target, temporary)
@@ -201,7 +249,7 @@ def _mark(target: Location, path: Path) -> bytes:
 
 
 def _beside(target: Location) -> Path:
-    return Path(target.name).with_name(f".{Path(target.name).name}.{SEAL}")
+    return Path(target.name).with_name(seal_beside(Path(target.name).name))
 
 
 def _not_rewritten(held: Iterable[str], names: Names) -> list[str]:
