@@ -12,9 +12,10 @@ import xarray as xr
 from helpers import assert_variances, field, live, svd_pca
 from numpy.testing import assert_allclose, assert_array_equal
 from test_geotiffs import ROTATED
+from test_lazy_model import fit_lazily
 
 from streampca import StreamPCAError, accumulate, fit, load, open_data, write
-from streampca._locations import lock
+from streampca._locations import lock, retrying
 from streampca._locations.locate import locate
 from streampca._store import downloads, uploads
 
@@ -196,6 +197,46 @@ def test_web_addresses_and_h5ad_are_refused_without_a_request(server, remote, cl
     with pytest.raises(ValueError, match="only to a local .h5ad"):
         write(SCORES, "s3://b/a.h5ad", **remote)
     assert not server.log
+
+
+@pytest.mark.parametrize("name", ["m.nc", "m.zarr"])
+@pytest.mark.parametrize("is_website", [False, True])
+def test_a_model_loads_from_where_nothing_may_be_listed(server, name, is_website, monkeypatch):
+    monkeypatch.setattr(downloads, "_PART_BYTES", 5000)
+    MODEL.save(server.folder / name)
+    server.may_list, server.latency = is_website, 0.05
+    url, options = ((f"s3://b/{name}", server.options), (f"{server.endpoint}/b/{name}", None))[
+        is_website
+    ]
+    xr.testing.assert_identical(load(url, storage_options=options).components, MODEL.components)
+    assert server.most_in_flight > 3 and "LIST" not in {request.verb for request in server.log}
+    path = server.folder / name
+    path = path if path.is_file() else next(path.glob("components/c/*/*/*"))
+    path.write_bytes(
+        path.read_bytes().replace(MODEL.explained_variance.values.tobytes(), b"0" * 24)
+    )
+    if name == "m.zarr":
+        path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="damaged"):
+        load(url, storage_options=options)
+    if is_website:
+        with pytest.raises(FileNotFoundError, match="Nothing is at"):
+            load(url.replace(name, f"absent-{name}"))
+
+
+@pytest.mark.parametrize("is_website", [False, True])
+def test_a_lazy_models_chunks_are_counted_where_nothing_may_be_listed(
+    server, is_website, monkeypatch
+):
+    monkeypatch.setattr(retrying, "BRIEF_SECONDS", 0)  # The reader asks a web site for listings.
+    lazy = fit_lazily(DATA.chunk(lat=2), sample_dims="time", n_components=3, solver="gram")
+    lazy.save(server.folder / "m")
+    server.may_list = is_website
+    url, options = (f"{server.endpoint}/b/m", None) if is_website else ("s3://b/m", server.options)
+    assert_allclose(load(url, storage_options=options).components, lazy.components)
+    next(server.folder.glob("m/components/c/*/*/*")).unlink()
+    with pytest.raises(StreamPCAError, match="is absent" if is_website else "Cannot read"):
+        load(url, storage_options=options)
 
 
 def test_large_statistics_are_told_from_data_by_the_ends_of_their_file(server):

@@ -4,7 +4,9 @@ import json
 import math
 import warnings
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,9 @@ from streampca._errors import FormatError, PathNotFoundError, StorageError
 from streampca._labels.packing import jsonable
 from streampca._locations.bucket import Bucket
 from streampca._locations.hdf5_locks import on_hdf5
-from streampca._locations.location import AccessDenied, Folder, Location
+from streampca._locations.location import AccessDenied, Folder, Location, Stamp
 from streampca._locations.lock import one_writer
+from streampca._locations.threads import side_by_side
 from streampca._locations.website import Website
 from streampca._math.digest import digest
 from streampca._matrix.graph import with_zarr_readers
@@ -29,7 +32,7 @@ from streampca._store.draft import SPARE, Draft
 from streampca._store.files import format_of
 from streampca._store.netcdf import SUFFIXES, write_netcdf
 from streampca._store.ownership import SEAL, check_target, publish_file, seal_netcdf
-from streampca._store.survey import MARKER, ROOT, parsed_root
+from streampca._store.survey import MARKER, ROOT, at_once, parsed_root
 from streampca._store.uploads import staging, upload
 
 KINDS = ("model", "statistics")
@@ -174,14 +177,18 @@ def load_bundle(location: Location) -> xr.Dataset:
         raise damaged(location, "its attributes were changed")
     group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
     files = {ROOT: json.dumps(group).encode()}
-    for key, checksum in checksums.items():
-        data = None if ".." in key.split("/") or key.startswith("/") else location.get(key)
+    gets = (partial(_key_of, location, key) for key in checksums)
+    for (key, checksum), data in zip(checksums.items(), at_once(location, *gets)):
         if data is None or zlib.crc32(data) != checksum:
             raise damaged(location, f"{key} is {'absent' if data is None else 'altered'}")
         files[key] = data
     buffer = default_buffer_prototype().buffer
     store = MemoryStore({key: buffer.from_bytes(data) for key, data in files.items()})
     return xr.open_zarr(store, chunks=None, consolidated=False, decode_cf=False).load()
+
+
+def _key_of(location: Location, key: str) -> bytes | None:
+    return None if ".." in key.split("/") or key.startswith("/") else location.get(key)
 
 
 def _is_named_netcdf(location: Location) -> bool:
@@ -191,19 +198,31 @@ def _is_named_netcdf(location: Location) -> bool:
 def _open_lazily(location: Location) -> xr.Dataset:
     """A lazy model is too large to check by reading it, so its chunks are counted."""
     try:
-        dataset = xr.open_zarr(location.zarr_store(read_only=True), decode_cf=False)
+        # A look for the keys of zarr 2 would be refused where nothing may be listed.
+        dataset = xr.open_zarr(location.zarr_store(read_only=True), decode_cf=False, zarr_format=3)
     except (RuntimeError, ValueError) as error:
         raise damaged(location, f"its labels cannot be read ({error})") from None
-    stored = {key for key, stamp in location.listing().items() if stamp.size != 0}
-    for name, variable in dataset.data_vars.items():
-        is_map = variable.chunks is not None and variable.dims != ("mode",)
-        for index in np.ndindex(variable.data.numblocks) if is_map else ():
-            if (key := "/".join(map(str, (name, "c", *index)))) not in stored:
-                raise damaged(location, f"{key} is absent")
+    keys = [
+        "/".join(map(str, (name, "c", *index)))
+        for name, variable in dataset.data_vars.items()
+        if variable.chunks is not None and variable.dims != ("mode",)
+        for index in np.ndindex(variable.data.numblocks)
+    ]
+    stamps = _stamps_of(location, keys)
+    for key in keys:
+        if (stamp := stamps.get(key)) is None or stamp.size == 0:
+            raise damaged(location, f"{key} is absent")
     for variable in dataset.variables.values():
         if variable.chunks is not None:  # A chunk that fails its checksum is then named.
             variable.data = with_zarr_readers(variable.data)
     return dataset
+
+
+def _stamps_of(location: Location, keys: list[str]) -> Mapping[str, Stamp | None]:
+    if not isinstance(location, Website):
+        with suppress(AccessDenied):  # Reading a bucket and listing it are separate rights.
+            return location.listing()
+    return dict(zip(keys, side_by_side(location.stamp, keys)))
 
 
 def damaged(location: Location, detail: str) -> FormatError:
