@@ -225,3 +225,14 @@ def test_a_writer_that_lost_its_lease_sends_no_more_chunks(server, monkeypatch):
     with pytest.raises(FileExistsError, match="published nothing"):
         write(lazy, "s3://b/out", **remote)
     assert_array_equal(stored(server), X)
+
+
+def test_a_bucket_holds_the_bytes_that_zarr_writes_to_a_disk(server, tmp_path):
+    values = abs(X * 30).T  # Its rows are not contiguous.
+    types = ["f2", "f4", ">f8", "i1", "u2", "i8"]
+    lazy = xr.Dataset({f"v{i}": values.astype(x) for i, x in enumerate(types)}).chunk(t=9, mode=2)
+    write(lazy, tmp_path / "out")
+    write(lazy, "s3://b/out", storage_options=server.options)
+    assert len(keys(server)) == 6 * (5 * 2 + 1) + 1
+    for key in keys(server) - {"out/zarr.json"}:
+        assert (server.folder / key).read_bytes() == (tmp_path / key).read_bytes(), key

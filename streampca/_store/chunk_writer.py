@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import dask.array as da
+import numcodecs
 import numpy as np
 import zarr
 from zarr.abc.store import Store
@@ -22,11 +23,9 @@ class ChunkWriter:
     def __init__(self, draft: Draft, name: str, files: Mapping[str, bytes]) -> None:
         self._work, self._name, self._check_lock = draft.work, name, lock_check(draft.target)
         self._metadata: Any = json.loads(files[f"{name}/zarr.json"])
-        is_distant = self._work.is_distant
-        self._array = self._in(
-            MemoryStore() if is_distant else self._work.zarr_store(read_only=False)
-        )
-        self._metadata = self._array.metadata  # It is then not parsed for each chunk.
+        # For a distant store it gives only the layout.
+        store = MemoryStore() if self._work.is_distant else self._work.zarr_store(read_only=False)
+        self._array = self._in(store)
         self._has_seen_a_value = False  # It saves a read, if the tasks ran in this process.
 
     def __call__(self, index: tuple[int, ...], block: Array, outbox: Outbox | None = None) -> None:
@@ -40,11 +39,19 @@ class ChunkWriter:
             with self._work.failing_to("write"):
                 self._array[box] = values
             return None
-        buffers: dict[str, Any] = {}
-        with self._work.failing_to("write"):
-            self._in(MemoryStore(buffers))[box] = values
-        data = buffers.pop(key := self.key(index)).to_bytes()
+        key, data = self.key(index), self._encoded(values)
         return outbox.send(self._put, key, data) if outbox else self._put(key, data)
+
+    def _encoded(self, values: Array) -> bytes:
+        """Return the bytes that zarr would store, in half its time and with the GIL free."""
+        array, (as_bytes, zstd) = self._array, self._metadata["codecs"]
+        is_big = as_bytes.get("configuration", {}).get("endian") == "big"
+        dtype = array.dtype.newbyteorder(">" if is_big else "<")
+        if values.shape != array.chunks:  # A chunk at the edge is stored whole.
+            padded = np.full(array.chunks, array.fill_value, dtype)
+            padded[tuple(map(slice, values.shape))] = values
+            values = padded
+        return numcodecs.Zstd(**zstd["configuration"]).encode(np.ascontiguousarray(values, dtype))
 
     def _put(self, key: str, data: bytes) -> None:
         self._check_lock()
