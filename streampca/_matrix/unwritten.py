@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,14 +37,30 @@ def holes_of(dataset: h5py.Dataset, shape: tuple[int, ...] | None = None) -> Hol
     if n_written >= math.prod(counts):
         return None
     is_absent = np.ones(counts, bool)
-
-    def mark(chunk: Any) -> None:
-        is_absent[tuple(np.floor_divide(chunk.chunk_offset, unit))] = False
-
-    if n_written:
-        dataset.id.chunk_iter(mark)
+    if n_written and (chunks := stored_chunks(dataset)) is not None:
+        for chunk in chunks:
+            is_absent[tuple(np.floor_divide(chunk.chunk_offset, unit))] = False
+    elif n_written:
+        for index in np.ndindex(chunk_counts(dataset.shape, unit)):
+            with suppress(OSError, RuntimeError, ValueError):
+                dataset.id.read_direct_chunk(tuple(np.multiply(index, unit).tolist()))
+                is_absent[index] = False
     first = tuple(map(int, np.unravel_index(is_absent.argmax(), counts)))
     return Holes(is_absent, Absence(is_absent.size - n_written, first, unit, shape))
+
+
+def stored_chunks(dataset: h5py.Dataset) -> list[Any] | None:
+    """Return the position and the bytes of each chunk, or None if HDF5 may have mistaken them.
+
+    In its newer format, if the one unlimited axis is not the first, it puts every chunk at the
+    start of the axes before that one.
+    """
+    chunks: list[Any] = []
+    dataset.id.chunk_iter(chunks.append)
+    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    before = slice(unlimited[0] if len(unlimited) == 1 else 0)
+    may_be_wrong = math.prod(chunk_counts(dataset.maxshape[before], dataset.chunks[before])) > 1
+    return None if may_be_wrong and not any(any(x.chunk_offset[before]) for x in chunks) else chunks
 
 
 def has_fill(dataset: h5py.Dataset) -> bool:

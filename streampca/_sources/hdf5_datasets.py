@@ -1,6 +1,5 @@
 """Read HDF5 datasets by the places of their chunks. The library decodes under its one lock."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from streampca._matrix import unwritten
 from streampca._matrix.codecs import decode_into
 from streampca._matrix.limits import chunk_counts
 from streampca._matrix.source import Box, Source, overlaps_in
-from streampca._run.buffers import empty_bytes
+from streampca._run.buffers import empty_values
 from streampca._sources.files import File, FileSource, Parsed
 from streampca._sources.parts import Parts, Span, present
 from streampca._sources.strided import Strided, c_strides
@@ -84,8 +83,8 @@ class Dataset(FileSource):
     def note_chunks(self, dataset: h5py.Dataset) -> None:
         """Find where each chunk lies, and which were never written."""
         self._holes = unwritten.holes_of(dataset, self.shape)
-        if dataset.chunks is not None:
-            self._codecs, self._places = _codecs_of(dataset), _places_of(dataset, self.shape)
+        if dataset.chunks and (chunks := unwritten.stored_chunks(dataset)) is not None:
+            self._codecs, self._places = _codecs_of(dataset), _places(chunks, self.shape, self.unit)
         self._has_looked = True
 
     def holes(self) -> unwritten.Holes | None:
@@ -129,7 +128,7 @@ class Dataset(FileSource):
 
     def _decoded(self, box: Box, fetch: Fetch) -> NDArray[Any] | None:
         assert self._places is not None and self._codecs is not None
-        values = _empty([span.stop - span.start for span in box], self.dtype)
+        values = empty_values([span.stop - span.start for span in box], self.dtype)
         whole = self.file.range(0, 0)
         for index, in_chunk, in_box in overlaps_in(box, self.unit):
             (offset, size, skipped), target = self._places.item(index), values[in_box]
@@ -138,7 +137,7 @@ class Dataset(FileSource):
                 continue
             is_direct = target.shape == self.unit and target.flags.c_contiguous
             is_direct &= self._stored_type.isnative
-            chunk = target if is_direct else _empty(self.unit, self._stored_type)
+            chunk = target if is_direct else empty_values(self.unit, self._stored_type)
             codecs = [x for bit, x in enumerate(self._codecs) if not skipped >> bit & 1]
             stored = whole.span(offset, offset + size)
             data = present(fetch(stored, None if codecs else chunk.reshape(-1).view("u1")), stored)
@@ -151,10 +150,6 @@ class Dataset(FileSource):
         return values
 
 
-def _empty(shape: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return empty_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-
-
 def _codecs_of(dataset: h5py.Dataset) -> list[str] | None:
     settings = dataset.id.get_create_plist()
     filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
@@ -162,13 +157,9 @@ def _codecs_of(dataset: h5py.Dataset) -> list[str] | None:
     return [_FILTERS[number] for number in filters] if is_known else None
 
 
-def _places_of(dataset: h5py.Dataset, shape: tuple[int, ...]) -> NDArray[Any]:
-    unit = dataset.chunks
+def _places(chunks: list[Any], shape: tuple[int, ...], unit: tuple[int, ...]) -> NDArray[Any]:
     places = np.zeros(chunk_counts(shape, unit), _PLACE)
-
-    def note(chunk: Any) -> None:
+    for chunk in chunks:
         index = tuple(start // n for start, n in zip(chunk.chunk_offset, unit))
         places[index] = chunk.byte_offset, chunk.size, chunk.filter_mask & 0xFF
-
-    dataset.id.chunk_iter(note)
     return places
