@@ -17,6 +17,7 @@ from streampca._math.arrays import Ints
 from streampca._matrix.fields import Field
 from streampca._matrix.graph import layers
 from streampca._matrix.limits import require_shape
+from streampca._matrix.selecting import read_directly
 from streampca._matrix.source import Source
 from streampca._matrix.vouching import vouched
 from streampca._options import FitOptions
@@ -74,7 +75,7 @@ class Table:
     def chunked(self) -> list[Field]:
         return [
             Field(
-                vouched(as_chunked(field)),
+                read_directly(vouched(as_chunked(field))),
                 field.get_axis_num(self.sample_dims),
                 field.get_axis_num(self.feature_dims(name)),
             )

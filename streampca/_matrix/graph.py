@@ -1,25 +1,31 @@
 """What can be seen of a Dask array's graph.
 
-Dask and xarray do not promise its form. Only `layers` and `_wrapped` rely on it, and
+Dask and xarray do not promise its form. Only `layers`, `traced` and `_wrapped` rely on it, and
 `tests/test_identity.py` fails when it changes. What they do not recognise is unknown, and so is
 read through Dask and trusted with nothing.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import dask.array as da
+import dask.core
+import numpy as np
 import zarr
 from array_api_compat import is_cupy_array
+from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 
 from streampca._fetch.ranges import Fetch, Range, fetch_now
+from streampca._matrix.axis import Axis
 from streampca._matrix.source import Box, ChunkedSource, Source, Wrapper, unpacked
+from streampca._matrix.tracing import Trace, end_to_end
 from streampca._matrix.zarr_reader import ZarrReader
 from streampca._matrix.zarr_stand_in import ZarrStandIn
 
@@ -112,14 +118,15 @@ def plain_origin(array: da.Array) -> Any:
 def plain_source(array: da.Array) -> Source | None:
     if (origin := plain_origin(array)) is None:
         return None
-    return _with_requests(
+    return with_requests(
         origin if isinstance(origin, Source) else ChunkedSource(origin, array.chunks)
     )
 
 
-def _with_requests(source: Source) -> Source:
+def with_requests(source: Source) -> Source:
+    """Return the source, able to tell its requests even if another library holds its array."""
     if isinstance(source, Wrapper) and source.location is None:
-        return source.around(_with_requests(source.array))
+        return source.around(with_requests(source.array))
     inside: Any = source
     while source.location is None and (found := _wrapped(inside)):
         if isinstance(inside := found[0], ZarrStandIn):
@@ -162,6 +169,47 @@ def _reading_by(origin: Any, read: Callable[[Source, Box], Any]) -> Any:
     return inside[1](_reading_by(inside[0], read))
 
 
+def traced(array: da.Array) -> tuple[Any, Trace] | None:
+    """Return the origin of an array that only selects from it, or changes each value by itself.
+
+    The graph is run on a trace, for one line of chunks along each axis.
+    """
+    found, name = layers(array), array.name
+    while not found[name].cuts_origin:
+        if len(found[name].parents) != 1 or not _is_traceable(name, array.dask.layers[name]):
+            return None
+        [name] = found[name].parents
+    [name] = found[name].parents
+    origin, corner = found[name].origin, [0] * array.ndim
+    lines = [
+        [(array.name, *corner[:axis], i, *corner[axis + 1 :]) for i in range(count)]
+        for axis, count in enumerate(array.numblocks)
+    ]
+    try:
+        graph = dict(array.dask.cull({key for line in lines for key in line}))
+        graph[name] = DataNode(name, Trace([range(size) for size in origin.shape]))
+        parts = dask.core.get(graph, lines)
+        whole = [end_to_end(line, axis) for axis, line in enumerate(parts)]
+    except (TypeError, ValueError, AttributeError, IndexError, KeyError):
+        return None
+    positions = list(whole[0].positions)
+    for line, axis in zip(whole, whole[0].axes):
+        positions[axis] = line.positions[axis]
+    trace = Trace(positions, whole[0].operations)
+    return (origin, trace) if trace.shape == array.shape else None
+
+
+def _is_traceable(name: str, layer: Any) -> bool:
+    """No function of the user's may be run."""
+    if not isinstance(layer, Blockwise):
+        return name.startswith("getitem-")
+    function = getattr(layer.task, "func", None)
+    is_in_order = all(index in (None, layer.output_indices) for _, index in layer.indices)
+    is_known = getattr(function, "__module__", None) == "_operator" or function is da.chunk.astype
+    is_indexing = function is operator.getitem  # Of each chunk, and not of the whole.
+    return is_in_order and not is_indexing and (is_known or isinstance(function, np.ufunc))
+
+
 def with_zarr_readers(array: da.Array) -> da.Array:
     """Return the same values, read from any zarr array through a `ZarrReader`."""
 
@@ -185,6 +233,14 @@ def with_layers(array: da.Array, changed: Mapping[str, Any]) -> da.Array:
     parents = {**array.dask.dependencies, **{name: set() for name in changed}}
     graph = HighLevelGraph({**array.dask.layers, **changed}, parents)
     return da.Array(graph, array.name, array.chunks, meta=da.utils.meta_from_array(array))
+
+
+def nodes(axis: Axis, values: list[Any]) -> da.Array:
+    """Return an array that holds one object for each chunk of an axis."""
+    name = OPERAND + tokenize(axis.counts, values)
+    keys = [(name, *axis.index(chunk)) for chunk in range(len(axis))]
+    graph = {key: DataNode(key, value) for key, value in zip(keys, values)}
+    return da.Array(graph, name, tuple((1,) * count for count in axis.counts), dtype=object)
 
 
 def optimized_graph(arrays: Sequence[da.Array], keys: list[Any] | None = None) -> dict[Any, Any]:
