@@ -12,7 +12,7 @@ from dask.base import tokenize
 
 from streampca._errors import LayoutError
 from streampca._math.arrays import Array
-from streampca._matrix.graph import plain_origin
+from streampca._matrix.graph import plain_origin, plain_source
 from streampca._matrix.source import CHUNK_BYTES, Chunks, Source, as_dask, unmasked
 
 _MOST_FEATURES_BY_ROWS = 4096
@@ -76,6 +76,17 @@ def cut_alike(
         return fields
     lead = max(fields, key=lambda field: (_free_source(field) is None, field.n_features))
     return [_with_sample_chunks(field, lead.chunks(lead.sample_axes)) for field in fields]
+
+
+def in_whole_columns(field: Field) -> da.Array:
+    """For a task that joins all the samples. Distant ones come in one read, and so side by side."""
+    array, source = field.array, plain_source(field.array)
+    if source is None or source.is_local:
+        return array
+    chunks = tuple(
+        (array.shape[i],) if i in field.sample_axes else x for i, x in enumerate(array.chunks)
+    )
+    return as_dask(source, tokenize(array.name, chunks), chunks, field.meta)
 
 
 def _free_source(field: Field) -> Source | None:

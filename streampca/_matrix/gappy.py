@@ -15,7 +15,8 @@ from streampca._math.gap_sums import N_GAPS, N_VALUES, GapSums
 from streampca._math.least_squares import Prior
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field
-from streampca._matrix.projection import nodes, warn_of_lost_samples
+from streampca._matrix.graph import nodes
+from streampca._matrix.projection import warn_of_lost_samples
 from streampca._run import scheduler
 from streampca._run.blas import in_task
 

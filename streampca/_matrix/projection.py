@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import scipy.sparse
 from array_api_compat import is_cupy_array
-from dask.base import tokenize
-from dask.task_spec import DataNode
 
 from streampca._errors import MissingDataError
 from streampca._math.arrays import Array, Floats, Ints, as_float, dense, like, namespace, to_host
@@ -23,7 +23,8 @@ from streampca._math.steps import Step
 from streampca._matrix.axis import Axis
 from streampca._matrix.chunks import ChunkGrid
 from streampca._matrix.fields import Field, ravel_chunk
-from streampca._matrix.graph import OPERAND, plain_origin
+from streampca._matrix.graph import nodes, plain_origin
+from streampca._matrix.long_tasks import summed_over_features
 from streampca._matrix.slabs import slabs_of
 from streampca._matrix.source import Box, Chunks, Source, unmasked
 from streampca._run import gpu
@@ -40,13 +41,22 @@ def project(
     """Return (*samples, k) products, in the dtype of the (n, k) matrix."""
     spans = map(slice, grid.column_edges[:-1], grid.column_edges[1:])
     products = []
-    for field, columns in zip(fields, grid.columns):
+    for field, columns, source in zip_longest(fields, grid.columns, grid.sources):
         shares = [
             ([step.for_columns(span) for step in steps], matrix[span])
             for _, span in zip(range(len(columns)), spans)
         ]
         array, mode = _as_stored(field.array), field.array.ndim
         meta = field.meta if is_cupy_array(field.meta) else np.empty(0)
+        if source and not source.is_local and array.npartitions > 1:
+            function = partial(project_chunk, axes=field[1:], **how)
+            rows: Sequence[Samples | None] = _samples_of_chunks(grid.all_samples, grid.rows)
+            rows = rows or [None] * len(grid.rows)
+            empty = np.empty_like(meta, matrix.dtype, shape=0)
+            products.append(
+                summed_over_features(field, source, function, shares, rows, empty, how["width"])
+            )
+            continue
         product = da.blockwise(
             project_chunk,
             (*field.sample_axes, *field.feature_axes, mode),
@@ -149,19 +159,15 @@ def _read(source: Source, box: Box, **_: Any) -> Array:
     return source.read(box)
 
 
-def nodes(axis: Axis, values: list[Any]) -> da.Array:
-    """Return an array that holds one object for each chunk of an axis."""
-    name = OPERAND + tokenize(axis.counts, values)
-    keys = [(name, *axis.index(chunk)) for chunk in range(len(axis))]
-    graph = {key: DataNode(key, value) for key, value in zip(keys, values)}
-    return da.Array(graph, name, tuple((1,) * count for count in axis.counts), dtype=object)
-
-
 def sample_arguments(samples: Samples, rows: Axis | None, axes: tuple[int, ...]) -> list[Any]:
-    if rows is None or samples.are_alike:
-        return []
-    each = [samples.within(rows.shape, [rows.box(chunk)]) for chunk in range(len(rows))]
-    return [nodes(rows, each), axes]
+    each = [] if rows is None else _samples_of_chunks(samples, rows)
+    return [nodes(rows, each), axes] if rows is not None and each else []
+
+
+def _samples_of_chunks(samples: Samples, rows: Axis) -> list[Samples]:
+    """Return nothing if all samples are alike."""
+    chunks = () if samples.are_alike else range(len(rows))
+    return [samples.within(rows.shape, [rows.box(chunk)]) for chunk in chunks]
 
 
 def project_chunk(

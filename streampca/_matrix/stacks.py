@@ -15,7 +15,7 @@ from streampca._math.slab import Samples, Slab
 from streampca._math.stack import Stack
 from streampca._math.steps import RemoveBaseline, Step
 from streampca._matrix.axis import Axis
-from streampca._matrix.fields import Field, ravel_chunk
+from streampca._matrix.fields import Field, in_whole_columns, ravel_chunk
 from streampca._matrix.projection import expand_chunk, project_chunk, sample_arguments
 from streampca._matrix.slabs import slabs_of
 from streampca._matrix.source import grown_chunks
@@ -38,7 +38,7 @@ def stack_of(
     return da.blockwise(
         _stack_of_chunk,
         (_ROW, *field.feature_axes),
-        *(field.array, tuple(range(field.array.ndim))),
+        *(in_whole_columns(field), tuple(range(field.array.ndim))),
         *(da.broadcast_to(compact, shape, chunks), field.feature_axes),
         axes=field[1:],
         whole=Slab(None, precision, every, columns=slice(0, None)),
