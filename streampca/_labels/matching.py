@@ -252,6 +252,8 @@ def same_labels(a: xr.DataArray, b: xr.DataArray) -> bool:
 
 def same_values(a: np.ndarray, b: np.ndarray) -> bool:
     if a.dtype.kind == "f" and b.dtype.kind in "fiu":
+        if np.array_equal(a, b):
+            return True
         # Allow for float32, but never for a share of a cell: northings are millions of metres.
         steps = np.concatenate([[0], *(abs(np.diff(a, axis=i)).ravel() for i in range(a.ndim))])
         spacing = np.median(steps[steps > 0]) if (steps > 0).any() else np.inf

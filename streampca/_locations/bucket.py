@@ -80,8 +80,10 @@ class Bucket(Location):
         scheme = {"S3Store": "s3", "GCSStore": "gs"}.get(type(store).__name__, "az")
         config = getattr(store, "config", {})
         name = config.get("bucket") or config.get("container_name")
-        bucket.name = f"{scheme}://{name}/{getattr(store, 'prefix', None) or ''}".rstrip("/")
-        bucket._retrying = Retrying(str((name, config.get("endpoint"))), RETRY_SECONDS, _judge)
+        url = getattr(store, "url", f"{scheme}://{name}/{getattr(store, 'prefix', None) or ''}")
+        bucket.name = without_secrets(url).rstrip("/")
+        server = (bucket.name.split("/")[2], config.get("endpoint"))
+        bucket._retrying = Retrying(str(server), RETRY_SECONDS, _judge)
         return bucket
 
     def _address(self, url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

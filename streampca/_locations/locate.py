@@ -30,6 +30,8 @@ def locate(store: StoreLike, options: StorageOptions = None) -> Location:
         return folder
     if isinstance(store, ObjectStore) and hasattr(store.store, "config"):
         return Bucket.around(store.store)
+    if isinstance(store, ObjectStore) and hasattr(store.store, "url"):
+        return Website.around(store.store)
     if isinstance(store, Store):
         return OtherStore(store, is_distant=not _is_near(store))
     if not isinstance(store, str | os.PathLike) or not os.fspath(store):

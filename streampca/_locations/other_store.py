@@ -40,6 +40,8 @@ class OtherStore(Location):
     ) -> None:
         self._store, self.options, self.is_distant = store, options, is_distant
         self.name = without_secrets(url or str(store), options).rstrip("/")
+        if "\n" in self.name:
+            self.name = f"the {type(store).__name__}"
         # Other distant stores, such as Icechunk's, have retried before they raise.
         is_patient = is_distant and isinstance(store, FsspecStore)
         self._retrying = Retrying(self.name, RETRY_SECONDS if is_patient else BRIEF_SECONDS, _judge)

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from streampca._fetch.ranges import Fetch, Range
-from streampca._math.arrays import Array, Ints
+from streampca._math.arrays import Array, Ints, shifted
 from streampca._math.slab import Samples
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field, ravel_chunk
 from streampca._matrix.graph import plain_source
 from streampca._matrix.limits import require_few_chunks
 from streampca._matrix.slabs import overlaps
-from streampca._matrix.source import Box, Packed, Source
+from streampca._matrix.source import Box, Packed, Source, unpacked
 
 _GUESSED_CHUNK_VALUES = 16 << 20  # For chunks of unknown length: Dask's usual 128 MiB.
 
@@ -72,8 +72,17 @@ class ChunkGrid:
         source, box = self._source_and_box(rows, j)
         return source.decode(box, fetch)
 
-    def ravelled(self, block: Array, j: int) -> Array:
-        return ravel_chunk(block, *self._axes[self._field(j)[0]])
+    def ravelled(self, block: Array | Packed, j: int, columns: slice | None = None) -> Array:
+        """Return a chunk in 2-D, or some of its columns. Little more than those is unpacked."""
+        field, chunk = self._field(j)
+        axes, (_, feature_axes) = self._axes[field], self._axes[field]
+        if columns is None or not (isinstance(block, Packed) and feature_axes):
+            values = ravel_chunk(unpacked(block), *axes)
+            return values if columns is None else values[:, columns]
+        step = math.prod(span.stop - span.start for span in self.columns[field].box(chunk)[1:])
+        first, last = columns.start // step, -(-columns.stop // step)
+        within = (*[slice(None)] * feature_axes[0], slice(first, last))
+        return ravel_chunk(unpacked(block, within), *axes)[:, shifted(columns, -first * step)]
 
     def share(self, i: int, j: int) -> float:
         """Return one chunk's share of all the values."""

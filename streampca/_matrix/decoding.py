@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from streampca._errors import FormatError
 from streampca._fetch.ranges import Fetch
 from streampca._math.arrays import Array, dense, namespace, to_host
-from streampca._matrix.source import Box, Packed, Source, Wrapper, unmasked
-from streampca._run.buffers import empty_bytes
+from streampca._matrix.source import Box, Packed, Source, Wrapper, unmasked, unpacked
+from streampca._run.buffers import empty_values
 from streampca._run.scheduler import warn_driver
 
 
@@ -85,7 +85,7 @@ class Decoding:
         values = raw
         if self.is_packed:
             scale = _within(self._scale, box).astype(self.dtype) if self._scale.size else 1
-            values = empty_bytes(raw.size * self.dtype.itemsize).view(self.dtype).reshape(raw.shape)
+            values = empty_values(raw.shape, self.dtype)
             np.multiply(raw, scale, dtype=self.dtype, out=values)
             if self._offset.any():
                 values += _within(self._offset, box).astype(self.dtype)
@@ -179,7 +179,13 @@ class Decoded(Wrapper):
         self.packed_bytes, self.reads_runs = array.packed_bytes, array.reads_runs
 
     def decode(self, box: Box, fetch: Fetch) -> Packed:
-        return Packed((self.array.decode(box, fetch),), partial(self._decoding, box=box))
+        return Packed((self.array.decode(box, fetch),), partial(_unpack, self._decoding, box))
+
+
+def _unpack(decoding: Decoding, box: Box, parts: tuple[Any, ...], within: Box) -> Array:
+    spans = (range(outer.start, outer.stop)[inner] for outer, inner in zip(box, within))
+    box = (*(slice(span.start, span.stop) for span in spans), *box[len(within) :])
+    return decoding(unpacked(parts[0], within), box)
 
 
 def _packing(attrs: Mapping[Any, Any], key: str) -> NDArray[Any]:

@@ -12,7 +12,6 @@ from streampca._math.slab import Slab
 from streampca._math.steps import Step
 from streampca._matrix.loading import Loader, Region
 from streampca._matrix.slabs import slabs_of
-from streampca._matrix.source import unpacked
 from streampca._run import gpu
 from streampca._run.plan import Cut
 
@@ -63,7 +62,7 @@ class Reading:
             ]
 
         grid, cut, mapped = self.loader.grid, self.cut, gpu.one_ahead if self.to_gpu else map
-        is_shared = bool(ready)
+        is_shared = bool(ready)  # Then the chunks stay in memory in any case.
         with self.loader.loading(cut, task, ready) as regions:
             for region, chunks in mapped(as_matrices, regions):  # type: ignore[operator]
                 rows = slice(int(grid.row_edges[region.rows.start]), None)
@@ -74,12 +73,14 @@ class Reading:
                 del chunks  # Free this region before the next is read.
 
     def _chunk(self, block: Any, j: int, kept: slice, is_shared: bool) -> Array:
-        grid, values = self.loader.grid, unpacked(block)
-        chunk = grid.ravelled(values, j)
-        if self.cut.reads > 1:
+        grid = self.loader.grid
+        if self.cut.reads == 1:
+            chunk = grid.ravelled(block, j)
+        else:
             left = int(grid.column_edges[j])
-            chunk = chunk[:, max(kept.start - left, 0) : max(kept.stop - left, 0)]
-            if not (is_shared and values is block):
+            columns = slice(max(kept.start - left, 0), max(kept.stop - left, 0))
+            chunk = grid.ravelled(block, j, columns)
+            if not is_shared:
                 chunk = chunk.copy()  # A view would keep the rest in memory.
         return gpu.upload(chunk) if self.to_gpu else chunk
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 import dask.array as da
 import numpy as np
 from array_api_compat import is_cupy_array
-from dask.array.core import normalize_chunks
 from numpy.typing import NDArray
 
 from streampca._fetch.prefetch import Prefetch
@@ -19,6 +18,8 @@ from streampca._locations.location import Folder, Location
 from streampca._math.arrays import Array, dense, shifted
 from streampca._matrix.limits import chunk_counts
 from streampca._matrix.unwritten import Holes
+from streampca._run import scheduler
+from streampca._run.distance import most_ahead
 
 CHUNK_BYTES = 32 << 20
 Chunks = tuple[tuple[int, ...], ...]
@@ -26,14 +27,17 @@ Box = tuple[slice, ...]
 
 
 class Packed(NamedTuple):
-    """Values as compact as they were stored, and how to finish them. Parts may be packed too."""
+    """Values as compact as they were stored. Its parts are arrays, or are packed too."""
 
     parts: tuple[Any, ...]
-    finish: Callable[..., Array]
+    unpack: Callable[[tuple[Any, ...], Box], Array]
 
 
-def unpacked(block: Any) -> Array:
-    return block.finish(*map(unpacked, block.parts)) if isinstance(block, Packed) else block
+def unpacked(block: Any, within: Box = ()) -> Array:
+    """Return the values, or only those in some spans of the first axes."""
+    if isinstance(block, Packed):
+        return block.unpack(block.parts, within)
+    return block[within] if any(span != slice(None) for span in within) else block
 
 
 class Source:
@@ -87,7 +91,8 @@ class Source:
         if self.is_local:
             yield fetch_now
         else:
-            with Prefetch(each for box in boxes for each in self.requests(box)) as fetch:
+            ranges = (each for box in boxes for each in self.requests(box))
+            with Prefetch(ranges, most_ahead(scheduler.memory_of_a_thread())) as fetch:
                 yield fetch
 
     def read(self, box: Box) -> Array:
@@ -177,7 +182,12 @@ def grown_chunks(
         pieces = math.ceil(units / max(values // math.prod(chunk), 1))
         chunk[axis] = max(min(chunk[axis] * math.ceil(units / pieces), shape[axis]), 1)
     chunk_counts(shape, chunk)
-    return normalize_chunks(tuple(chunk), tuple(shape))
+    return tuple(_cut(int(size), int(length)) for size, length in zip(shape, chunk))
+
+
+def _cut(size: int, length: int) -> tuple[int, ...]:
+    count, rest = divmod(size, length)
+    return (length,) * count + ((rest,) if rest or not count else ())
 
 
 def overlaps_in(box: Box, unit: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box, Box]]:

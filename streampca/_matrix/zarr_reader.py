@@ -34,7 +34,7 @@ from streampca._matrix.source import (
 )
 from streampca._matrix.zarr_chunks import ChunkDecoder
 from streampca._matrix.zarr_shards import Index, ShardIndex, ShardIndexes
-from streampca._run.buffers import empty_bytes
+from streampca._run.buffers import empty_bytes, empty_values
 
 _DISTANT_CHUNK_BYTES = 8 << 20  # So that even one of Dask's own tasks has many requests in flight.
 
@@ -220,7 +220,7 @@ class ZarrReader(Source):
     def _empty(self, shape: Index) -> NDArray[Any]:
         if self._decoder.codecs is None:
             return np.empty(shape, self.dtype)
-        return empty_bytes(math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+        return empty_values(shape, self.dtype)
 
     def _filled(
         self, chunk: NDArray[Any], stored: Range | None, index: Index, fetch: Fetch

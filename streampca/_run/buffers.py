@@ -6,7 +6,7 @@ that hands large blocks straight back, so there each new slab would cost as much
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Unused spares add to the peak of a small job.
-_SMALLEST = {"chunk": 4 << 20, "stored": 4 << 20, "slab": 1 << 20}
+_SMALLEST = {"chunk": 4 << 20, "stored": 4 << 20, "slab": 1 << 20, "part": 256 << 10}
 _spares: dict[str, list[NDArray[np.uint8]]] | None = None
 
 
@@ -44,5 +44,9 @@ def empty_bytes(size: int, use: str = "chunk") -> NDArray[np.uint8]:
     return lent
 
 
+def empty_values(shape: Sequence[int], dtype: np.dtype[Any], use: str = "chunk") -> NDArray[Any]:
+    return empty_bytes(math.prod(shape) * dtype.itemsize, use).view(dtype).reshape(shape)
+
+
 def empty_slab(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    return empty_bytes(math.prod(shape) * dtype.itemsize, "slab").view(dtype).reshape(shape)
+    return empty_values(shape, dtype, "slab")

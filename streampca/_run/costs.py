@@ -15,6 +15,7 @@ _SECONDS_PER_BYTE_READ = 1.5e-9
 _SECONDS_PER_BYTE_CENTRED = 0.3e-9
 _SECONDS_PER_BYTE_CACHED = 0.2e-9  # The system must clear fresh memory.
 _SECONDS_PER_BYTE_MERGED = 1.5e-9
+_SECONDS_PER_CHUNK_UNPACKED = 1e-4
 _SECONDS_PER_BYTE_SENT = 2e-9  # Between workers.
 _FLOAT32_FLOPS = 55e9
 DRIVER_FLOPS = 50e9  # In float64, on its own threads.
@@ -135,12 +136,13 @@ def total_cost(
     reading = read_seconds(problem)
     seconds = sum(run.seconds * times for run, times in usual)
     if budget.caches:
-        unpacking = (
-            (problem.cached_bytes < problem.value_bytes)
-            * likely_passes
-            * problem.n_bytes
-            * _SECONDS_PER_BYTE_CENTRED
-        )
+        unpacking = 0.0
+        if problem.cached_bytes < problem.value_bytes:
+            unpacking = sum(t for _, t in usual) * problem.n_bytes * _SECONDS_PER_BYTE_CENTRED
+            # Each region of a gathering visits every chunk, and the first ones need fresh memory.
+            visits = (main[0].cut.reads - 1) * len(problem.heights)
+            fresh = main[0].task_bytes * main[0].threads * (main[0].cut.slab_axis == 1)
+            unpacking += visits * _SECONDS_PER_CHUNK_UNPACKED + 2 * fresh * _SECONDS_PER_BYTE_CACHED
         reading += m * n * problem.cached_bytes * _SECONDS_PER_BYTE_CACHED + unpacking
         seconds += reading / (budget.threads * max(workers, 1))
         seconds += cached * _SECONDS_PER_BYTE_SENT if workers and is_gathered else 0
@@ -152,7 +154,10 @@ def total_cost(
     if not budget.caches and passes + problem.reads_after > 1:
         on_disk = distance.share_on_disk(problem, budget.resources, is_gathered)
     rereads = 0 if budget.caches else likely_passes + problem.reads_after - 1
-    copies = min(workers, main[0].cut.reads) if workers and on_disk else 1
+    copies = 1.0
+    if workers and on_disk:  # Each worker has its own disk, and passes may use other workers.
+        idle = max(1 - main[0].cut.tasks / workers, 0) * (len(runs) > 1)
+        copies = min(workers, main[0].cut.reads) + idle
     fetches = problem.reads_before + max(1 + rereads * (1 - on_disk), copies)
     seconds += (
         distance.processor_seconds(problem.traffic, fetches, rereads * on_disk) / main[0].threads

@@ -18,9 +18,17 @@ _UNEVENNESS = 0.05  # The share of a task by which threads usually differ at the
 _LONGEST_TASK = 10  # Seconds.
 
 
+def most_ahead(memory: float) -> float:
+    """Return what a task may fetch ahead, given the memory of its thread."""
+    return min(AHEAD_BYTES, _SHARE_OF_MEMORY * memory)
+
+
 def ahead_bytes(traffic: Traffic, memory: int, threads: int) -> float:
-    """Return what each task may fetch ahead."""
-    most = min(AHEAD_BYTES, _SHARE_OF_MEMORY * memory / threads, traffic.n_bytes / threads)
+    """Return what each task of a pass will fetch ahead."""
+    most = min(most_ahead(memory / threads), traffic.n_bytes / threads)
+    if traffic.is_distant:  # Small requests are limited by their number.
+        size = traffic.n_bytes / max(traffic.requests, 1)
+        most = min(most, size * max(4 * MOST_IN_FLIGHT / threads, MOST_IN_FLIGHT))
     return most if traffic.is_fetched_ahead else 0
 
 

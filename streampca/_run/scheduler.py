@@ -47,6 +47,15 @@ def resources(memory_limit: int | None, on_gpu: bool = False) -> Resources:
     return Resources(memory, max(here, memory), threads, max(len(workers), 1), segment_tasks)
 
 
+def memory_of_a_thread() -> float:
+    """For a task that no plan covers, in whichever process runs it."""
+    if not is_in_task():
+        return float(MEMORY_LIMIT * _SHARE_OF_MACHINE / CPU_COUNT)
+    worker = get_worker()
+    limit = worker.memory_manager.memory_limit or MEMORY_LIMIT
+    return float(limit * _SHARE_OF_WORKER / worker.state.nthreads)
+
+
 def worker_wait() -> float:
     """Return the seconds for which a cluster may have no worker."""
     seconds: float = dask.config.get("streampca.worker-wait", 600)

@@ -64,8 +64,8 @@ def _decoded(label: xr.Variable, decode_times: bool) -> xr.Variable:
         label.attrs.pop("_FillValue", None)
         return xr.coders.CFDatetimeCoder().decode(label).load() if decode_times else label
     raw = xr.Dataset({"label": label})
-    settings = {"decode_timedelta": False} if decode_times else {"decode_times": False}
-    return xr.decode_cf(raw, **settings)["label"].variable.load()
+    decoded = xr.decode_cf(raw, decode_times=decode_times, decode_timedelta=False)
+    return decoded["label"].variable.load()
 
 
 def midpoints(

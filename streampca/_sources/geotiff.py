@@ -1,5 +1,6 @@
 """GeoTIFF bands: their values and masks through rasterio, their coordinates through rioxarray."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
@@ -22,6 +23,8 @@ from streampca._sources.parts import merged
 
 _SIDECARS = (".aux.xml", ".msk")  # They may hold the nodata, the CRS or a mask.
 _WORLD_FILE = ".tfw"
+# rasterio adds each opener to a table of GDAL's, which no other thread may be reading then.
+_one_opener = threading.Lock()
 
 
 class _Raster:
@@ -60,7 +63,7 @@ class _Raster:
                 raise FileNotFoundError(path)
 
             # Other drivers may follow a file's own text to any address.
-            with rasterio.open(self._name, driver="GTiff", opener=opener) as raster:
+            with _one_opener, rasterio.open(self._name, driver="GTiff", opener=opener) as raster:
                 yield raster
 
 

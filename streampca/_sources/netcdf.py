@@ -18,7 +18,7 @@ from streampca._sources.hdf5_datasets import Dataset, parsed_hdf5, plain_source_
 from streampca._sources.netcdf3 import read_classic
 
 _HIDDEN = {"CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "least_significant_digit"}
-_ONLY_A_DIM = b"This is a netCDF dimension but not a netCDF variable"
+_ONLY_A_DIM = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"  # Starts the name of a variable that is not the dim of its name.
 _SMALL_LABEL = 1 << 16  # Values. These are read with the header.
 
@@ -77,23 +77,34 @@ class _Contents:
         found = {}
         for path in dict.fromkeys(paths):
             group, name = posixpath.split(path)
-            dataset = self._opened.get(path)
-            if _is_only_a_dim(dataset):
-                dataset = self._opened.get(posixpath.join(group, _RENAMED + name))
-            if isinstance(dataset, h5py.Dataset) and dataset.shape is not None:
-                self._datasets[path], self._dims[path] = dataset, self._dims_of(dataset, group)
-                attrs = _attributes(dataset)
-                dims, fills = (
-                    tuple(x for _, x in self._dims[path]),
-                    default_fills(dataset.dtype, attrs),
-                )
-                found[path] = Stored(dims, attrs, Source(dataset.shape, dataset.dtype), fills)
+            dataset, attrs = self._dataset_at(path)
+            if _ONLY_A_DIM in str(attrs.get("NAME")):
+                dataset, attrs = self._dataset_at(posixpath.join(group, _RENAMED + name))
+            if dataset is None:
+                continue
+            self._datasets[path] = dataset
+            self._dims[path] = self._dims_of(dataset, attrs, group)
+            attrs = {key: value for key, value in attrs.items() if key not in _HIDDEN}
+            if dataset.dtype.kind == "S":
+                attrs.pop("_FillValue", None)
+            dims, fills = [x for _, x in self._dims[path]], default_fills(dataset.dtype, attrs)
+            found[path] = Stored(tuple(dims), attrs, Source(dataset.shape, dataset.dtype), fills)
         return found
 
-    def _dims_of(self, dataset: h5py.Dataset, group: str) -> list[tuple[str, str]]:
+    def _dataset_at(self, path: str) -> tuple[h5py.Dataset | None, dict[str, Any]]:
+        try:
+            dataset = h5py.Dataset(h5py.h5d.open(self._opened.id, path.encode()), readonly=True)
+        except (KeyError, ValueError):
+            if isinstance(self._opened.get(path), h5py.Dataset):
+                raise
+            return None, {}
+        return (None, {}) if dataset.shape is None else (dataset, _attributes(dataset))
+
+    def _dims_of(
+        self, dataset: h5py.Dataset, attrs: dict[str, Any], group: str
+    ) -> list[tuple[str, str]]:
         scales: list[str | None] = [None] * dataset.ndim
-        if "DIMENSION_LIST" in dataset.attrs:
-            listed = dataset.attrs["DIMENSION_LIST"]
+        if (listed := attrs.get("DIMENSION_LIST")) is not None:
             scales = [self._name_of(each[-1]) if len(each) else None for each in listed]
         elif dataset.ndim and dataset.is_scale:
             scales[0] = dataset.name
@@ -136,18 +147,16 @@ class _Contents:
         return _Variable(self._file, dataset, shape, padding)
 
 
-def _is_only_a_dim(node: Any) -> bool:
-    is_scale = isinstance(node, h5py.Dataset) and node.is_scale
-    return is_scale and (h5py.h5ds.get_scale_name(node.id) or b"").startswith(_ONLY_A_DIM)
-
-
 def _attributes(dataset: h5py.Dataset) -> dict[str, Any]:
     """Return them as the netCDF library does: text as text, and one number as a scalar."""
-    attrs = dataset.attrs
-    names = (x for x in attrs if x not in _HIDDEN and not x.startswith("_Netcdf4"))
-    found = {name: _plain(attrs[name]) for name in names}
-    if dataset.dtype.kind == "S":
-        found.pop("_FillValue", None)
+    attrs, found = dataset.attrs, {}
+    for name in attrs:
+        if name == "DIMENSION_LIST":
+            found[name] = attrs[name]
+        elif name == "NAME":
+            found[name] = (h5py.h5ds.get_scale_name(dataset.id) or b"").decode(errors="replace")
+        elif name not in _HIDDEN and not name.startswith("_Netcdf4"):
+            found[name] = _plain(attrs[name])
     return found
 
 

@@ -28,7 +28,9 @@ class Parts:
         self.error: Exception | None = None  # Libraries in C hide what their reader has raised.
 
     def opened(self) -> Any:
-        return AbstractBufferedFile(self, "", "rb", cache_type="none", size=self._whole.size)
+        opened = AbstractBufferedFile(self, "", "rb", cache_type="none", size=self._whole.size)
+        opened.details = {"size": self._whole.size, "id": id(opened)}  # It is hashed by these.
+        return opened
 
     def take(self, ranges: Iterable[Range], fetch: Fetch) -> None:
         for each in ranges:

@@ -23,7 +23,8 @@ from streampca._labels.units import plain_units
 from streampca._math.arrays import Array, dense
 from streampca._math.digest import digest
 from streampca._matrix.slabs import overlaps
-from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Packed, Source, as_dask
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Packed, Source, as_dask, unpacked
+from streampca._run.buffers import empty_values
 from streampca._sources.catalog import Catalog, Stored
 
 _ROW_DIMS = ("sample", "obs", "dim_0")  # What readers call rows that have no other name.
@@ -94,13 +95,19 @@ class _Joined(Source):
             )
 
 
-def _end_to_end(axis: int, is_new: bool, dtype: Any, *blocks: Array) -> Array:
-    blocks = tuple(dense(block)[None] for block in blocks) if is_new else blocks
+def _end_to_end(axis: int, is_new: bool, dtype: Any, parts: tuple[Any, ...], within: Box) -> Array:
+    if within[axis : axis + 1] not in ((), (slice(None),)):  # It cuts across the parts.
+        return _end_to_end(axis, is_new, dtype, parts, ())[within]
+    blocks = [unpacked(part, within[is_new:]) for part in parts]
+    blocks = [dense(block)[None] for block in blocks] if is_new else blocks
     if len(blocks) == 1:
         return blocks[0].astype(dtype, copy=False)
     if axis == 0 and all(map(scipy.sparse.issparse, blocks)):
         return scipy.sparse.vstack(blocks, format="csr", dtype=dtype)
-    return np.concatenate([dense(block) for block in blocks], axis, dtype=dtype)
+    shape = list(blocks[0].shape)
+    shape[axis] = sum(block.shape[axis] for block in blocks)
+    out = empty_values(shape, dtype, "part")
+    return np.concatenate([dense(block) for block in blocks], axis, out=out)
 
 
 def join(files: list[Opened], concat_dim: str | None) -> Opened:

@@ -24,7 +24,7 @@ class ZarrMetadata:
         self._location, self._name = location, name
         self._fetched: dict[str, bytes | None] = {}
         self._listed: dict[str, list[str] | StorageError] = {}
-        self.denial: AccessDenied | None = None  # It may only mean that a key is absent.
+        self.denials: dict[str, AccessDenied] = {}  # They may only mean that a key is absent.
 
     def start(self, keys: Iterable[str], wanted: Sequence[str]) -> None:
         """Ask at once for those keys, and for all that the first steps will need."""
@@ -40,7 +40,7 @@ class ZarrMetadata:
             try:
                 self._fetched[key] = self._location.get(key)
             except AccessDenied as denial:
-                self._fetched[key], self.denial = None, denial
+                self._fetched[key], self.denials[key] = None, denial
         return self._fetched[key]
 
     def document(self, key: str) -> Document:
@@ -75,6 +75,10 @@ class ZarrMetadata:
                 return document if document.get("node_type") == "array" else None
             if version == 2 and self.get(f"{prefix}.zarray") is not None:
                 attributes = self.document(f"{prefix}.zattrs")
+                # Those who may list a bucket are told that a key is absent, and not refused it.
+                denial = self.denials.get(f"{prefix}.zattrs")
+                if denial and not isinstance(self._folders(path), StorageError):
+                    raise denial
                 return self.document(f"{prefix}.zarray") | {"attributes": attributes}
         return None
 

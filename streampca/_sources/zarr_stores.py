@@ -16,6 +16,7 @@ from streampca._errors import (
     StreamPCAError,
     listing,
 )
+from streampca._locations.bucket import Bucket
 from streampca._locations.location import Location, Stamp
 from streampca._math.digest import digest
 from streampca._matrix.manifest import (
@@ -28,7 +29,7 @@ from streampca._matrix.zarr_reader import ZarrReader
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored, nameless_dims, with_companions
 from streampca._sources.zarr_metadata import Document, ZarrMetadata
-from streampca._store.draft import MARKER
+from streampca._store.survey import MARKER
 
 
 class ZarrStore:
@@ -36,8 +37,9 @@ class ZarrStore:
         self.location, self.name, self._options = location, zip_name or location.name, options
         self._metadata = metadata = ZarrMetadata(location, self.name)
         wanted = [name.strip("/") for name in options.wanted or ()]
-        metadata.start([MARKER], wanted)
-        if metadata.get(MARKER) is not None and metadata.get("zarr.json") is None:
+        # Some stores object to any key that is not zarr's own.
+        metadata.start([MARKER] if isinstance(location, Bucket) else [], wanted)
+        if metadata.get("zarr.json") is None and metadata.get(MARKER) is not None:
             raise FormatError(f"The writing of {self.name} was not finished. Run that job again.")
         roots = (metadata.document(key) for key in ("zarr.json", ".zattrs"))
         self.is_anndata = any(
@@ -156,8 +158,8 @@ class ZarrStore:
 
     def _nothing_here(self) -> StreamPCAError:
         entries = self.location.entries()
-        if self._metadata.denial:
-            return self._metadata.denial
+        for denial in self._metadata.denials.values():
+            return denial
         if not entries:
             return PathNotFoundError(f"Nothing is in {self.name}. Check the path.")
         if {"snapshots", "manifests"} <= set(entries):
