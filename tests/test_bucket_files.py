@@ -15,7 +15,7 @@ from test_geotiffs import ROTATED
 from test_lazy_model import fit_lazily
 
 from streampca import StreamPCAError, accumulate, fit, load, open_data, write
-from streampca._locations import lock, retrying
+from streampca._locations import lock
 from streampca._locations.locate import locate
 from streampca._store import downloads, uploads
 
@@ -225,10 +225,7 @@ def test_a_model_loads_from_where_nothing_may_be_listed(server, name, is_website
 
 
 @pytest.mark.parametrize("is_website", [False, True])
-def test_a_lazy_models_chunks_are_counted_where_nothing_may_be_listed(
-    server, is_website, monkeypatch
-):
-    monkeypatch.setattr(retrying, "BRIEF_SECONDS", 0)  # The reader asks a web site for listings.
+def test_a_lazy_models_chunks_are_counted_where_nothing_may_be_listed(server, is_website):
     lazy = fit_lazily(DATA.chunk(lat=2), sample_dims="time", n_components=3, solver="gram")
     lazy.save(server.folder / "m")
     server.may_list = is_website

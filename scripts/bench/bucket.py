@@ -19,13 +19,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from email.utils import formatdate
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape, unescape
-
-_MODIFIED = "Thu, 01 Jan 2026 00:00:00 GMT"
 
 
 class Request(NamedTuple):
@@ -123,7 +122,8 @@ class Bucket:
         if not path.is_file():
             return _error(404 if self.may_list else 403)
         status = path.stat()
-        size, headers = status.st_size, {"ETag": _etag(status), "Last-Modified": _MODIFIED}
+        size, modified = status.st_size, formatdate(status.st_mtime, usegmt=True)
+        headers = {"ETag": _etag(status), "Last-Modified": modified}
         if not (self.has_ranges and "range" in request.headers):
             return Reply(200, headers=headers, span=(path, 0, size))
         first, _, last = request.headers["range"].removeprefix("bytes=").partition("-")
@@ -139,7 +139,8 @@ class Bucket:
         if "if-match" in headers or "if-none-match" in headers:
             if not self.has_conditional_put:
                 return _error(501)
-            if headers.get("if-match") != (_etag(path.stat()) if path.exists() else None):
+            found = _etag(path.stat()) if path.exists() else ""
+            if headers.get("if-match", "").strip('"') != found.strip('"'):
                 return _error(412)
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = self.folder / uuid.uuid4().hex
