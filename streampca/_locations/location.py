@@ -73,7 +73,7 @@ def failing_to(
 ) -> Iterator[None]:
     try:
         yield
-    except StreamPCAError:
+    except (StreamPCAError, MemoryError):
         raise
     except Exception as error:  # Each library has its own kinds.
         raise kind(f"Cannot {verb} {name}: {cause_of(error, options)}. {advice}") from None

@@ -81,9 +81,10 @@ class Manifest:
             first = np.multiply(np.unravel_index(is_listed.argmin(), is_listed.shape), per_key)
             firsts.append(tuple(map(int, first)))
             counts = [-(-size // n) for size, n in zip(array.shape, array.chunks)]
-            n_listed: Any = is_listed
-            for count, n in zip(counts, per_key):  # The last shards may hold fewer.
-                n_listed = np.tensordot(np.diff([*range(0, count, n), count]), n_listed, 1)
+            n_listed = np.count_nonzero(is_listed)
+            if array.shards:  # The last ones may hold fewer chunks.
+                left = np.subtract(counts, np.argwhere(is_listed) * per_key)
+                n_listed = np.minimum(left, per_key).prod(axis=1).sum()
             n_absent += math.prod(counts) - int(n_listed)
         return Absence(n_absent, min(firsts), array.chunks, array.shape) if n_absent else None
 
