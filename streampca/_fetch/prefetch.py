@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from streampca._fetch.disk_cache import DiskCache
@@ -50,7 +51,7 @@ class Prefetch:
         self._coming, self._budget, self._cache = joined(ranges), budget, cache
         self._queue: deque[tuple[Range, _Span]] = deque()
         self._spans: dict[Range, _Span] = {}
-        self._n_bytes = self._n_requests = 0
+        self._n_bytes = self._n_requests = self._n_bytes_in_all = 0
 
     def __enter__(self) -> Self:
         self._top_up()
@@ -59,6 +60,9 @@ class Prefetch:
     def __exit__(self, *_: object) -> None:
         while self._queue:
             self._release(self._queue.popleft()[1])
+        # Each request thread has its own heap, whose free memory no later pass could use.
+        if self._n_bytes_in_all > 2 * AHEAD_BYTES and hasattr(psutil, "heap_trim"):
+            psutil.heap_trim()
 
     def __call__(self, wanted: Range, spare: NDArray[np.uint8] | None = None) -> memoryview | None:
         if not self._queue:
@@ -90,6 +94,7 @@ class Prefetch:
     def _started(self, whole: Range, ranges: list[Range]) -> _Span:
         requests, submit = pieces(whole), request_pool().submit
         self._n_bytes += whole.size
+        self._n_bytes_in_all += whole.size
         self._n_requests += len(requests)
         if len(requests) == 1:
             return _Span(whole, ranges, [submit(self._fetch, whole, ranges)], None)
