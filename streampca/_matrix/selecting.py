@@ -49,8 +49,7 @@ def read_directly(array: da.Array) -> da.Array:
     source = _source_of(origin)
     if source is None or not isinstance(da.utils.meta_from_array(array), np.ndarray):
         return array
-    # Arithmetic on local chunks loses nothing in Dask, and might not keep sparse ones as they are.
-    if trace.operations and (source.is_local or source.density):
+    if trace.operations and source.density:  # Arithmetic might not keep sparse chunks as they are.
         return array
     indexers = [
         None if np.ndim(each) and len(each) == size and is_run(each) else each

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Unused spares add to the peak of a small job.
-_SMALLEST = {"chunk": 4 << 20, "stored": 4 << 20, "slab": 1 << 20, "part": 256 << 10}
+_SMALLEST = {"chunk": 1 << 20, "stored": 256 << 10, "slab": 1 << 20, "part": 256 << 10}
 _spares: dict[str, list[NDArray[np.uint8]]] | None = None
 
 
