@@ -15,6 +15,7 @@ from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field
 from streampca._matrix.graph import nodes
 from streampca._matrix.source import Box, Chunks, Source, grown_chunks, unpacked
+from streampca._run.blas import in_task
 
 # They depend on the data alone, so that an output can be resumed on another cluster.
 _FEWEST_TASKS = 4
@@ -92,7 +93,7 @@ def _sum_of_group(
     order, pairs = np.argsort(axes[0] + axes[1]), list(product(rows, columns))
     boxes = [tuple((row[0] + column[0])[i] for i in order) for row, column in pairs]
     first, last, total = rows[0][0], rows[-1][0], None
-    with source.fetching(boxes) as fetch:
+    with in_task(), source.fetching(boxes) as fetch:
         for box, ((samples, of_row), (_, of_column)) in zip(boxes, pairs):
             part = function(unpacked(source.decode(box, fetch)), of_column, of_row)
             if total is None:
