@@ -3,20 +3,21 @@
     pip install ".[bench]"
     python scripts/benchmark.py fit --chart docs/images/benchmark.png
     python scripts/benchmark.py jobs --chart docs/images/jobs.png
+    python scripts/benchmark.py buckets --chart docs/images/buckets.png
     python scripts/benchmark.py transform anomalies options formats sparse series batches
-    python scripts/benchmark.py memory limits choices planning cluster
+    python scripts/benchmark.py memory limits choices planning cluster cold
     python scripts/benchmark.py methods calibration scaling traffic gil
     python scripts/benchmark.py against --checkout ../another-commit
     scripts/with-s3.sh python scripts/benchmark.py s3
 
-Linux only. Run nothing else meanwhile. The data takes about 20 GB in --folder.
+Linux only. Run nothing else meanwhile. The data takes about 25 GB in --folder.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from bench import choices, features, fits, gil, jobs, limits, methods, scale, scaling
+from bench import choices, cold, distant, features, fits, gil, jobs, limits, methods, scale, scaling
 from bench.calibration import suites as calibration
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
@@ -24,6 +25,8 @@ from bench.workloads import WORKLOADS
 SUITES = {
     "fit": fits.fit_suite,
     "jobs": jobs.jobs_suite,
+    "buckets": distant.buckets_suite,
+    "cold": cold.cold_suite,
     "batches": jobs.batches_suite,
     "transform": features.transform_suite,
     "anomalies": features.anomalies_suite,
@@ -57,9 +60,12 @@ def main() -> None:
     parser.add_argument(
         "--folder", type=Path, default=Path(tempfile.gettempdir(), "streampca-benchmark")
     )
-    parser.add_argument("--chart", type=Path, help="draw the fit or jobs suite to this file")
+    parser.add_argument(
+        "--chart", type=Path, help="draw the fit, jobs or buckets suite to this file"
+    )
     parser.add_argument("--checkout", type=Path, help="another commit, for the against suite")
     parser.add_argument("--shrink", type=int, default=1, help="divide samples or trials by this")
+    parser.add_argument("--latency", type=float, default=0.05, help="seconds, for the buckets")
     arguments = vars(parser.parse_args())
     suites = arguments.pop("suites")
     bench = Bench(**arguments)

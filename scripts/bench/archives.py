@@ -1,5 +1,6 @@
 """Synthetic archives as users have them: packed, masked, integer, sparse, large on both sides."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import scipy.signal
 import scipy.sparse
 import xarray as xr
 import zarr
+
+from bench.measure import Bench
 
 
 def maps(m: int, n: int, power: float = 1) -> Iterator[np.ndarray]:
@@ -124,3 +127,15 @@ ARCHIVES = {
     ),
     "embeddings": Archive(_embeddings, "x.npy", 256, {"sample_dims": "dim_0"}),
 }
+
+
+def made(bench: Bench, name: str, make: Callable[[Path, int], None] | None = None) -> Path:
+    """Return an archive's folder, making it the first time."""
+    folder = bench.folder / f"archives-{bench.shrink}" / name
+    if not folder.exists():
+        draft = folder.with_suffix(".partial")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        (make or ARCHIVES[name].make)(draft, bench.shrink)
+        draft.rename(folder)
+    return folder

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from signal import SIGINT
 
-from bench import fits, jobs
+from bench import archives, fits, jobs
 from bench.measure import Bench, Case, Run
 from bench.workloads import prepared
 
@@ -39,7 +39,7 @@ def _sampled(case: Case) -> Run:
 
 def gil_suite(bench: Bench) -> None:
     cases = {"tall": partial(fits.streampca, prepared(bench.folder, "tall")[0])}
-    cases |= {x: partial(jobs.streampca, jobs.made(bench, x)) for x in ("reanalysis", "ocean")}
+    cases |= {x: partial(jobs.streampca, archives.made(bench, x)) for x in ("reanalysis", "ocean")}
     for name, case in cases.items():
         result = bench.once(partial(_sampled, case))
         print(f"{name:12}holds the GIL for {getattr(result, 'value', result)}", flush=True)

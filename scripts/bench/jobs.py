@@ -1,6 +1,5 @@
 """Whole jobs on the archives, beside peers that load everything or stream through Dask."""
 
-import shutil
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from bench.archives import ARCHIVES
+from bench.archives import ARCHIVES, made
 from bench.fits import draw
 from bench.measure import Bench, Run
 
@@ -100,18 +99,6 @@ def scanpy(folder: Path) -> Run:
         return cells.uns["pca"]["variance"]
 
     return run
-
-
-def made(bench: Bench, name: str) -> Path:
-    """Return an archive's folder, making it the first time."""
-    folder = bench.folder / f"archives-{bench.shrink}" / name
-    if not folder.exists():
-        draft = folder.with_suffix(".partial")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        ARCHIVES[name].make(draft, bench.shrink)
-        draft.rename(folder)
-    return folder
 
 
 def jobs_suite(bench: Bench) -> None:

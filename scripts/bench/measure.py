@@ -60,6 +60,7 @@ class Bench:
     chart: Path | None
     checkout: Path | None
     shrink: int
+    latency: float
 
     def once(self, case: Case) -> Result | str:
         context = multiprocessing.get_context("spawn")
@@ -78,9 +79,17 @@ class Bench:
         return reply
 
     def compare(
-        self, title: str, cases: dict[str, Case], truth: Any = None, stored_bytes: int = 0
+        self,
+        title: str,
+        cases: dict[str, Case],
+        truth: Any = None,
+        stored_bytes: int = 0,
+        count_bytes: Callable[[], int] | None = None,
     ) -> dict[str, Result | str]:
-        """Print each case's best time as a multiple of the first's."""
+        """Print each case's best time as a multiple of the first's.
+
+        `count_bytes` gives the bytes that were read since its last call, if not from files.
+        """
         best: dict[str, Result | str] = {}
         for _ in range(self.rounds):
             for name, case in cases.items():
@@ -94,6 +103,9 @@ class Bench:
                 ):
                     continue
                 result = self.once(case)
+                n_bytes = count_bytes() if count_bytes else None
+                if n_bytes is not None and isinstance(result, Result):
+                    result = result._replace(bytes_read=n_bytes)
                 if earlier is None or isinstance(result, str) or result.seconds < earlier.seconds:
                     best[name] = result
         print(f"\n{title}")

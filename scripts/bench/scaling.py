@@ -14,7 +14,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from bench import jobs
+from bench import archives
 from bench.measure import AFTERWARDS, Bench, Run
 from bench.scale import repeated
 
@@ -170,7 +170,7 @@ def scaling_suite(bench: Bench) -> None:
 
 
 def traffic_suite(bench: Bench) -> None:
-    store = jobs.made(bench, "reanalysis") / "data.zarr"
+    store = archives.made(bench, "reanalysis") / "data.zarr"
     stores = {"as it is": store, "ten times the samples": repeated(store, 10, bench.folder)}
     cases = {name: partial(_traffic, each) for name, each in stores.items()}
     bench.compare("bytes between processes, for reanalysis on four workers", cases)
