@@ -36,6 +36,7 @@ from streampca._fetch.prefetch import Prefetch
 from streampca._fetch.ranges import Range
 from streampca._locations import retrying
 from streampca._locations.locate import locate
+from streampca._locations.retrying import stop_retrying
 from streampca._matrix import long_tasks, zarr_reader
 from streampca._matrix.graph import plain_source
 from streampca._matrix.selecting import read_directly
@@ -371,6 +372,18 @@ class TestFaults:
         server.fault = lambda _: fault if 20 < len(server.log) < 400 else None
         assert_variances(fit(data), EXPECTED)
         assert len(server.log) > 400
+
+    def test_an_interrupt_ends_the_retries_of_requests_yet_to_start(self, server):
+        (server.folder / "key").write_bytes(b"0123")
+        wanted = Range(locate("s3://b", server.options), "key", 0, 4)
+        refusals, made_before = iter([503]), Prefetch([wanted])
+        server.fault = lambda _: next(refusals, None)
+        stop_retrying()
+        with pytest.raises(StreamPCAError, match="Cannot read"), made_before as fetch:
+            fetch(wanted)
+        refusals = iter([503])
+        with Prefetch([wanted]) as fetch:
+            assert bytes(fetch(wanted)) == b"0123"
 
     def test_an_outage_that_lasts_is_no_corruption(self, server, data):
         options = server.options | {"retry_seconds": 0.1}

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from streampca._fetch.disk_cache import DiskCache
 from streampca._fetch.ranges import Range, fetch_now, joined, pieces
+from streampca._locations.retrying import Requests
 from streampca._locations.threads import request_pool
 
 AHEAD_BYTES = 128 << 20  # Feeds one core through waits of up to about 150 ms.
@@ -50,6 +51,7 @@ class Prefetch:
     ) -> None:
         self._coming, self._budget, self._cache = joined(ranges), budget, cache
         self._queue: deque[tuple[Range, _Span]] = deque()
+        self._requests = Requests()
         self._spans: dict[Range, _Span] = {}
         self._n_bytes = self._n_requests = self._n_bytes_in_all = 0
 
@@ -117,7 +119,8 @@ class Prefetch:
     def _fetch(self, whole: Range, ranges: list[Range]) -> memoryview | None:
         if self._cache and (data := self._cache.get(whole, ranges)) is not None:
             return data
-        data = fetch_now(whole)
+        with self._requests.making_one():
+            data = fetch_now(whole)
         if self._cache and data is not None:
             self._cache.put(whole, ranges, data)
         return data

@@ -4,7 +4,9 @@ import enum
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 Answer = TypeVar("Answer")
@@ -50,6 +52,7 @@ class _Server:
 
 _servers: dict[str, _Server] = {}
 _interrupted = threading.Event()
+_inherited: ContextVar[threading.Event | None] = ContextVar("interrupted", default=None)
 
 
 def stop_retrying() -> None:
@@ -57,6 +60,21 @@ def stop_retrying() -> None:
     global _interrupted
     earlier, _interrupted = _interrupted, threading.Event()
     earlier.set()
+
+
+class Requests:
+    """Requests that are made later, on other threads, and count as under way from now on."""
+
+    def __init__(self) -> None:
+        self._interrupted = _interrupted
+
+    @contextmanager
+    def making_one(self) -> Iterator[None]:
+        token = _inherited.set(self._interrupted)
+        try:
+            yield
+        finally:
+            _inherited.reset(token)
 
 
 class Retrying:
@@ -69,7 +87,7 @@ class Retrying:
     def __call__(self, request: Callable[[], Answer]) -> Answer:
         """Return the answer, or raise the last error once the time has run out."""
         server = _servers.get(self._server) or _servers.setdefault(self._server, _Server())
-        interrupted, first_failed, wait = _interrupted, None, _FIRST_WAIT
+        interrupted, first_failed, wait = _inherited.get() or _interrupted, None, _FIRST_WAIT
         while True:
             failure = None
             server.enter()
