@@ -8,7 +8,6 @@
     python scripts/benchmark.py memory limits choices planning cluster cold
     python scripts/benchmark.py methods calibration scaling traffic gil
     python scripts/benchmark.py against --checkout ../another-commit
-    scripts/with-s3.sh python scripts/benchmark.py s3
 
 Linux only. Run nothing else meanwhile. The data takes about 25 GB in --folder.
 """
@@ -45,7 +44,6 @@ SUITES = {
     "scaling": scaling.scaling_suite,
     "traffic": scaling.traffic_suite,
     "gil": gil.gil_suite,
-    "s3": scale.s3_suite,
 }
 
 

@@ -33,7 +33,7 @@ def _fit(folder: Path, is_cold: bool, reads_ahead: bool = True) -> Run:
 
 
 def cold_suite(bench: Bench) -> None:
-    for name in ("tall", "shards", "maps"):
+    for name in ("tall", "shards", "vectors"):
         folder = made(bench, name, DISTANT_ARCHIVES[name].make)
         cases = {
             "cold": partial(_fit, folder, True),

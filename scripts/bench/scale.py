@@ -7,7 +7,6 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import zarr
@@ -162,39 +161,3 @@ def cluster_suite(bench: Bench) -> None:
             "with": partial(_checkpointed, store, bench.folder / "checkpoint"),
         }
         bench.compare(f"a checkpoint, on {times} × {name}", cases)
-
-
-def _s3_store(library: str) -> Any:
-    if library == "s3fs":
-        return zarr.storage.FsspecStore.from_url("s3://benchmark/s3fs")
-    from obstore.store import S3Store
-
-    return zarr.storage.ObjectStore(
-        S3Store("benchmark", prefix="obstore", client_options={"allow_http": True})
-    )
-
-
-def _s3_write(store: Path, library: str) -> Run:
-
-    data, target = (
-        fits.opened(store)[: 2**18].drop_encoding().chunk(sample=4096).persist(),
-        _s3_store(library),
-    )
-    return lambda: data.to_zarr(target, mode="w", consolidated=False) and None
-
-
-def _s3_fit(library: str) -> Run:
-    return fits.streampca(_s3_store(library))
-
-
-def s3_suite(bench: Bench) -> None:
-    from obstore.store import S3Store
-
-    if "STREAMPCA_TEST_S3" not in os.environ:
-        raise SystemExit("Run this suite under scripts/with-s3.sh.")
-    S3Store("benchmark", client_options={"allow_http": True}).put("first", b"")
-    store, libraries = prepared(bench.folder, "tall")[0], ("obstore", "s3fs")
-    bench.compare(
-        "write 256 MiB to S3", {name: partial(_s3_write, store, name) for name in libraries}
-    )
-    bench.compare("fit it from S3", {name: partial(_s3_fit, name) for name in libraries})

@@ -215,7 +215,7 @@ def accumulate(
 
 
 def load(store: StoreLike, *, storage_options: StorageOptions = None) -> Any:
-    """Return the model or `Statistics` that `save` wrote."""
+    """Return the model or `Statistics` that `save` wrote, from a path or a URL."""
     dataset = load_bundle(locate(store, storage_options))
     if "analysis" in dataset.attrs:
         return analyses.KINDS[dataset.attrs["analysis"]](*analysis_from_dataset(dataset))
@@ -237,7 +237,7 @@ def write(
     """Compute a result chunk by chunk into zarr, or into a file of the kind that its name says.
 
     The suffixes are .nc, .parquet, .csv, .tsv, .npy and .tif. Scores also go to the
-    obsm["X_pca"] of an AnnData or an .h5ad file.
+    obsm["X_pca"] of an AnnData or an .h5ad file. Any but those may be a URL in a bucket.
 
     The output appears only when whole. After a crash, the same call writes what is left.
     `overwrite` replaces only an earlier result of `write`, and never an input.
