@@ -1,10 +1,11 @@
 """How much of the data is there."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampca._math.arrays import Floats, Ints, Mask
+from streampca._math.statistic import Arrays
 
 
 class Counts(NamedTuple):
@@ -47,6 +48,16 @@ class Counts(NamedTuple):
     def covers(self, other: "Counts") -> bool:
         """Whether these samples have seen every feature that the others have."""
         return not (other.seen & ~self.seen).any()
+
+    def to_arrays(self) -> dict[str, Any]:
+        names = ("present", "n_rows", "n_complete", "weight_sums", "drops_features")
+        return {name: value for name, value in zip(names, self) if value is not None}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Counts":
+        sizes = int(arrays["n_rows"]), int(arrays["n_complete"])
+        drops = bool(arrays.get("drops_features"))
+        return cls(arrays["present"], *sizes, arrays.get("weight_sums"), drops)
 
     def merge(self, other: "Counts") -> "Counts":
         """A side that never saw a feature holds no complete sample: listwise deletion."""

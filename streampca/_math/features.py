@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from streampca._math.precision import is_in_range, is_precise, is_single
 from streampca._math.regression import Means, Regression
 from streampca._math.slab import Samples, Slab
 from streampca._math.sparse import as_sparse, mean_and_squares
+from streampca._math.statistic import Arrays, stored_as
 
 
 class Features(NamedTuple):
@@ -71,6 +72,7 @@ class Features(NamedTuple):
         return cls(counts, np.unique(groups), baseline, squares * counts.seen, trend)
 
 
+@stored_as("feature_moments")
 class FeatureMoments(NamedTuple):
     present: Ints  # (n,) samples with a value
     regression: Regression
@@ -84,6 +86,13 @@ class FeatureMoments(NamedTuple):
         regression, rows = sides[0].merge(sides[1])
         squares = self.squares + other.squares + np.einsum("ij,ij->j", rows, rows)
         return FeatureMoments(self.present + other.present, regression, squares)
+
+    def to_arrays(self) -> dict[str, Any]:
+        return self.regression.to_arrays() | {"present": self.present, "squares": self.squares}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "FeatureMoments":
+        return cls(arrays["present"], Regression.from_arrays(arrays), arrays["squares"])
 
     def baseline(self, n_groups: int) -> Baseline:
         return self.regression.baseline(n_groups, self.present > 0, self.squares)

@@ -3,7 +3,7 @@ with each series of an index and with their surrogates.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from streampca._math import products
 from streampca._math.arrays import Floats, Ints, Mask, shifted, spans, to_host
 from streampca._math.features import measure
 from streampca._math.slab import FITTED, Slab
+from streampca._math.statistic import Arrays, stored_as
 from streampca._math.surrogates import N_SURROGATES, Surrogates
 from streampca._math.totals import Totals
 
@@ -70,6 +71,33 @@ class Gaps(NamedTuple):
         return self.in_row[:, None] & (bits[..., columns // 8] & (128 >> columns % 8) > 0)
 
 
+@stored_as("gap_masks")
+class GapMasks(NamedTuple):
+    """The gaps of every slab that covers the same features."""
+
+    slabs: tuple[Gaps, ...]
+
+    def merge(self, other: "GapMasks") -> "GapMasks":
+        return GapMasks(self.slabs + other.slabs)
+
+    def to_arrays(self) -> dict[str, Any]:
+        arrays = {"rows": np.array([[each.rows.start, each.rows.stop] for each in self.slabs])}
+        for i, (_, in_row, in_column, scattered) in enumerate(self.slabs):
+            arrays |= {f"in_row_{i}": in_row, f"in_column_{i}": in_column}
+            if scattered is not None:
+                arrays[f"scattered_{i}"] = scattered
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "GapMasks":
+        slabs = []
+        for i, rows in enumerate(arrays["rows"].tolist()):
+            masks = arrays[f"in_row_{i}"], arrays[f"in_column_{i}"], arrays.get(f"scattered_{i}")
+            slabs.append(Gaps(slice(*rows), *masks))
+        return cls(tuple(slabs))
+
+
+@stored_as("index_products")
 class Products(NamedTuple):
     """Σ operand · (x - origin), where x has values. The origin is one of them, so an offset costs
     no digits.
@@ -88,6 +116,13 @@ class Products(NamedTuple):
         if (ours == theirs).all() or not (ours.any() and theirs.any()):
             return Products(origin, self.totals + other.totals, sums)
         return Products(origin, self.totals * ours + other.totals * theirs, sums)
+
+    def to_arrays(self) -> dict[str, Any]:
+        return {"origin": self.origin, "totals": self.totals, "sums": self.sums}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Products":
+        return cls(arrays["origin"], arrays["totals"], arrays["sums"])
 
 
 def moments_and_products(
@@ -116,7 +151,7 @@ def _add_products(totals: Totals, slab: Slab, subsets: Sequence[Subset], keeps_g
         gaps = Gaps.of(slab.rows, is_present)
         counted = gaps.in_row[:, None]
         if keeps_gaps:
-            totals.put("gaps", slab.columns, (gaps,))
+            totals.put("gaps", slab.columns, GapMasks((gaps,)))
             counted = counted if gaps.scattered is None else is_present
     for number, subset in enumerate(subsets):
         found = Products(origin, *(np.zeros((subset.width, x.shape[1])) for x in (counted, values)))

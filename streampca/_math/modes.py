@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from streampca._math import eigen
 from streampca._math.arrays import Floats, Ints, divide, widen
@@ -23,6 +24,28 @@ class Filling(NamedTuple):
     noise: float  # The variance in z of a value about them.
 
 
+class Rotation(NamedTuple):
+    """How rotated modes were made from principal ones."""
+
+    matrix: Floats  # (k, k) Its columns combine the principal modes' loadings.
+    principal_variance: Floats  # (k,)
+
+    @property
+    def variance(self) -> Floats:
+        return (self.matrix**2).T @ self.principal_variance
+
+    @property
+    def mixing(self) -> Floats:
+        """The rotated maps are this times the principal ones."""
+        deviation = np.sqrt(self.principal_variance)[:, None]
+        return (self.matrix * deviation / np.sqrt(self.variance)).T
+
+    @property
+    def correlations(self) -> Floats:
+        """Of the rotated scores with each other."""
+        return scipy.linalg.inv(self.matrix.T @ self.matrix)
+
+
 class Modes(NamedTuple):
     """A fitted PCA on bare arrays. Features with no values are NaN throughout."""
 
@@ -37,6 +60,7 @@ class Modes(NamedTuple):
     residual: Floats | None = None  # (k,) from an iterative solver
     error_bound: Floats | None = None  # (k,) from a sketch
     filling: Filling | None = None
+    rotation: Rotation | None = None  # With one, the components are not orthogonal.
 
     @classmethod
     def without_features(
@@ -55,11 +79,49 @@ class Modes(NamedTuple):
             error_bound=None if self.error_bound is None else self.error_bound[modes],
         )
 
+    def signed(self, signs: Floats) -> "Modes":
+        rotation = self.rotation and self.rotation._replace(matrix=self.rotation.matrix * signs)
+        return self._replace(
+            components=self.components * signs[:, None],
+            patterns=self.patterns * signs[:, None],
+            rotation=rotation,
+        )
+
+    def rotated(self, rotation: Rotation) -> "Modes":
+        return self._mixed(rotation.mixing, rotation.variance)._replace(rotation=rotation)
+
+    def principal(self) -> "Modes":
+        """Return the modes as they were before any rotation."""
+        if self.rotation is None:
+            return self
+        return self._mixed(scipy.linalg.inv(self.rotation.mixing), self.rotation.principal_variance)
+
+    def from_principal_scores(self) -> Floats:
+        """Return the (k, k) matrix that takes the scores of `principal` to those of these modes."""
+        assert self.rotation is not None
+        return scipy.linalg.inv(self.rotation.mixing)
+
+    def to_scores(self) -> Floats:
+        """Return the (n, k) matrix that takes anomalies to scores."""
+        if self.rotation is not None:
+            return self.principal().to_scores() @ self.from_principal_scores()
+        return np.nan_to_num(self.components * self.factor).T
+
+    def _mixed(self, mixing: Floats, variance: Floats) -> "Modes":
+        return self._replace(
+            variance=variance,
+            components=mixing @ self.components,
+            patterns=mixing @ self.patterns,
+            residual=None,
+            error_bound=None,
+            rotation=None,
+        )
+
     def for_filling(self) -> "Modes":
         assert self.filling is not None
         variance, patterns, _ = self.filling
         return self.select(slice(0))._replace(
-            variance=variance, components=patterns * self.factor, patterns=patterns
+            variance=variance, components=patterns * self.factor, patterns=patterns, rotation=None
         )
 
     def take(self, features: Ints | slice) -> "Modes":

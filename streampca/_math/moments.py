@@ -23,9 +23,10 @@ from streampca._math.precision import (
 )
 from streampca._math.regression import Regression
 from streampca._math.scatter import Diagonal, Root, Scatter
-from streampca._math.sketch import Sketching
+from streampca._math.sketch import Sketch, Sketching
 from streampca._math.slab import FITTED, IN_BASE, Slab
 from streampca._math.sparse import SparseScatter
+from streampca._math.statistic import Arrays, stored_as
 from streampca._math.totals import Totals
 
 Form = type[Scatter] | type[Root] | type[Diagonal] | Sketching
@@ -33,6 +34,7 @@ _PENDING_ROWS = 256  # Rows from merging, gathered before one product adds them,
 _PENDING_VALUES = 1 << 21  # unless they are very long.
 
 
+@stored_as("moments")
 class Moments(NamedTuple):
     """Those of the complete samples, over the features that have been seen."""
 
@@ -68,6 +70,20 @@ class Moments(NamedTuple):
         a, b = complete
         regression, rows = a.regression.merge(b.regression)
         return Moments(counts, regression, a.scatter.pooled(rows, b.scatter))
+
+    def to_arrays(self) -> dict[str, Any]:
+        return self.counts.to_arrays() | self.regression.to_arrays() | self.scatter.to_arrays()
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Moments":
+        scatter: Any
+        if "sketch" in arrays:
+            scatter = Sketch.from_arrays(arrays)
+        elif "scatter" in arrays:
+            scatter = Scatter(arrays["scatter"], arrays.get("probes"))
+        else:
+            scatter = Root(arrays["root"]) if "root" in arrays else Diagonal(arrays["diagonal"])
+        return cls(Counts.from_arrays(arrays), Regression.from_arrays(arrays), scatter)
 
     def within(self, counts: Counts) -> "Moments":
         """Return the moments of those features alone that some other counts have seen."""

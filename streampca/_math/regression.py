@@ -13,8 +13,10 @@ import numpy as np
 
 from streampca._math.arrays import EPSILON, Floats, Ints, Mask, divide, widen
 from streampca._math.baseline import Baseline
+from streampca._math.statistic import Arrays
 
 _FAR = 4000  # Deviations from zero, past which the rounding of a mean costs 1e-12.
+_STORED_MEANS = ("weight", "origin", "offset", "covariate_origin", "covariate_offset")
 
 
 class Means(NamedTuple):
@@ -84,6 +86,15 @@ class Regression(NamedTuple):
     def empty(cls, p: int, n: int) -> "Regression":
         means = Means(np.zeros((0, 1)), *np.zeros((2, 0, n)), *np.zeros((2, p, 0, 1)))
         return cls(np.zeros(0, np.int64), means, np.zeros((p, p, 1)), np.zeros((p, n)))
+
+    def to_arrays(self) -> dict[str, Any]:
+        means = dict(zip(_STORED_MEANS, self.means))
+        return {"groups": self.groups, "covariate_root": self.root, "cross": self.cross, **means}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Regression":
+        means = Means._make(arrays[name] for name in _STORED_MEANS)
+        return cls(arrays["groups"], means, arrays["covariate_root"], arrays["cross"])
 
     def merge(self, other: "Regression") -> "tuple[Regression, Floats]":
         """Return the regression of both sets of samples, and the rows that it adds to their

@@ -50,6 +50,9 @@ class Scatter(NamedTuple):
             return cls(np.dot(rows.T.copy(), rows))  # The copy picks gemm, quicker if thin.
         return cls(dot(rows.T, rows))  # syrk
 
+    def to_arrays(self) -> dict[str, Floats]:
+        return {"scatter": self.matrix} | ({} if self.probes is None else {"probes": self.probes})
+
     def emptied(self, n: int) -> "Scatter":
         return Scatter(np.zeros((n, n)), probes.of(np.zeros((0, n))))
 
@@ -106,6 +109,9 @@ class Root(NamedTuple):
     def of(cls, rows: Array, seen: Mask | None = None) -> "Root":
         return cls(rows)
 
+    def to_arrays(self) -> dict[str, Floats]:
+        return {"root": self.matrix}
+
     def emptied(self, n: int) -> "Root":
         return Root(np.zeros((0, n)))
 
@@ -148,6 +154,9 @@ class Diagonal(NamedTuple):
     @classmethod
     def of(cls, rows: Array, seen: Mask | None = None) -> "Diagonal":
         return cls(np.zeros(rows.shape[1]) if 0 in rows.shape else to_host(column_squares(rows))[0])
+
+    def to_arrays(self) -> dict[str, Floats]:
+        return {"diagonal": self.matrix}
 
     def emptied(self, n: int) -> "Diagonal":
         return Diagonal(np.zeros(n))

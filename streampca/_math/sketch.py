@@ -5,7 +5,7 @@ of the largest value lost in each cut bounds their error.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from streampca._math.arrays import (
 )
 from streampca._math.eigen import Eigenpairs
 from streampca._math.scale import Scaling
+from streampca._math.statistic import Arrays, stored_as
 
 _PANEL_VALUES = 1 << 21
 _LEAST_WEIGHT = 1e-12  # Every feature needs some, for its loss to be bounded.
@@ -50,6 +51,7 @@ class Sketching(NamedTuple):
         return sketch._replace(in_float64=float(sketch.squares.sum()) * is_double)
 
 
+@stored_as("sketch")
 class Sketch(NamedTuple):
     """With R the blocks stacked and S the scatter, 0 ⪯ S - RᵀR ⪯ diag(lost)."""
 
@@ -101,6 +103,35 @@ class Sketch(NamedTuple):
 
     def merge(self, other: "Sketch") -> "Sketch":
         return self.add(other).on_host()
+
+    def to_arrays(self) -> dict[str, Any]:
+        return {
+            "sketch": self.matrix,
+            "sketch_size": self.size,
+            "sketch_standardize": int(self.standardize),
+            "sketch_weights": self.weights,
+            "sketch_fields": self.fields,
+            "sketch_probes": self.probes,
+            "sketch_squares": self.squares,
+            "sketch_lost": self.lost,
+            "sketch_probed": self.probed,
+            "sketch_in_float64": self.in_float64,
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Sketch":
+        return cls(
+            size=int(arrays["sketch_size"]),
+            standardize=bool(arrays["sketch_standardize"]),
+            weights=arrays["sketch_weights"],
+            fields=arrays["sketch_fields"],
+            probes=arrays["sketch_probes"],
+            blocks=(arrays["sketch"],),
+            squares=arrays["sketch_squares"],
+            lost=arrays["sketch_lost"],
+            probed=arrays["sketch_probed"],
+            in_float64=float(arrays["sketch_in_float64"]),
+        )
 
     def on_host(self) -> "Sketch":
         cut = self._cut() if self._height > self.size else self

@@ -88,7 +88,7 @@ def finished(
     whole = list(_indexes(subset, fit))
     spreads = [_spread(*each, fit, panel_values) for each in zip(subset.series, whole)]
     design = _design_products(subset, terms.samples, is_used, features.baseline.origin)
-    gaps = {span.start: part for span, part in totals.parts("gaps")}
+    gaps = {span.start: part.slabs for span, part in totals.parts("gaps")}
 
     for span, products in totals.parts(f"products {number}"):
         for is_whole, height in ((True, subset.width), (False, max(subset.width, len(weight)))):

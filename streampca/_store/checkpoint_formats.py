@@ -1,4 +1,4 @@
-"""What a checkpoint's files hold. Every stored name is written out here.
+"""What a checkpoint's files hold: a plan, and the arrays of statistics.
 
 Format 2 is written. Format 1 is read too; its sums of squares still hold any trend.
 """
@@ -12,29 +12,20 @@ from numpy.typing import NDArray
 from streampca._locations.locate import locate
 from streampca._locations.location import Folder, Location, Stamp
 from streampca._math.arrays import divide
-from streampca._math.counts import Counts
 from streampca._math.digest import digest
 from streampca._math.excerpt import Excerpted
 from streampca._math.features import FeatureMoments
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
-from streampca._math.scatter import Diagonal, Root, Scatter
 from streampca._math.sketch import Sketch
+from streampca._math.statistic import STORED_NAMES, Arrays, Statistic
 from streampca._math.totals import Totals
 from streampca._matrix.identity import Identity
 from streampca._matrix.zarr_reader import ZarrReader
 from streampca._run.plan import Cut, Plan, Schedule
-from streampca._store.formats import (
-    Arrays,
-    moments_from_arrays,
-    sketch_from_arrays,
-    sketch_to_arrays,
-    without_trend,
-)
+from streampca._store.formats import moments_from_arrays, without_trend
 
 _EXCERPT = "excerpt/"
-_FORMS = {Scatter: "scatter", Root: "root", Diagonal: "diagonal"}
-_MEANS = ("weight", "origin", "offset", "covariate_origin", "covariate_offset")
 _PLAN = (
     *("solver", "reason", "n_samples", "n_features", "n_components", "passes", "bytes_read"),
     *("tasks", "peak_task_bytes", "peak_driver_bytes", "peak_bytes", "memory_limit"),
@@ -67,7 +58,7 @@ def plan_from_json(stored: dict[str, Any]) -> Plan:
 
 
 def result_to_arrays(result: Any) -> dict[str, Any]:
-    """A key is the name of a part, and for a record a colon and the name of one of its arrays."""
+    """A key names a part; and after a colon, one of its arrays if it is a statistic."""
     if isinstance(result, np.ndarray):
         return {"operand": result}
     if isinstance(result, Excerpted):
@@ -82,8 +73,9 @@ def result_to_arrays(result: Any) -> dict[str, Any]:
     )
     arrays: dict[str, Any] = {}
     for name, part in parts.items():
-        if isinstance(part, tuple):
-            arrays |= {f"{name}:{key}": value for key, value in _fields(part).items()}
+        if type(part) in STORED_NAMES:
+            own = part.to_arrays() | {"statistic": STORED_NAMES[type(part)]}
+            arrays |= {f"{name}:{key}": value for key, value in own.items()}
         else:
             arrays[name] = part
     return arrays
@@ -101,7 +93,7 @@ def result_from_arrays(arrays: Arrays) -> Any:
         *name, field = key.split(":")
         records.setdefault(tuple(name), {})[field] = arrays[key]
     for (name, *in_format_1), fields in records.items():  # type: ignore[assignment]
-        read = _FORMAT_1[in_format_1[0]] if in_format_1 else _record
+        read = _FORMAT_1[in_format_1[0]] if in_format_1 else _statistic
         parts[name.replace("census", "features")] = read(fields)  # type: ignore[attr-defined]
     if not parts or parts.keys() & {"operand", "moments"}:
         return next(iter(parts.values()), None)
@@ -109,43 +101,14 @@ def result_from_arrays(arrays: Arrays) -> Any:
     return Totals({(kind, int(start), int(stop)): part for (kind, start, stop), part in spans})
 
 
-def _fields(part: Any) -> dict[str, Any]:
-    if isinstance(part, Sketch):
-        return sketch_to_arrays(part)
-    groups, means, root, cross = part.regression
-    fields = {"groups": groups, "covariate_root": root, "cross": cross, **dict(zip(_MEANS, means))}
-    if isinstance(part, FeatureMoments):
-        return fields | {"present": part.present, "squares": part.squares}
-    if isinstance(part.scatter, Sketch):
-        fields |= sketch_to_arrays(part.scatter)
-    else:
-        fields[_FORMS[type(part.scatter)]] = part.scatter.matrix
-    if isinstance(part.scatter, Scatter) and part.scatter.probes is not None:
-        fields["probes"] = part.scatter.probes
-    names = ("present", "n_rows", "n_complete", "weight_sums", "drops_features")
-    return fields | {name: x for name, x in zip(names, part.counts) if x is not None}
-
-
-def _record(fields: Arrays) -> Moments | FeatureMoments | Sketch:
-    if "groups" not in fields:
-        return sketch_from_arrays(fields)
-    means = Means._make(fields[name] for name in _MEANS)
-    regression = Regression(fields["groups"], means, fields["covariate_root"], fields["cross"])
-    if "squares" in fields:
-        return FeatureMoments(fields["present"], regression, fields["squares"])
-    counts = Counts(
-        fields["present"],
-        int(fields["n_rows"]),
-        int(fields["n_complete"]),
-        fields.get("weight_sums"),
-        bool(fields.get("drops_features")),
-    )
-    if "sketch" in fields:
-        return Moments(counts, regression, sketch_from_arrays(fields))
-    if "probes" in fields:
-        return Moments(counts, regression, Scatter(fields["scatter"], fields["probes"]))
-    [scatter] = (form(fields[name]) for form, name in _FORMS.items() if name in fields)
-    return Moments(counts, regression, scatter)
+def _statistic(arrays: Arrays) -> Statistic:
+    if "statistic" in arrays:
+        kinds = {name: kind for kind, name in STORED_NAMES.items()}
+        return kinds[str(arrays["statistic"])].from_arrays(arrays)
+    # Earlier releases stored only these three, and did not name them.
+    if "groups" not in arrays:
+        return Sketch.from_arrays(arrays)
+    return (FeatureMoments if "squares" in arrays else Moments).from_arrays(arrays)
 
 
 def _moments_1(fields: Arrays) -> Moments:

@@ -1,6 +1,6 @@
 """Models and statistics as stored. Every stored name is written out here.
 
-They are in format 1 unless a reader of that format would misread them, and then in format 2.
+Each is in the oldest format whose readers would not misread it. Only rotated models need format 3.
 """
 
 import json
@@ -14,22 +14,23 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._labels.coverage import Coverage
+from streampca._labels.grid import Grid
 from streampca._labels.metadata import Deferred, Metadata
 from streampca._labels.packing import PerFeature, pack, unpack
 from streampca._math.arrays import EPSILON, Floats, divide
 from streampca._math.baseline import Baseline
 from streampca._math.counts import Counts
-from streampca._math.modes import Filling, Modes
+from streampca._math.modes import Filling, Modes, Rotation
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
 from streampca._math.sampling import Sampling
 from streampca._math.scatter import Root, Scatter
 from streampca._math.sketch import Sketch
+from streampca._math.statistic import Arrays
 from streampca._matrix.graph import with_zarr_readers
 from streampca._options import FitOptions
 from streampca._version import VERSION
 
-Arrays = Mapping[str, NDArray[Any]]
 _PROBES = ("residual_probe", "residual_column")
 _SKETCH = {  # The dims of its arrays.
     "sketch": ("sketch_row", "sketch_column"),
@@ -41,7 +42,7 @@ _SKETCH = {  # The dims of its arrays.
 }
 
 
-def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
+def maps_of(modes: Modes, grid: Grid) -> dict[str, list[Any]]:
     flat = {
         name: getattr(modes, name)
         for name in ("components", "patterns", "factor", "feature_variance")
@@ -49,7 +50,12 @@ def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
     flat |= {"mean": modes.baseline.mean, "slope": modes.baseline.slope}
     if modes.filling:
         flat["fill_patterns"] = modes.filling.patterns
-    return _model_dataset(modes, metadata, {k: metadata.grid.shaped(v) for k, v in flat.items()})
+    return {name: grid.shaped(values) for name, values in flat.items()}
+
+
+def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
+    dataset = _model_dataset(modes, metadata, maps_of(modes, metadata.grid))
+    return dataset.assign_attrs(format_version=3) if modes.rotation else dataset
 
 
 def lazy_model_to_dataset(
@@ -93,6 +99,9 @@ def _model_dataset(modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any
     if modes.filling:
         per_feature["fill_patterns"] = (("fill_mode",), maps["fill_patterns"])
         others["fill_variance"] = ("fill_mode", modes.filling.variance)
+    if modes.rotation:
+        others["rotation"] = (("principal_mode", "mode"), modes.rotation.matrix)
+        others["principal_variance"] = ("principal_mode", modes.rotation.principal_variance)
     if modes.residual is not None:
         others["residual"] = ("mode", modes.residual)
     if modes.error_bound is not None:
@@ -117,6 +126,9 @@ def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
         residual=dataset["residual"].values if "residual" in dataset.data_vars else None,
         error_bound=dataset["error_bound"].values if "error_bound" in dataset.data_vars else None,
     )
+    if "rotation" in dataset.data_vars:
+        rotation = Rotation(dataset["rotation"].values, dataset["principal_variance"].values)
+        modes = modes._replace(rotation=rotation)
     if "fill_patterns" in arrays:
         variance, noise = dataset["fill_variance"].values, metadata.findings["filling"]["noise"]
         modes = modes._replace(filling=Filling(variance, arrays["fill_patterns"], noise))
@@ -165,7 +177,7 @@ def statistics_to_dataset(
     if isinstance(moments.scatter, Sketch) or _is_format_2(metadata):
         variables["trend"] = (("covariate", "column"), top)
     if isinstance(moments.scatter, Sketch):
-        arrays = sketch_to_arrays(moments.scatter)
+        arrays = moments.scatter.to_arrays()
         variables |= {name: (_SKETCH[name], values) for name, values in arrays.items()}
     elif "trend" in variables:
         name = "residual_root" if isinstance(moments.scatter, Root) else "residual_scatter"
@@ -237,7 +249,7 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
     if (top := arrays.get("trend")) is not None:
         regression = Regression(groups, means, top[:, :p].T[..., None], top[:, p:])
         if "sketch" in arrays:
-            return Moments(counts, regression, sketch_from_arrays(arrays))
+            return Moments(counts, regression, Sketch.from_arrays(arrays))
         if "residual_root" in arrays:
             return Moments(counts, regression, Root(arrays["residual_root"]))
         return Moments(
@@ -256,36 +268,6 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
         varies = without_trend(scatter.diagonal()[p:], top[:, p:]) > 0
         rest *= varies & varies[:, None]
     return Moments(counts, regression, Scatter(rest, arrays.get("probes")))
-
-
-def sketch_to_arrays(sketch: Sketch) -> dict[str, Any]:
-    return {
-        "sketch": sketch.matrix,
-        "sketch_size": sketch.size,
-        "sketch_standardize": int(sketch.standardize),
-        "sketch_weights": sketch.weights,
-        "sketch_fields": sketch.fields,
-        "sketch_probes": sketch.probes,
-        "sketch_squares": sketch.squares,
-        "sketch_lost": sketch.lost,
-        "sketch_probed": sketch.probed,
-        "sketch_in_float64": sketch.in_float64,
-    }
-
-
-def sketch_from_arrays(arrays: Arrays) -> Sketch:
-    return Sketch(
-        size=int(arrays["sketch_size"]),
-        standardize=bool(arrays["sketch_standardize"]),
-        weights=arrays["sketch_weights"],
-        fields=arrays["sketch_fields"],
-        probes=arrays["sketch_probes"],
-        blocks=(arrays["sketch"],),
-        squares=arrays["sketch_squares"],
-        lost=arrays["sketch_lost"],
-        probed=arrays["sketch_probed"],
-        in_float64=float(arrays["sketch_in_float64"]),
-    )
 
 
 def without_trend(squares: Floats, cross: Floats) -> Floats:
