@@ -10,6 +10,7 @@ from streampca._errors import (
     LayoutError,
     MissingDataError,
     PlanError,
+    StorageError,
     StreamPCAError,
 )
 from streampca._version import VERSION as _VERSION
@@ -21,7 +22,10 @@ if _TYPE_CHECKING:
     from streampca._methods.hilbert import hilbert
     from streampca._methods.pop import pop
     from streampca._methods.regress import regress
-    from streampca._models.model import PCAModel
+    from streampca._models.coupled import CoupledField, CoupledModel
+    from streampca._models.evolving import ExtendedModel, HilbertModel, POPModel
+    from streampca._models.model import RotatedModel
+    from streampca._models.pca_model import PCAModel
     from streampca._models.statistics import Statistics, merge
     from streampca._run.plan import Plan
     from streampca._sources.opening import open_data
@@ -29,13 +33,20 @@ if _TYPE_CHECKING:
 __version__ = _VERSION
 __all__ = [
     "ConvergenceWarning",
+    "CoupledField",
+    "CoupledModel",
+    "ExtendedModel",
     "FormatError",
+    "HilbertModel",
     "LayoutError",
     "MissingDataError",
     "PCAModel",
+    "POPModel",
     "Plan",
     "PlanError",
+    "RotatedModel",
     "Statistics",
+    "StorageError",
     "StreamPCAError",
     "accumulate",
     "cca",
@@ -58,7 +69,10 @@ _HOMES = {
     **dict.fromkeys(["Statistics", "merge"], "_models.statistics"),
     **dict.fromkeys(["cca", "mca"], "_methods.coupled"),
     **{name: f"_methods.{name}" for name in ("extended", "hilbert", "pop", "regress")},
-    "PCAModel": "_models.model",
+    **dict.fromkeys(["CoupledField", "CoupledModel"], "_models.coupled"),
+    **dict.fromkeys(["ExtendedModel", "HilbertModel", "POPModel"], "_models.evolving"),
+    "PCAModel": "_models.pca_model",
+    "RotatedModel": "_models.model",
     "Plan": "_run.plan",
     "open_data": "_sources.opening",
     "sklearn": "sklearn",

@@ -7,11 +7,11 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from streampca._errors import PlanError, listing
+from streampca._errors import PlanError, listing, suggestion
 from streampca._secrets import scrubbed
 
 Reader = Callable[[Any], Any]
@@ -210,6 +210,12 @@ def checked(name: str, read: Reader, value: Any) -> Any:
         raise PlanError(f"{name} must be {wanted}{got}.{hint}") from None
 
 
+def refuse_unknown(given: Iterable[str], known: Collection[str], taker: str) -> None:
+    for name in given:
+        if name not in known:
+            raise PlanError(f"{taker} has no option {name!r}.{suggestion(name, known)}")
+
+
 def option(default: Any, read: Reader, description: str, metavar: str = "") -> Any:
     """Declare a field of a `Record`."""
     metadata = {"read": read, "help": description, "metavar": metavar}
@@ -367,7 +373,7 @@ class FitOptions(Record):
         "where later passes find what the first fetched; false for nowhere (default: scratch)",
         "FOLDER|false",
     )
-    device: str = option("cpu", choice("cpu", "gpu"), "where blocks are multiplied", "cpu|gpu")
+    device: Any = option("cpu", choice("cpu", "gpu"), "where blocks are multiplied", "cpu|gpu")
 
     def __post_init__(self) -> None:
         super().__post_init__()

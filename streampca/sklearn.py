@@ -17,7 +17,7 @@ from streampca._api.streams import Stream
 from streampca._errors import MissingDataError, PlanError, require
 from streampca._labels.inputs import as_labelled
 from streampca._math.arrays import divide, like, to_host
-from streampca._models.model import PCAModel
+from streampca._models.pca_model import PCAModel
 from streampca._options import FitOptions, checked, choice, fraction, integer
 from streampca._run.advice import ESTIMATOR
 
@@ -143,7 +143,16 @@ class PCA(_Projection):
     copy, iterated_power
         Accepted so that existing code runs. The input is never modified.
 
-    The fitted `model_` is the `PCAModel` behind the usual attributes.
+    Attributes
+    ----------
+    model_ : PCAModel
+        The model behind the usual attributes.
+
+    Examples
+    --------
+    >>> from streampca.sklearn import PCA
+    >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).components_.round(6).tolist()
+    [[0.6, 0.8]]
     """
 
     def __init__(
@@ -299,8 +308,22 @@ class PCA(_Projection):
 class TruncatedSVD(_Projection):
     """The SVD of data that is not centred, with scikit-learn's interface.
 
-    Either `algorithm` gives a converged answer, by the solver that suits the data. `n_iter`,
-    `n_oversamples` and `power_iteration_normalizer` are accepted so that existing code runs.
+    Parameters
+    ----------
+    n_components
+        How many singular vectors to keep.
+    algorithm
+        Either one gives a converged answer, by the solver that suits the data.
+    tol, random_state
+        For the randomized solver.
+    n_iter, n_oversamples, power_iteration_normalizer
+        Accepted so that existing code runs.
+
+    Examples
+    --------
+    >>> from streampca.sklearn import TruncatedSVD
+    >>> TruncatedSVD(1).fit([[3, 4], [0, 0], [6, 8]]).components_.round(6).tolist()
+    [[0.6, 0.8]]
     """
 
     def __init__(

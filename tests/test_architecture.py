@@ -10,13 +10,13 @@ from helpers import ROOT
 
 import streampca
 from streampca._cli.settings import COMMANDS
-from streampca._models.model import RotatedModel
 
 LAYERS = [
     *(
         "_version",
         "_secrets",
         "_errors",
+        "_debugging",
         "_options",
         "_math",
         "_locations",
@@ -82,7 +82,8 @@ def surface():
     for name in streampca.__all__:
         yield described(name, getattr(streampca, name))
     yield from (f"Plan.{f.name}" for f in dataclasses.fields(streampca.Plan) if f.name[0] != "_")
-    for kind in (streampca.PCAModel, RotatedModel, streampca.Statistics, streampca.Plan):
+    exports = (getattr(streampca, name) for name in streampca.__all__)
+    for kind in (x for x in exports if inspect.isclass(x) and not issubclass(x, Exception)):
         for name in (name for name in dir(kind) if not name.startswith("_")):
             yield described(f"{kind.__name__}.{name}", getattr(kind, name))
     yield described("sklearn.PCA", streampca.sklearn.PCA.__init__)

@@ -50,7 +50,7 @@ def test_the_plan_says_when_arithmetic_costs_the_exact_solver(tmp_path):
     x, options = open_data(tmp_path / "x", absent_chunks="ignore"), {"memory_limit": "900MB"}
     with dask.config.set(num_workers=2):
         assert plan(x, n_components=3, **options).solver == "gram"
-        derived = plan(np.log1p(x), n_components=3, **options)
+        derived = plan(x.copy(data=x.data.map_blocks(np.sort)), n_components=3, **options)
     assert derived.solver != "gram" and "exact gram solver" in derived.reason
 
 

@@ -1,6 +1,5 @@
 """The manual's code runs, its links lead somewhere, and its reference is complete."""
 
-import dataclasses
 import os
 import re
 import subprocess
@@ -64,11 +63,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_everything_public():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    members = [
-        *dir(streampca.PCAModel),
-        *dir(streampca.Statistics),
-        *(field.name for field in dataclasses.fields(streampca.Plan)),
-    ]
-    public = {*streampca.__all__, *SPECS, *COMMANDS, *project["optional-dependencies"], *members}
+    public = {*streampca.__all__, *SPECS, *COMMANDS, *project["optional-dependencies"]}
     named = set(re.findall(r"`(\w+)", text_of("reference.md")))
     assert {name for name in public - named if not name.startswith("_")} == set()

@@ -33,6 +33,7 @@ from streampca import (
     plan,
 )
 from streampca._math.holding_out import HoldOut
+from streampca._models.decomposition import Decomposition
 from streampca._store.formats import model_from_dataset
 
 FIT = {"sample_dims": "time", "n_components": 3}
@@ -203,7 +204,7 @@ def test_a_model_whose_fills_were_never_tested_reconstructs_as_it_did():
     layout = json.loads(stored.attrs["layout"])
     del layout["fields"][0]["arrays"]["fill_patterns"]
     stored = stored.drop_dims("fill_mode").assign_attrs(layout=json.dumps(layout))
-    old = PCAModel(*model_from_dataset(stored))
+    old = PCAModel(Decomposition(*model_from_dataset(stored)))
     assert_allclose(old.reconstruct(data), old.inverse_transform(old.transform(data)))
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from test_lazy_model import fit_lazily
 
+import streampca
 from streampca import LayoutError, MissingDataError, PlanError, fit, load, mca, open_data
 from streampca._matrix import gappy
 from streampca._run import scheduler
@@ -237,3 +238,22 @@ def test_the_commands_agree_with_python(cli, tmp_path):
     assert_allclose(open_data("own.nc"), model.transform(data, missing="fill_mean"), atol=1e-9)
     said = cli("reconstruct", "m.nc", "x.zarr", "r.nc", "--missing", "iterate", status=2).err
     assert "one of 'least_squares'" in said
+
+
+@pytest.mark.parametrize("name", ["mca", "extended", "hilbert", "pop"])
+def test_other_analyses_take_a_baseline_and_gaps(name):
+    x = decaying(60, 8, offset=280)
+    model = {
+        "mca": lambda: streampca.mca(x, x[:, :4], n_components=2).left,
+        "extended": lambda: streampca.extended(x, lags=[0, 1], n_components=2),
+        "hilbert": lambda: streampca.hilbert(x, n_components=2),
+        "pop": lambda: streampca.pop(x, n_pcs=2),
+    }[name]()
+    scores = model.transform(x)
+    assert_allclose(model.transform(x + 5, baseline="own"), scores, atol=1e-9)
+    assert_allclose(model.transform(x - x.mean(axis=0), baseline="none"), scores, atol=1e-9)
+    gappy, filled = x.copy(), x.copy()
+    gappy[3, 2], filled[3, 2] = np.nan, x[:, 2].mean()
+    assert_allclose(model.transform(gappy, missing="fill_mean"), model.transform(filled), atol=1e-9)
+    with pytest.raises(streampca.PlanError, match="'fill_mean', 'nan'"):
+        model.transform(gappy, missing="least_squares")

@@ -97,9 +97,9 @@ def test_a_damaged_model_is_refused(key, damage, tmp_path):
 def test_newer_missing_and_foreign_models_are_refused(tmp_path):
     MODEL.save(tmp_path / "model")
     root = json.loads((tmp_path / "model/zarr.json").read_text())
-    root["attributes"]["format_version"] = 3
+    root["attributes"]["format_version"] = 4
     (tmp_path / "model/zarr.json").write_text(json.dumps(root))
-    with pytest.raises(FormatError, match="version 3.*Upgrade"):
+    with pytest.raises(FormatError, match="version 4.*Upgrade"):
         load(tmp_path / "model")
     with pytest.raises(FormatError, match="not a streampca model"):
         load(to_zarr(DATA, tmp_path / "data.zarr"))

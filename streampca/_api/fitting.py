@@ -29,7 +29,7 @@ from streampca._math.scatter import Root
 from streampca._math.sketch import Sketch
 from streampca._math.steps import RemoveBaseline
 from streampca._matrix.matrix import Matrix
-from streampca._models.model import PCAModel
+from streampca._models.pca_model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import OF_THE_READ, FitOptions
 from streampca._run import advice, scheduler
@@ -77,7 +77,7 @@ def _fit(job: Job, notes: list[str], progress: bool | None, wants_statistics: bo
             raise redoing.Unresolved(solution.n_resolved)
         model = as_model(job, x, solution, options, notes)
         sampling = sampling or measuring.of_fit(job, x, solution, model._modes)
-        model._metadata = replace(model._metadata, sampling=sampling)
+        model = PCAModel(model._decomposition.with_metadata(sampling=sampling))
         scores = _free_scores(x, solution, model) if job.wants_scores else None
     moments = solution.moments if wants_statistics else None
     return Fitted(model, scores, moments and _as_statistics(job, x, moments))
@@ -169,8 +169,8 @@ def part_job(
         )
     if options.base_period:
         raise PlanError(
-            "Statistics take no base_period: a part may hold none of it, and its baseline is known "
-            "only once all are merged. Use fit, which finds it in the same read."
+            "Batches take no base_period, as its baseline is known only once all have passed. "
+            "Fit a stored array, which finds it in the same read."
         )
     if solver.form is Sketch and choosing.is_auto(options):
         raise PlanError("A sketch is sized before its read. Give n_components a number.")

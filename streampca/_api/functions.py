@@ -1,8 +1,7 @@
 """The public functions."""
 
-import os
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Unpack, cast, overload
 
 import dask.array as da
 import numpy as np
@@ -11,17 +10,37 @@ import xarray as xr
 from streampca._api.cautions import warn
 from streampca._api.choosing import job_for
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
+from streampca._api.resuming import checkpoint_of
 from streampca._api.streams import consume, is_stream
 from streampca._errors import PlanError
+from streampca._labels.inputs import Labelled
+from streampca._labels.keywords import (
+    CacheDir,
+    Conditions,
+    Data,
+    Device,
+    Dims,
+    FeatureWeights,
+    Missing,
+    PCAOptions,
+    Precision,
+    SampleLabels,
+    Shaped,
+    Solver,
+    Step,
+)
 from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._locations.location import Location
 from streampca._math.arrays import divide
-from streampca._models import analyses
-from streampca._models.lazy_model import LazyModel
-from streampca._models.model import PCAModel
+from streampca._models.coupled import CoupledModel
+from streampca._models.decomposition import Decomposition
+from streampca._models.evolving import ExtendedModel, HilbertModel, POPModel
+from streampca._models.lazy_decomposition import LazyDecomposition
+from streampca._models.model import RotatedModel
+from streampca._models.pca_model import PCAModel
 from streampca._models.statistics import Statistics
-from streampca._options import FitOptions
+from streampca._options import FitOptions, refuse_unknown
 from streampca._run.plan import Plan
 from streampca._store.analysis_format import analysis_from_dataset
 from streampca._store.bundle import load_bundle
@@ -33,41 +52,53 @@ from streampca._store.formats import (
 from streampca._store.obsm import write_obsm
 from streampca._store.output import write_result
 
-DimsLike = Hashable | Sequence[Hashable] | None
+_ANALYSES: dict[str, type[CoupledModel | ExtendedModel | HilbertModel | POPModel]] = {
+    "mca": CoupledModel,
+    "cca": CoupledModel,
+    "extended": ExtendedModel,
+    "hilbert": HilbertModel,
+    "pop": POPModel,
+}
 
 
+@overload
+def fit(data: xr.Dataset, **options: Unpack[PCAOptions]) -> PCAModel[xr.Dataset]: ...  # type: ignore[overload-overlap]
+@overload
+def fit(data: Shaped, **options: Unpack[PCAOptions]) -> PCAModel[xr.DataArray]: ...
+@overload
+def fit(data: Data | Statistics, **options: Unpack[PCAOptions]) -> PCAModel[Labelled]: ...
 def fit(
-    data: Any,
+    data: Data | Statistics,
     *,
-    sample_dims: DimsLike = None,
-    feature_dims: DimsLike = None,
+    sample_dims: Dims = None,
+    feature_dims: Dims = None,
     n_components: int | Literal["auto"] | None = None,
     variance_fraction: float | None = None,
-    standardize: bool | str = False,
-    feature_weights: Any = None,
-    groupby: Any = None,
+    standardize: bool | Literal["field"] = False,
+    feature_weights: FeatureWeights = None,
+    groupby: SampleLabels = None,
     detrend: str | None = None,
     harmonics: int | None = None,
-    covariates: DimsLike = None,
-    select: Mapping[str, Any] | None = None,
-    sample_weights: Any = None,
+    covariates: Dims = None,
+    select: Conditions = None,
+    sample_weights: SampleLabels = None,
     center: bool = True,
-    base_period: Mapping[str, Any] | None = None,
-    preprocess: str | Sequence[str] | None = None,
-    missing: str = "raise",
+    base_period: Conditions = None,
+    preprocess: Step | Sequence[Step] | None = None,
+    missing: Missing = "raise",
     ddof: int = 1,
-    solver: str = "auto",
-    precision: str = "auto",
+    solver: Solver = "auto",
+    precision: Precision = "auto",
     tol: float | None = None,
     max_passes: int | None = None,
     seed: int = 0,
     memory_limit: int | str | None = None,
-    cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
+    cache_dir: CacheDir = None,
     checkpoint: StoreLike | None = None,
     progress: bool | None = None,
-    device: str = "cpu",
+    device: Device = "cpu",
     storage_options: StorageOptions = None,
-) -> PCAModel:
+) -> PCAModel[Labelled]:
     """Find the principal components of data of any size.
 
     The job runs on the current Dask client, or on local threads if there is none.
@@ -122,14 +153,25 @@ def fit(
         Show a bar on standard error. By default, for long jobs at a terminal.
     device
         "gpu" moves each chunk to the GPU as it is read.
+
+    Returns
+    -------
+    PCAModel
+        The modes, labelled like the data.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> x = np.array([[2, 0], [-2, 0], [0, 1], [0, -1]])
+    >>> streampca.fit(x).explained_variance_ratio.values.round(6).tolist()
+    [0.8, 0.2]
     """
     options = FitOptions.pick(locals())
     if isinstance(data, Statistics):
         return fit_statistics(data, options)
     if is_stream(data):
         return consume(data, options, checkpoint, progress).model()
-    location = None if checkpoint is None else locate(checkpoint, storage_options)
-    return fit_data(job_for(data, options, location), progress)[0]
+    return fit_data(job_for(data, options, checkpoint_of(locals())), progress)[0]
 
 
 def fit_and_score(
@@ -165,83 +207,163 @@ def fit_and_score(
     return model, scores
 
 
-def plan(data: Any, **options: Any) -> Plan:
-    """Return what `fit` would do with the same arguments. No data is read."""
-    checkpoint, storage_options = (
-        options.pop(key, None) for key in ("checkpoint", "storage_options")
-    )
-    options.pop("progress", None)
+def plan(data: Data | Statistics, **options: Unpack[PCAOptions]) -> Plan:
+    """Tell what `fit` would do. No data is read.
+
+    Parameters
+    ----------
+    data
+        As in `fit`, but not an iterator.
+    **options
+        Those of `fit`.
+
+    Returns
+    -------
+    Plan
+        The solver, and forecasts of its reads, time and memory.
+
+    Examples
+    --------
+    >>> import dask.array as da, streampca
+    >>> plan = streampca.plan(da.ones((10**9, 100), chunks=(10**5, 100)), n_components=5)
+    >>> plan.solver, plan.passes
+    ('covariance', 1)
+    """
+    refuse_unknown(options, PCAOptions.__annotations__, "plan")
     if isinstance(data, Statistics):
-        return plan_statistics(data, FitOptions(**options))
+        return plan_statistics(data, FitOptions.pick(options))
     if is_stream(data):
         raise PlanError("An iterator cannot be planned without consuming it. Plan one batch.")
-    location = None if checkpoint is None else locate(checkpoint, storage_options)
-    return job_for(data, FitOptions(**options), location).plan
+    return job_for(data, FitOptions.pick(options), checkpoint_of(options)).plan
 
 
 def accumulate(
-    data: Any,
+    data: Data,
     *,
-    sample_dims: DimsLike = None,
-    feature_dims: DimsLike = None,
-    groupby: Any = None,
+    sample_dims: Dims = None,
+    feature_dims: Dims = None,
+    groupby: SampleLabels = None,
     detrend: str | None = None,
     harmonics: int | None = None,
-    covariates: DimsLike = None,
-    select: Mapping[str, Any] | None = None,
-    sample_weights: Any = None,
+    covariates: Dims = None,
+    select: Conditions = None,
+    sample_weights: SampleLabels = None,
     center: bool = True,
-    base_period: Mapping[str, Any] | None = None,
-    preprocess: str | Sequence[str] | None = None,
-    missing: str = "raise",
-    solver: str = "auto",
-    precision: str = "auto",
+    preprocess: Step | Sequence[Step] | None = None,
+    missing: Literal["raise", "drop_samples", "drop_features"] = "raise",
+    solver: Literal["auto", "covariance", "svd", "sketch"] = "auto",
+    precision: Precision = "auto",
     memory_limit: int | str | None = None,
-    cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
+    cache_dir: CacheDir = None,
     checkpoint: StoreLike | None = None,
     progress: bool | None = None,
-    device: str = "cpu",
+    device: Device = "cpu",
     storage_options: StorageOptions = None,
 ) -> Statistics:
-    """Read the data once, and return statistics that can be merged and then fitted.
+    """Read the data once, for statistics that can be merged and then fitted.
 
-    The options are those of `fit` that bear on the pass. Give the others to `fit` later.
+    Parameters
+    ----------
+    data
+        As in `fit`. So are the options, which are those that bear on the read. Give the others
+        to `fit` later.
+
+    Returns
+    -------
+    Statistics
+        The counts, means and scatter of the samples.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> streampca.accumulate(np.array([[1, 10], [3, 30]])).mean.values.tolist()
+    [2.0, 20.0]
     """
     options = FitOptions.pick(locals())
     if is_stream(data):
         return consume(data, options, checkpoint, progress).statistics()
-    location = None if checkpoint is None else locate(checkpoint, storage_options)
-    return accumulate_data(data, options, location, progress)
+    return accumulate_data(data, options, checkpoint_of(locals()), progress)
 
 
-def load(store: StoreLike, *, storage_options: StorageOptions = None) -> Any:
-    """Return the model or `Statistics` that `save` wrote, from a path or a URL."""
+def load(
+    store: StoreLike, *, storage_options: StorageOptions = None
+) -> (
+    PCAModel[Labelled]
+    | RotatedModel[Labelled]
+    | CoupledModel
+    | ExtendedModel
+    | HilbertModel
+    | POPModel
+    | Statistics
+):
+    """Open what `save` wrote, with this release or an earlier one.
+
+    Parameters
+    ----------
+    store
+        A path, a URL or a zarr store.
+    storage_options
+        Endpoint, credentials and the like, for a URL.
+
+    Returns
+    -------
+    model or Statistics
+        Of the class that was saved.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> streampca.fit(np.eye(4)).save("model.zarr")
+    >>> streampca.load("model.zarr").n_samples
+    4
+    """
     dataset = load_bundle(locate(store, storage_options))
     if "analysis" in dataset.attrs:
-        return analyses.KINDS[dataset.attrs["analysis"]](*analysis_from_dataset(dataset))
+        return _ANALYSES[dataset.attrs["analysis"]](*analysis_from_dataset(dataset))
+    if dataset.attrs["streampca"] != "model":
+        return Statistics(*statistics_from_dataset(dataset))
     if dataset.attrs.get("lazy"):
-        return LazyModel(*lazy_model_from_dataset(dataset))
-    if dataset.attrs["streampca"] == "model":
-        return PCAModel(*model_from_dataset(dataset))
-    return Statistics(*statistics_from_dataset(dataset))
+        return PCAModel(LazyDecomposition(*lazy_model_from_dataset(dataset)))
+    decomposition = Decomposition(*model_from_dataset(dataset))
+    return RotatedModel(decomposition) if decomposition.modes.rotation else PCAModel(decomposition)
 
 
 def write(
     result: xr.DataArray | xr.Dataset,
-    store: Any,
+    store: StoreLike | Shaped,
     *,
     overwrite: bool = False,
     progress: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Compute a result chunk by chunk into zarr, or into a file of the kind that its name says.
+    """Compute a result chunk by chunk, and store it.
 
-    The suffixes are .nc, .parquet, .csv, .tsv, .npy and .tif. Scores also go to the
-    obsm["X_pca"] of an AnnData or an .h5ad file. Any but those may be a URL in a bucket.
+    The output appears only when it is whole. After a crash, the same call writes what is left.
 
-    The output appears only when whole. After a crash, the same call writes what is left.
-    `overwrite` replaces only an earlier result of `write`, and never an input.
+    Parameters
+    ----------
+    result
+        Scores, a reconstruction, or any other labelled array.
+    store
+        A path or a bucket's URL. It becomes zarr, unless it ends in .nc, .parquet, .csv, .tsv,
+        .npy or .tif. Scores also go to the obsm["X_pca"] of an AnnData or a local .h5ad file.
+    overwrite
+        Replace an earlier result of `write`. An input is never replaced.
+    progress
+        Show a bar on standard error. By default, for long jobs at a terminal.
+    storage_options
+        Endpoint, credentials and the like, for a URL.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> x = np.random.default_rng(0).random((20, 4))
+    >>> streampca.write(streampca.fit(x, n_components=2).transform(x), "scores.npy")
+    >>> np.load("scores.npy").shape
+    (20, 2)
     """
     if hasattr(store, "obsm"):
         return write_obsm(result, store, overwrite)
-    return write_result(result, locate(store, storage_options), overwrite, progress)
+    return write_result(
+        result, locate(cast(StoreLike, store), storage_options), overwrite, progress
+    )

@@ -1,7 +1,7 @@
 """One job on labelled data: what its results will record, and the setting up of its passes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -51,15 +51,20 @@ class Job:
         may_be_lazy: bool = True,
         solver: Solver | None = None,
         accepted: advice.Accepted = advice.FIT,
+        stage: str = "",
+        depends_on: Mapping[str, str] | None = None,
     ) -> None:
         """A part's statistics will be merged with others, so one sample is enough.
 
         `solver` is a way to read that is none of the PCA's own.
         `accepted` is what messages may advise.
+        `stage` names its state in a checkpoint that several jobs share.
+        `depends_on` has digests of whatever else than the data and options changes that state.
         """
         self.options, self._checkpoint, self._data = options, checkpoint, data
         self._settings: dict[str, Any] = {"is_part": is_part, "wants_scores": wants_scores}
         self._settings |= {"may_be_lazy": may_be_lazy, "solver": solver, "accepted": accepted}
+        self._settings |= {"stage": stage, "depends_on": depends_on}
         self._passes: list[Passes] = []  # Of each time that it has run, or the job that it redoes.
         self.analysis = analysis = (
             data if isinstance(data, Analysis) else Analysis(data, options, is_part=is_part)
@@ -154,8 +159,13 @@ class Job:
         )
 
     @contextmanager
-    def running(self, progress: bool | None, keeps_excerpt: bool = False) -> Iterator[Matrix]:
-        """Make sure that the job can run, and yield its matrix. Faults are put in its labels."""
+    def running(
+        self, progress: bool | None, keeps_excerpt: bool = False, stage: str = ""
+    ) -> Iterator[Matrix]:
+        """Make sure that the job can run, and yield its matrix. Faults are put in its labels.
+
+        A job that is run again, for other passes, names that `stage`.
+        """
         identity, journal = self.matrix.identity, None
         scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
         require_cache_folder(self._planning.cache_folder)
@@ -168,7 +178,8 @@ class Job:
                 refuse_inputs(self._checkpoint, identity.inputs, self.table.source)
                 is_redone = "redone" in self._metadata.findings
                 redo = (self.options.solver if is_redone else "") + self._try
-                journal = self._resume(stack.enter_context(holding(self._checkpoint, redo)))
+                held = holding(self._checkpoint, self._settings["stage"] + stage, redo)
+                journal = self._resume(stack.enter_context(held))
             cautions.warn(self.plan._warnings)
             assert self.plan._schedule is not None
             derived = self._layout.derived
@@ -219,6 +230,7 @@ class Job:
         if weights and not self.is_lazy:
             weights = spread(weights, self.analysis.grid)
         options = self._metadata.options | {"n_components": self.options.n_components}
+        options |= self._settings["depends_on"] or {}
         key = resuming.checked_key(checkpoint, table, matrix, weights, options)
         if stored is not None:
             plan = resuming.within_memory(checkpoint, planning.resources)

@@ -10,13 +10,14 @@ from streampca._api.modelling import kept_findings
 from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
 from streampca._math.scale import Request
-from streampca._models.lazy_model import LazyModel
+from streampca._models.lazy_decomposition import LazyDecomposition
+from streampca._models.pca_model import PCAModel
 from streampca._solvers import lazy_gram
 
 
 def fit_lazily(
     job: Job, request: Request, notes: list[str], progress: bool | None
-) -> tuple[LazyModel, Floats | None]:
+) -> tuple[PCAModel, Floats | None]:
     """Return the model; and its scores, unless the filling of gaps has shrunk them."""
     with job.running(progress, keeps_excerpt=True) as x:
         found = lazy_gram.solve(x, request, job.analysis.weights)
@@ -47,6 +48,6 @@ def fit_lazily(
         "warnings": [*notes, *job.plan._warnings, *said],
     }
     metadata = replace(job.metadata, findings=findings, sampling=sampling)
-    model = LazyModel(modes, metadata, found.stacks, job.watch)
+    model: PCAModel = PCAModel(LazyDecomposition(modes, metadata, found.stacks, job.watch))
     model = model.truncate(k) if job.chooses_modes else model
     return model, None if n_filled else found.scores[:, :k]

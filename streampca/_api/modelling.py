@@ -13,7 +13,8 @@ from streampca._math import eigen
 from streampca._math.arrays import Floats, Ints
 from streampca._math.modes import Filling, Solution, Validation
 from streampca._math.scale import Request, Scaling
-from streampca._models.model import PCAModel
+from streampca._models.decomposition import Decomposition
+from streampca._models.pca_model import PCAModel
 from streampca._options import FitOptions
 from streampca._run.advice import Accepted
 from streampca._run.plan import Plan
@@ -110,7 +111,7 @@ def model_of(
     }
     if modes.filling and solution.validation:
         findings["filling"] = _filling(modes.filling, solution.validation, features, metadata.grid)
-    return PCAModel(modes, replace(metadata, design=design, findings=findings))
+    return PCAModel(Decomposition(modes, replace(metadata, design=design, findings=findings)))
 
 
 def _spectrum(solution: Solution) -> dict[str, Any]:

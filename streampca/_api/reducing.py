@@ -7,6 +7,7 @@ from typing import NamedTuple
 from streampca._api.job import Job
 from streampca._errors import PlanError, size_text
 from streampca._labels.analysis import Analysis
+from streampca._locations.location import Location
 from streampca._options import FitOptions
 from streampca._run import advice
 
@@ -45,7 +46,13 @@ class Room(NamedTuple):
 
 
 def reducing_job(
-    analysis: Analysis, options: FitOptions, wanted: Wanted, room: Room, needs_components: bool
+    analysis: Analysis,
+    options: FitOptions,
+    wanted: Wanted,
+    room: Room,
+    needs_components: bool,
+    checkpoint: Location | None,
+    stage: str,
 ) -> tuple[Job, bool]:
     """Return the job, and whether it stops at the Gram matrix, with no components."""
     m, n = math.prod(analysis.fitted.table.sample_shape), analysis.grid.size
@@ -59,7 +66,9 @@ def reducing_job(
 
     def job(solver: str, k: int) -> Job:
         changed = replace(options, solver=solver, n_components=min(k, short))
-        return Job(analysis, changed, None, may_be_lazy=False, accepted=advice.ANALYSIS)
+        return Job(
+            analysis, changed, checkpoint, may_be_lazy=False, accepted=advice.ANALYSIS, stage=stage
+        )
 
     if _SQUARES_HELD * 8 * short**2 <= room.n_bytes and (m <= n or wanted.n_pcs is None):
         is_wide = m <= n and not needs_components

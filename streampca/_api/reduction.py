@@ -5,7 +5,7 @@ fitted, and scored in a second read. With n_pcs, the leading modes stand in for 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
@@ -20,6 +20,7 @@ import xarray as xr
 from streampca._api import redoing
 from streampca._api.fitting import as_model, fit_data, request_for, solved
 from streampca._api.reducing import Room, Wanted, reducing_job
+from streampca._api.resuming import checkpoint_of
 from streampca._api.streams import is_stream
 from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
@@ -31,7 +32,7 @@ from streampca._math.eigen import Eigenpairs
 from streampca._math.modes import Modes, Solution
 from streampca._math.steps import RemoveBaseline, Weigh
 from streampca._matrix.matrix import Matrix
-from streampca._models.model import PCAModel
+from streampca._models.pca_model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions, checked, integer
 from streampca._run import scheduler
@@ -50,8 +51,19 @@ class Reduction:
     is_used: Mask  # (m,)
     divisor: float
 
-    def __init__(self, data: Any, options: FitOptions, wanted: Wanted, n_fields: int = 1) -> None:
-        """Plan it; `read` does the rest. `n_fields` have shared out the memory."""
+    def __init__(
+        self,
+        data: Any,
+        options: FitOptions,
+        wanted: Wanted,
+        running: Mapping[str, Any],
+        side: str = "",
+    ) -> None:
+        """Plan it; `read` does the rest.
+
+        `running` has any checkpoint and progress. `side` names one of two fields, which share
+        the memory.
+        """
         if isinstance(data, Statistics) or is_stream(data):
             raise PlanError("This analysis needs the samples themselves, and reads them twice.")
         if options.variance_fraction or options.missing == "iterate" or options.solver != "auto":
@@ -59,10 +71,13 @@ class Reduction:
                 'This analysis takes no variance_fraction, solver or missing="iterate". Give '
                 "n_components and n_pcs; to fill gaps, pass what reconstruct returns."
             )
-        self.room = Room(options.memory_limit or scheduler.resources(None).driver_memory, n_fields)
+        self.room = Room(
+            options.memory_limit or scheduler.resources(None).driver_memory, 2 if side else 1
+        )
         if wanted.n_pcs is not None:
             wanted = wanted._replace(n_pcs=checked("n_pcs", integer(1), wanted.n_pcs))
-        self._data, self._wanted = data, wanted
+        self._data, self._wanted, self._side = data, wanted, side
+        self._checkpoint, self._progress = checkpoint_of(running), running.get("progress")
         self._is_strict = False  # Whether every mode is made right or null.
         self.noise = 0.0  # How far rounding may have moved the variance along any direction.
         self.falls_short = False  # Whether a result has turned out to need more.
@@ -157,8 +172,9 @@ class Reduction:
 
     def _plan_for(self, analysis: Analysis, options: FitOptions) -> None:
         self.analysis, self.options = analysis, options
+        stage = f"{self._side}{len(self._narrowings)}{'strict' if self._is_strict else ''}"
         self._job, self._is_wide = reducing_job(
-            analysis, options, self._wanted, self.room, self._is_strict
+            analysis, options, self._wanted, self.room, self._is_strict, self._checkpoint, stage
         )
         self.table = analysis.fitted.table
         self.shape = (math.prod(self.table.sample_shape), analysis.grid.size)
@@ -169,12 +185,12 @@ class Reduction:
         return min(float(self.variance.sum()) / (self.model.total_variance or 1), 1)
 
     @contextmanager
-    def read(self, progress: bool | None) -> Iterator["Reduction"]:
+    def read(self) -> Iterator["Reduction"]:
         with ExitStack() as stack:
             if self._is_wide:
-                self._read_gram(stack.enter_context(self._job.running(progress)))
+                self._read_gram(stack.enter_context(self._job.running(self._progress)))
             else:
-                self._read_modes(progress)
+                self._read_modes()
             if len(self.variance) == 0:
                 raise MissingDataError(
                     "No feature varies, so there are no modes. Check the selection."
@@ -201,6 +217,7 @@ class Reduction:
             x = self._anomalies
             operand = self.scores @ (rows / (self.variance * self.divisor)).T
             operand = operand[x.grid.rows.positions()]
+            x.passes.confirm(operand)
             totals = x.reduce("maps", partial(products.transpose_times, matrix=operand))
             order = np.argsort(x.grid.column_positions())
             patterns = totals.matrix((x.shape[1], len(rows))).T.take(order, axis=1)
@@ -216,16 +233,17 @@ class Reduction:
     def is_whole(self) -> bool:
         return self._is_wide or self._rank == min(self.shape) or self.kept > 1 - 1e-12
 
-    def covariances(self, series: Floats, progress: bool | None) -> Floats:
+    def covariances(self, series: Floats) -> Floats:
         """Read the field, for the (q, n) covariances of its anomalies with (m, q) scores."""
         modes, groups = self.model._modes, self.model._metadata.design.groups
         baseline = modes.baseline
         if groups is not None:  # The model lacks any group that had no values.
             numbers = pd.Index(groups).get_indexer(pd.Index(self.analysis.design.groups))
             baseline = baseline._replace(mean=baseline.mean[numbers.clip(0)])
-        with self._job.running(progress) as x:
+        with self._job.running(self._progress, stage="maps") as x:
             features = x.grid.column_positions()
             anomalies = x.map(RemoveBaseline(baseline.take(features), fills=True)).map(Weigh())
+            x.passes.confirm(series)
             statistic = partial(products.transpose_times, matrix=series[x.grid.rows.positions()])
             sums = anomalies.reduce("maps", statistic).matrix((len(features), series.shape[1]))
         self.model._metadata.findings["reads"] += x.passes.reads
@@ -257,11 +275,11 @@ class Reduction:
             self.falls_short = True
             raise
 
-    def _read_modes(self, progress: bool | None) -> None:
+    def _read_modes(self) -> None:
         if self._is_strict:
-            model = fit_data(self._job, progress)[0]
+            model = fit_data(self._job, self._progress)[0]
         else:
-            with solved(self._job, progress) as (x, solution):
+            with solved(self._job, self._progress) as (x, solution):
                 self._require_precise_steps(solution.modes)
                 model = as_model(self._job, x, solution, self._job.options)
             self.noise = solution.noise
@@ -270,7 +288,7 @@ class Reduction:
         model._metadata.findings["reads"] += 1
         self.variance, m = variance[variance > 0], self.shape[0]
         samples, r = self.analysis.fitted.samples, len(self.variance)
-        scores = model._applier.of_fitted(self.table, samples, self.analysis.design)
+        scores = model._decomposition.scores_of_fitted(self.table, samples, self.analysis.design)
         scores = scores[..., : max(r, 1)]
         if 32 * m * r <= self.room.n_bytes:
             scores = scores.compute()

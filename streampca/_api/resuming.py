@@ -1,5 +1,6 @@
 """Whether a checkpoint belongs to a job, and whether its plan still fits in memory."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,6 +11,8 @@ from streampca._api import cautions
 from streampca._errors import PlanError, size_text
 from streampca._labels.packing import jsonable
 from streampca._labels.table import Table
+from streampca._locations.locate import locate
+from streampca._locations.location import Location
 from streampca._math.digest import digest
 from streampca._matrix.identity import content_token
 from streampca._matrix.matrix import Matrix
@@ -19,6 +22,11 @@ from streampca._store.checkpoint import Checkpoint
 from streampca._store.checkpoint_formats import versions_in_format_1
 
 _FREE_OPTIONS = ("memory_limit", "max_passes", "tol")  # A resumed job may change these.
+
+
+def checkpoint_of(options: Mapping[str, Any]) -> Location | None:
+    place = options.get("checkpoint")
+    return None if place is None else locate(place, options.get("storage_options"))
 
 
 def checked_key(

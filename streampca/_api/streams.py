@@ -21,7 +21,7 @@ from streampca._labels.selection import Selection
 from streampca._labels.steps import names_time
 from streampca._labels.table import as_table
 from streampca._math.arrays import Floats
-from streampca._models.model import PCAModel
+from streampca._models.pca_model import PCAModel
 from streampca._models.statistics import Statistics, pooled
 from streampca._options import FitOptions
 from streampca._run import advice, scheduler
@@ -172,9 +172,7 @@ class Stream:
         self._total = total
 
 
-def consume(
-    batches: Iterable[Any], options: FitOptions, checkpoint: Any, progress: bool | None
-) -> Stream:
+def consume(batches: Any, options: FitOptions, checkpoint: Any, progress: bool | None) -> Stream:
     if checkpoint is not None:
         raise PlanError(
             "An iterator cannot be resumed, so takes no checkpoint. Accumulate it in parts, save "

@@ -5,7 +5,7 @@ from typing import Any
 
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
-from streampca._cli.places import held, outputs, remote
+from streampca._cli.places import held, job_options, outputs, remote
 from streampca._cli.report import check_page, write_analysis_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._methods.coupled import cca, mca
@@ -13,6 +13,7 @@ from streampca._methods.extended import extended
 from streampca._methods.hilbert import hilbert
 from streampca._methods.pop import pop
 from streampca._store.bundle import check_bundle
+from streampca._store.checkpoint import discard_checkpoint
 
 METHODS: dict[str, Any] = {each.__name__: each for each in (mca, cca, extended, hilbert, pop)}
 
@@ -38,16 +39,18 @@ def analyse(name: str, settings: Settings) -> None:
     else:
         x, options = inputs.open_for_fit(settings)
         data = [x]
-    with held(outputs(settings, "model", "report")) as places:
+    with held(outputs(settings, "model", "report", "checkpoint")) as places:
         check_bundle(places["model"], "model", arguments.overwrite)
         if arguments.report:
             check_page(places["report"], arguments.overwrite)
-        with running(settings.cluster):
-            result = METHODS[name](*data, **own, **options, progress=arguments.progress)
+        with running(settings.cluster, places.get("checkpoint")):
+            result = METHODS[name](*data, **own, **options, **job_options(settings))
         result.save(arguments.model, overwrite=arguments.overwrite, **remote(settings))
         if arguments.report:
             figure = result.plot_modes(select=arguments.level)
             write_analysis_page(places["report"], result._summary(), figure)
+        if arguments.checkpoint:
+            discard_checkpoint(places["checkpoint"])
     print(result._summary()._replace(warnings=[]).as_text(most_rows=20))
 
 

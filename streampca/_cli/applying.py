@@ -17,8 +17,10 @@ from streampca._cli.settings import RESULTS, Settings
 from streampca._errors import PlanError, listing
 from streampca._locations.locate import locate
 from streampca._locations.location import Location
-from streampca._models.analyses import CoupledModel, Field, Result, real_parts
-from streampca._models.model import PCAModel
+from streampca._models.coupled import CoupledField, CoupledModel
+from streampca._models.model import RotatedModel
+from streampca._models.pca_model import PCAModel
+from streampca._models.result import Result, real_parts
 from streampca._options import checked, choice
 from streampca._store.output import check_output, unfinished
 from streampca._store.ownership import refuse_inputs
@@ -66,9 +68,9 @@ def transform(settings: Settings) -> None:
         model = getattr(model, arguments.side)
 
     def scores(data: Any) -> Any:
-        if not isinstance(model, Result | Field):
+        if not isinstance(model, Result | CoupledField):
             return model.transform(data, whiten=arguments.whiten, **usage(settings))
-        found = model.transform(data)  # type: ignore[union-attr]
+        found = model.transform(data, **usage(settings))  # type: ignore[union-attr]
         return xr.Dataset(real_parts(found, "scores")) if found.dtype.kind == "c" else found
 
     _apply(settings, model, scores)
@@ -99,14 +101,11 @@ def _apply(settings: Settings, model: Any, method: Callable[[Any], Any]) -> None
 
 def chosen_modes(settings: Settings) -> Any:
     arguments, model = settings.arguments, inputs.load_model(settings)
-    if isinstance(model, Result):
-        if arguments.modes or arguments.varimax or arguments.promax or arguments.whiten:
-            raise PlanError(f"The modes of {model._kind} cannot be cut, rotated or whitened.")
-        if settings.projection.baseline != "model" or settings.projection.missing:
-            raise PlanError(
-                f"Only the model of a fit takes a baseline or missing, not {model._kind}."
-            )
-        return model
+    changes_modes = arguments.modes or arguments.varimax or arguments.promax
+    if isinstance(model, Result) and (changes_modes or arguments.whiten):
+        raise PlanError(f"The modes of {model._kind} cannot be cut, rotated or whitened.")
+    if isinstance(model, RotatedModel) and changes_modes:
+        raise PlanError("These modes are rotated already. Cut or rotate the model of the fit.")
     model = model.truncate(arguments.modes) if arguments.modes else model
     return rotated_as_asked(model, arguments) or model
 

@@ -45,7 +45,7 @@ def open_scores(settings: Settings) -> Any:
 
 
 def load_statistics(settings: Settings) -> Statistics:
-    parts = []
+    parts: list[Any] = []
     for path in input_paths(settings):
         parts.append(load(path, storage_options=settings.input.storage_options))
         if not isinstance(parts[-1], Statistics):
@@ -146,7 +146,7 @@ def _weights(text: str, data: Any, settings: Settings) -> Any:
     file, _, variable = text.rpartition(":")
     if not file or variable.startswith("//") or Folder(text).path.exists():
         file, variable = (text, "") if "." in text else (input_paths(settings)[0], text)
-    weights = open_data(
+    weights: Any = open_data(
         file, variables=variable or None, storage_options=settings.input.storage_options
     )
     return weights.values if weights.dims[:1] == ("dim_0",) else weights.compute()

@@ -53,7 +53,7 @@ def demo(settings: Settings) -> None:
         seconds = time.perf_counter() - start
         model.save(folder / "model.zarr", overwrite=arguments.overwrite)
         write(model.transform(data), folder / "scores.zarr", **writing)
-        scores = open_data(folder / "scores.zarr")[:_CHUNK_STEPS].values
+        scores = open_data(folder / "scores.zarr", variables="scores")[:_CHUNK_STEPS].values
 
     print(
         f"Fitted {n_steps:,} maps of {_SHAPE[0]} × {_SHAPE[1]} ({size_text(data.nbytes)}) in "

@@ -14,27 +14,29 @@ from streampca._cli.report import (
     write_page,
 )
 from streampca._cli.settings import Settings
+from streampca._errors import PlanError
 from streampca._labels.metadata import Metadata
 from streampca._labels.packing import jsonable
 from streampca._labels.remembering import of_variables
 from streampca._locations.locate import is_url, locate
-from streampca._models.analyses import Result
-from streampca._models.model import PCAModel
+from streampca._models.model import Model
+from streampca._models.pca_model import PCAModel
+from streampca._models.result import Result
 
 
 def info(settings: Settings) -> None:
-    loaded = api.load(settings.arguments.model, **remote(settings))
+    loaded: Any = api.load(settings.arguments.model, **remote(settings))
     if isinstance(loaded, Result):
         found = {"version": 1, "kind": loaded._kind, **loaded._facts, **loaded._values}
         found["warnings"] = loaded._summary().warnings
         print(json.dumps(jsonable(found), indent=2) if settings.arguments.json else loaded)
         return
-    metadata, is_model = loaded._metadata, isinstance(loaded, PCAModel)
-    effective = effective_samples(
-        settings.arguments.effective_samples, loaded, inputs.open_scores(settings)
-    )
+    metadata, is_model = loaded._metadata, isinstance(loaded, Model)
+    is_pca = isinstance(loaded, PCAModel)
+    given, scores = settings.arguments.effective_samples, inputs.open_scores(settings)
+    effective = effective_samples(given, loaded, scores) if is_pca else None
     if not settings.arguments.json:
-        print((loaded._summary(effective) if is_model else loaded._summary()).as_text(most_rows=50))
+        print((loaded._summary(effective) if is_pca else loaded._summary()).as_text(most_rows=50))
         return
     found = {
         "version": 1,
@@ -47,23 +49,20 @@ def info(settings: Settings) -> None:
         "warnings": metadata.findings.get("warnings", []),
     }
     if is_model:
-        errors = loaded.north_errors(effective)
-        per_mode = (
-            loaded.explained_variance,
-            loaded.explained_variance_ratio,
-            errors,
-            errors["separated"],
-        )
+        per_mode = [loaded.explained_variance, loaded.explained_variance_ratio]
+        if is_pca:
+            errors = loaded.north_errors(effective)
+            per_mode += [errors, errors["separated"]]
         found |= {array.name: array.values.tolist() for array in per_mode}
         found |= {
             "total_variance": loaded.total_variance,
             "solver": metadata.findings["solver"],
             "whiten": metadata.whitens,
-            "suggested_k": loaded._suggestion(effective)[0],
+            "suggested_k": loaded._suggestion(effective)[0] if is_pca else None,
         }
         if "filling" in metadata.findings:
             found["filling"] = _filling(metadata)
-        if metadata.grid.is_dataset and loaded._modes.components.size:
+        if metadata.grid.is_dataset and not loaded._decomposition.is_lazy:
             shares = metadata.grid.shares(loaded._modes.components).T.tolist()
             found["field_share"] = dict(zip(map(str, metadata.grid.templates), shares))
     print(json.dumps(found, indent=2))
@@ -84,8 +83,10 @@ def report(settings: Settings) -> None:
     beside = f"{stored.stem}.html" if is_url(arguments.model) else f"{stored.with_suffix('')}.html"
     page = locate(arguments.report or beside, settings.input.storage_options)
     check_page(page, arguments.overwrite)
-    if isinstance(model, Result):
-        figure = model.plot_modes(arguments.modes or 4, select=arguments.level)  # type: ignore[attr-defined]
+    if not isinstance(model, PCAModel):
+        if arguments.varimax or arguments.promax:
+            raise PlanError("Only the model of a fit can be rotated. Leave out varimax and promax.")
+        figure = model.plot_modes(arguments.modes or 4, select=arguments.level)
         write_analysis_page(page, model._summary(), figure)
     else:
         write_page(page, model, inputs.open_scores(settings), arguments)

@@ -13,7 +13,7 @@ from streampca._cli.settings import Settings
 from streampca._errors import PlanError
 from streampca._matrix.identity import Identity
 from streampca._matrix.vouching import Watch
-from streampca._models.analyses import Result
+from streampca._models.pca_model import PCAModel
 from streampca._run import scheduler
 from streampca._store.files import format_of
 from streampca._store.output import check_output, unfinished
@@ -24,7 +24,7 @@ _HELD_BYTES = 128 << 20  # A result this small is kept, so that counting takes n
 
 def diagnostics(settings: Settings) -> None:
     model, level = chosen_modes(settings), settings.projection.level
-    if isinstance(model, Result):
+    if not isinstance(model, PCAModel):
         raise PlanError("Only the model of a fit has diagnostics. Use transform or export.")
     limits = model.limits(level)
     if limits.to_dataarray().isnull().all():

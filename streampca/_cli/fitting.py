@@ -8,7 +8,7 @@ from typing import Any
 from streampca._api import functions as api
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
-from streampca._cli.places import held, outputs, remote
+from streampca._cli.places import held, job_options, outputs, remote
 from streampca._cli.report import check_page, write_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import PlanError
@@ -59,7 +59,7 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
             whiten=bool(arguments.whiten),
         )
         if overwrite and not arguments.overwrite:
-            earlier = api.load(arguments.model, **remote(settings))
+            earlier: Any = api.load(arguments.model, **remote(settings))
             if not earlier.explained_variance.equals(model.explained_variance):
                 raise exists_error(places["model"])
         else:
@@ -105,11 +105,7 @@ def accumulate(settings: Settings) -> None:
     data = inputs.select_part(data, settings) if arguments.part else data
     keys = [key for key in COMMANDS["accumulate"].optional if hasattr(settings.fit, key)]
     options = {key: getattr(settings.fit, key) for key in keys}
-    options |= {
-        "checkpoint": arguments.checkpoint,
-        "progress": arguments.progress,
-        **remote(settings),
-    }
+    options |= job_options(settings)
     with held(outputs(settings, "statistics", "checkpoint")) as places:
         check_bundle(places["statistics"], "statistics", arguments.overwrite)
         with running(settings.cluster, places.get("checkpoint")):

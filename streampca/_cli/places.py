@@ -20,6 +20,11 @@ def remote(settings: Settings) -> dict[str, Any]:
     return {"storage_options": settings.input.storage_options}
 
 
+def job_options(settings: Settings) -> dict[str, Any]:
+    arguments = settings.arguments
+    return {"checkpoint": arguments.checkpoint, "progress": arguments.progress, **remote(settings)}
+
+
 @contextmanager
 def held(places: dict[str, Location]) -> Iterator[dict[str, Location]]:
     """Lock all of a command's outputs at once, so that they are never from different runs."""

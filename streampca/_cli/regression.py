@@ -3,12 +3,13 @@
 from streampca._api.functions import write
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
-from streampca._cli.places import held, outputs, remote
+from streampca._cli.places import held, job_options, outputs, remote
 from streampca._cli.report import check_page, write_analysis_page
 from streampca._cli.settings import Settings
 from streampca._display import regression
 from streampca._methods.regress import regressed
 from streampca._sources.opening import open_data
+from streampca._store.checkpoint import discard_checkpoint
 from streampca._store.output import check_output
 
 
@@ -18,17 +19,19 @@ def regress(settings: Settings) -> None:
     if "missing" not in settings.given:  # Gaps are then taken as they are.
         del options["missing"]
     index = open_data(arguments.index, variables=arguments.index_variable, **remote(settings))
-    with held(outputs(settings, "output", "report")) as places:
+    with held(outputs(settings, "output", "report", "checkpoint")) as places:
         check_output(places["output"], arguments.overwrite)
         if arguments.report:
             check_page(places["report"], arguments.overwrite)
-        with running(settings.cluster):
+        with running(settings.cluster, places.get("checkpoint")):
             result, model, details = regressed(
-                field, index, arguments.lags, arguments.match, arguments.progress, options
+                field, index, arguments.lags, arguments.match, options | job_options(settings)
             )
         write(result, arguments.output, overwrite=arguments.overwrite, **remote(settings))
         told = regression.summary(result, model._summary(), details)
         if arguments.report:
             figure = regression.maps(result, model._metadata.grid, arguments.level)
             write_analysis_page(places["report"], told, figure)
+        if arguments.checkpoint:
+            discard_checkpoint(places["checkpoint"])
     print(told._replace(warnings=[]).as_text())

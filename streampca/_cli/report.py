@@ -17,8 +17,8 @@ from streampca._errors import LayoutError, PlanError, require
 from streampca._locations.bucket import Bucket
 from streampca._locations.location import Folder, Location
 from streampca._locations.lock import confirm_lock, guarded, refuse_website
-from streampca._models.applying import is_whitened
-from streampca._models.model import PCAModel
+from streampca._models.labelling import is_whitened
+from streampca._models.pca_model import PCAModel
 from streampca._store.draft import workplace
 from streampca._store.files import refuse_unless_file
 from streampca._store.ownership import exists_error, foreign_error
@@ -121,7 +121,7 @@ def _like_maps(scores: xr.DataArray, model: PCAModel, rotated: Any) -> xr.DataAr
         deviation = rotated.explained_variance**0.5
         if (k := len(deviation)) > scores.sizes["mode"]:
             raise LayoutError(f"Rotating {k} modes needs the scores of all of them.")
-        mixing = np.nan_to_num(model._modes.patterns[:k]) @ rotated._to_scores
+        mixing = rotated._modes.from_principal_scores()
         scores = scores.isel(mode=slice(0, k)).transpose(..., "mode")
         scores = scores.copy(data=scores.data @ mixing)
     return (scores / deviation.where(deviation > 0, np.inf)).drop_attrs(deep=False)

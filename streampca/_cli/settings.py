@@ -284,12 +284,13 @@ SPECS: dict[str, Field[Any]] = {
 SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RECORDS)))
 SECTIONS["analysis"] += ("baseline",)
 _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
-_OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "base_period", "solver")
+_OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "solver")
 _WRITING = ("overwrite", "progress")
 _PROJECTING = ("baseline", "missing", *_WRITING, *_INPUT, "device", *_CLUSTER)
 _APPLYING = ("modes", "varimax", "promax", *_PROJECTING)
 _OF_ANALYSES = tuple(name for name in _FIT if name not in ("variance_fraction", "solver"))
-_ANALYSING = ("report", "level", *_WRITING, *_INPUT, *_OF_ANALYSES, *_CLUSTER)
+_ANALYSING = ("report", "level", "checkpoint", *_WRITING, *_INPUT, *_OF_ANALYSES, *_CLUSTER)
+_WITH_NO_MODE_COUNT = tuple(name for name in _ANALYSING if name != "n_components")
 
 COMMANDS = {
     "fit": Command(
@@ -388,7 +389,7 @@ COMMANDS = {
         "regress a field's anomalies on each series of an index, with p-values",
         "regress 'rain_*.nc' scores.nc maps.nc --sample-dims time --groupby time.month",
         ("input", "index", "output"),
-        ("index_variable", "lags", "match", *_ANALYSING),
+        ("index_variable", "lags", "match", *_WITH_NO_MODE_COUNT),
     ),
     **{
         name: Command(
@@ -423,7 +424,7 @@ COMMANDS = {
         "find principal oscillation patterns, with their periods and damping times",
         "pop sst.nc model.zarr --sample-dims time --n-pcs 6",
         ("input", "model"),
-        ("n_pcs", *_ANALYSING),
+        ("n_pcs", *_WITH_NO_MODE_COUNT),
     ),
     "demo": Command(
         "write a field with planted modes, fit it, project it, and check the result",

@@ -18,7 +18,7 @@ from streampca._locations.secrets import refuse_credentials, without_secrets
 from streampca._locations.website import WEB_OPTIONS, WEB_SCHEMES, Website
 
 StoreLike = str | os.PathLike[str] | Store
-StorageOptions = Mapping[str, Any] | None
+StorageOptions = Mapping[str, object] | None
 
 
 def is_url(path: Any) -> bool:

@@ -8,8 +8,9 @@ import numpy as np
 
 from streampca._api.redoing import Imprecise
 from streampca._api.reduction import Reduction
-from streampca._errors import PlanError, suggestion
-from streampca._options import FitOptions, checked, integer
+from streampca._errors import PlanError
+from streampca._labels.keywords import JobOptions
+from streampca._options import FitOptions, checked, integer, refuse_unknown
 from streampca._run import scheduler
 
 Result = TypeVar("Result")
@@ -22,10 +23,10 @@ def options_of(
     shared: Mapping[str, Any], own: Mapping[str, Any] | None = None, n_fields: int = 1
 ) -> FitOptions:
     """A field's own conditions add to the shared ones. Fields share the memory too."""
-    given, known = {**shared, **(own or {})}, [spec.name for spec in fields(FitOptions)]
-    for name in (name for name in given if name not in known):
-        raise PlanError(f"This analysis has no option {name!r}.{suggestion(name, known)}")
-    options = FitOptions(**given)
+    known = [spec.name for spec in fields(FitOptions)]
+    refuse_unknown(shared, [*known, *JobOptions.__annotations__], "This analysis")
+    refuse_unknown(own or (), known, "A field")
+    options = FitOptions.pick({**shared, **(own or {})})
     select = (FitOptions(select=shared.get("select")).select or {}) | (options.select or {})
     memory = (
         scheduler.resources(options.memory_limit).memory // n_fields

@@ -1,9 +1,9 @@
 """Maximum covariance and canonical correlation analysis: the SVD of a cross-covariance."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -12,6 +12,12 @@ from streampca._api import cautions
 from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction
 from streampca._errors import PlanError
+from streampca._labels.keywords import (
+    AnalysisOptions,
+    Data,
+    FieldOptions,
+    Period,
+)
 from streampca._labels.pairing import checked_match, paired
 from streampca._labels.table import as_table
 from streampca._math import eigen
@@ -20,50 +26,88 @@ from streampca._math.coupling import FEWEST_SPARE
 from streampca._methods.common import mode_count, options_of, precisely, shares_kept
 from streampca._methods.coupled_chance import Chance
 from streampca._methods.pairs import Pair, sides_of
-from streampca._models.analyses import CoupledModel
+from streampca._models.coupled import CoupledModel
 from streampca._options import FitOptions, checked, integer
-
-Own = Mapping[str, Any] | None
 
 
 def mca(
-    x: Any,
-    y: Any,
+    x: Data,
+    y: Data,
     *,
     n_components: int | None = None,
-    n_pcs: Any = None,
-    left: Own = None,
-    right: Own = None,
-    match: str | None = None,
-    progress: bool | None = None,
-    **options: Any,
+    n_pcs: int | Sequence[int | None] | None = None,
+    left: FieldOptions | None = None,
+    right: FieldOptions | None = None,
+    match: Period = None,
+    **options: Unpack[AnalysisOptions],
 ) -> CoupledModel:
     """Find the pairs of patterns whose scores covary most.
 
-    `options` are those of `fit`; `left` and `right` hold any that are for x or for y alone.
-    `n_pcs`, one number or two, keeps only each field's leading modes. `match`, which is "day",
-    "month" or "year", pairs the samples by that period, on their overlap.
+    Parameters
+    ----------
+    x, y
+        Two fields on the same samples, as `fit` takes them whole.
+    n_components
+        How many pairs to keep; by default, ten.
+    n_pcs
+        Analyse only this many of each field's own modes: one number, or one for each.
+    left, right
+        Options for x alone, and for y alone.
+    match
+        Pair the samples by this period, on their overlap.
+    **options
+        Those of `fit`, but for `solver`, `variance_fraction` and missing="iterate".
+
+    Returns
+    -------
+    CoupledModel
+        The pairs, with the patterns of x as `left` and those of y as `right`.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> x = np.random.default_rng(0).random((60, 3))
+    >>> streampca.mca(x, 2 * x, n_components=1).correlations.round(6).item()
+    1.0
     """
     pair = _fields(x, y, options, left, right, match, n_components, _pair(n_pcs), [None, None])
     mode_count(n_components, min(pair.a.most_modes, pair.b.most_modes))
-    return _analysed("mca", n_components, None, progress, pair)
+    return _analysed("mca", n_components, None, pair)
 
 
 def cca(
-    x: Any,
-    y: Any,
+    x: Data,
+    y: Data,
     *,
-    n_pcs: Any,
+    n_pcs: int | Sequence[int],
     n_components: int | None = None,
-    left: Own = None,
-    right: Own = None,
-    match: str | None = None,
-    progress: bool | None = None,
-    **options: Any,
+    left: FieldOptions | None = None,
+    right: FieldOptions | None = None,
+    match: Period = None,
+    **options: Unpack[AnalysisOptions],
 ) -> CoupledModel:
-    """Find the pairs of patterns whose scores correlate most, among each field's `n_pcs` modes.
+    """Find the pairs of patterns whose scores correlate most.
 
-    The other arguments are those of `mca`.
+    Parameters
+    ----------
+    n_pcs
+        Combine this many of each field's own modes: one number, or one for each.
+    x, y, n_components, left, right, match
+        As in `mca`.
+    **options
+        Those of `fit`, but for `solver`, `variance_fraction` and missing="iterate".
+
+    Returns
+    -------
+    CoupledModel
+        The pairs, with the patterns of x as `left` and those of y as `right`.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> x = np.random.default_rng(0).random((60, 3))
+    >>> streampca.cca(x, x * [1, 10, 100], n_pcs=3).correlations.values.round(6).tolist()
+    [1.0, 1.0, 1.0]
     """
     if None in (counts := _pair(n_pcs)):
         raise PlanError("cca needs n_pcs, the number of each field's modes to combine.")
@@ -72,15 +116,13 @@ def cca(
     _require_freedom(a, b, counts, a.shape[0])
     most = min(*counts, a.shape[1], b.shape[1])
     k = mode_count(n_components or most, most)
-    return _analysed("cca", k, counts, progress, pair)
+    return _analysed("cca", k, counts, pair)
 
 
-def _analysed(
-    kind: str, k: int | None, n_pcs: list[int] | None, progress: bool | None, pair: Pair
-) -> CoupledModel:
+def _analysed(kind: str, k: int | None, n_pcs: list[int] | None, pair: Pair) -> CoupledModel:
     """Only a read shows the gaps. If they differ, the baselines must be fitted again."""
     while True:
-        found = precisely(partial(_coupled, kind, k, n_pcs, progress, pair), pair.a, pair.b)
+        found = precisely(partial(_coupled, kind, k, n_pcs, pair), pair.a, pair.b)
         if isinstance(found, CoupledModel):
             return found
         pair = found
@@ -91,14 +133,13 @@ def _coupled(
     kind: str,
     k: int | None,
     n_pcs: list[int] | None,
-    progress: bool | None,
     pair: Pair,
     a: Reduction,
     b: Reduction,
 ) -> CoupledModel | Pair:
     pair = pair._replace(a=a, b=b)
     rows = pair.rows()
-    with a.read(progress), b.read(progress):
+    with a.read(), b.read():
         if narrower := pair.without_gaps(rows):
             return narrower
         # CCA is MCA of the leading scores, whitened.
@@ -128,10 +169,10 @@ def _coupled(
         # CCA's n_pcs cut what is combined, and not the field that its maps show.
         if n_pcs and not a.is_whole:
             scores = np.asarray(b.scores @ (v.T / sv))[rows]
-            left.patterns[2 * k :] = a.covariances(scores, progress)
+            left.patterns[2 * k :] = a.covariances(scores)
         if n_pcs and not b.is_whole:
             scores = np.asarray(a.scores @ (u.T / su))[np.argsort(rows)]
-            right.patterns[2 * k :] = b.covariances(scores, progress)
+            right.patterns[2 * k :] = b.covariances(scores)
     signs = np.tile(eigen.signs(left.components[:k], a.model._metadata.grid.canonical_order()), 3)
     for maps in (left.components, left.patterns, right.components, right.patterns):
         maps *= signs[:, None]
@@ -183,9 +224,9 @@ def _pair(n_pcs: Any) -> list[Any]:
 def _fields(
     x: Any,
     y: Any,
-    shared: dict[str, Any],
-    left: Own,
-    right: Own,
+    shared: Mapping[str, Any],
+    left: FieldOptions | None,
+    right: FieldOptions | None,
     match: Any,
     k: Any,
     n_pcs: list[Any],
@@ -200,10 +241,10 @@ def _fields(
     option = "n_pcs" if k is None and None not in n_combined else "n_components"
     k = min(n_combined) if option == "n_pcs" else mode_count(k)
     wanted = [Wanted(k, 3, *each, modes_option=option) for each in zip(n_pcs, n_combined)]
-    a = Reduction(x, options[0], wanted[0], n_fields=2)
+    a = Reduction(x, options[0], wanted[0], shared, "left")
     if options[1].sample_weights is not None:
         options[1] = replace(options[1], sample_weights=_weights_on(y, options[1], a, match))
-    pair = Pair(a, Reduction(y, options[1], wanted[1], n_fields=2), match).on_overlap()
+    pair = Pair(a, Reduction(y, options[1], wanted[1], shared, "right"), match).on_overlap()
     m = pair.a.shape[0]
     a.room.require(48 * m, f"The pairing and the tests of {m:,} samples", "select fewer")
     cautions.warn(pair.notes)

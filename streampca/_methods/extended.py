@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import dask
 import numpy as np
@@ -10,10 +10,14 @@ import numpy as np
 from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
+from streampca._labels.keywords import (
+    AnalysisOptions,
+    Data,
+)
 from streampca._math import eigen, symmetric
 from streampca._math.arrays import EPSILON, Array, Floats, Ints, spans
 from streampca._methods.common import checked_lags, mode_count, options_of, precisely, shares_kept
-from streampca._models.analyses import ExtendedModel
+from streampca._models.evolving import ExtendedModel
 from streampca._options import FitOptions
 
 _MOST_LAZY_LAGS = 64  # Each pair of them is a product in Dask's graph.
@@ -21,18 +25,44 @@ _PANEL_VALUES = 1 << 18
 
 
 def extended(
-    data: Any,
+    data: Data,
     *,
     lags: Sequence[int],
     n_components: int | None = None,
     n_pcs: int | None = None,
-    progress: bool | None = None,
-    **options: Any,
+    **options: Unpack[AnalysisOptions],
 ) -> ExtendedModel:
-    """Find the leading sequences of patterns. `lags` are in steps, and `options` are `fit`'s."""
+    """Find the leading sequences of patterns.
+
+    Parameters
+    ----------
+    data
+        Samples at even steps of time, as `fit` takes them whole.
+    lags
+        The steps, from 0, at which each sequence has a pattern.
+    n_components
+        How many modes to keep; by default, ten.
+    n_pcs
+        Analyse only this many of the field's own modes; by default, all.
+    **options
+        Those of `fit`, but for `solver`, `variance_fraction` and missing="iterate".
+
+    Returns
+    -------
+    ExtendedModel
+        The modes, with maps on (mode, lag, *features).
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> wave = np.cos(np.subtract.outer(np.arange(120), np.arange(6)) * np.pi / 6)
+    >>> model = streampca.extended(wave, lags=[0, 3], n_components=2)
+    >>> model.explained_variance_ratio.sum().round(6).item()
+    1.0
+    """
     lags, settings = checked_lags(lags), options_of(options)
     k, n_lags = mode_count(n_components), len(lags)
-    field = Reduction(data, settings, Wanted(k, 1, n_pcs, n_lags=n_lags))
+    field = Reduction(data, settings, Wanted(k, 1, n_pcs, n_lags=n_lags), options)
     dim, r = field.time_dim("extended"), field.most_modes
     field.room.require(16 * field.shape[0] * n_lags, f"The windows of {n_lags:,} lags", "use fewer")
     field.is_used = np.ones(field.shape[0], bool)
@@ -40,7 +70,7 @@ def extended(
     mode_count(n_components, order)
     purpose = f"The products of {r:,} modes at {n_lags:,} lags"
     field.room.require(32 * order**2, purpose, "pass a lower n_pcs, or use fewer lags")
-    return precisely(partial(_extended, dim, lags, n_components, settings, progress), field)
+    return precisely(partial(_extended, dim, lags, n_components, settings), field)
 
 
 def _extended(
@@ -48,10 +78,9 @@ def _extended(
     lags: list[int],
     n_components: int | None,
     settings: FitOptions,
-    progress: bool | None,
     field: Reduction,
 ) -> ExtendedModel:
-    with field.read(progress):
+    with field.read():
         field.require(field.variance_up_to(-(-mode_count(n_components) // len(lags))))
         windows = _windows(field, dim, lags, settings.ddof)
         m, width = len(windows[0]), len(lags) * len(field.variance)

@@ -1,35 +1,60 @@
 """Hilbert EOFs: the complex PCA of the anomalies' analytic signal (Barnett, 1983)."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import scipy.linalg
 
 from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction
+from streampca._labels.keywords import (
+    AnalysisOptions,
+    Data,
+)
 from streampca._math import eigen
 from streampca._math.analytic import analytic_signal, turned
 from streampca._math.arrays import Floats
 from streampca._methods.common import mode_count, options_of, precisely, shares_kept
-from streampca._models.analyses import HilbertModel
+from streampca._models.evolving import HilbertModel
 from streampca._options import checked, integer
 
 MOST_PADDING = 10_000_000
 
 
 def hilbert(
-    data: Any,
+    data: Data,
     *,
     n_components: int | None = None,
     n_pcs: int | None = None,
     padding: int = 0,
-    progress: bool | None = None,
-    **options: Any,
+    **options: Unpack[AnalysisOptions],
 ) -> HilbertModel:
-    """Find travelling patterns. `padding` zeros follow each series; `options` are `fit`'s."""
+    """Find travelling patterns.
+
+    Parameters
+    ----------
+    data, n_components, n_pcs
+        As in `extended`.
+    padding
+        Zeros that follow each series, so that its end does not wrap round to its start.
+    **options
+        Those of `fit`, but for `solver`, `variance_fraction` and missing="iterate".
+
+    Returns
+    -------
+    HilbertModel
+        The complex modes.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> wave = np.cos(np.subtract.outer(np.arange(120), np.arange(6)) * np.pi / 6)
+    >>> streampca.hilbert(wave, n_components=1).explained_variance_ratio.round(6).item()
+    1.0
+    """
     padding, settings = checked("padding", integer(0, MOST_PADDING), padding), options_of(options)
-    field = Reduction(data, settings, Wanted(mode_count(n_components), 2, n_pcs))
+    field = Reduction(data, settings, Wanted(mode_count(n_components), 2, n_pcs), options)
     dim, (m, _), r = field.time_dim("hilbert"), field.shape, field.most_modes
     mode_count(n_components, r)
     field.room.require(
@@ -40,13 +65,11 @@ def hilbert(
     field.room.require(
         32 * m * r + 128 * padding, f"Series with {padding:,} zeros", "lower padding"
     )
-    return precisely(partial(_hilbert, dim, n_components, padding, progress), field)
+    return precisely(partial(_hilbert, dim, n_components, padding), field)
 
 
-def _hilbert(
-    dim: Any, n_components: int | None, padding: int, progress: bool | None, field: Reduction
-) -> HilbertModel:
-    with field.read(progress):
+def _hilbert(dim: Any, n_components: int | None, padding: int, field: Reduction) -> HilbertModel:
+    with field.read():
         field.require(field.variance_up_to(mode_count(n_components)))
         # The transform is linear and acts along time, so it may act on the scores instead.
         signal = analytic_signal(np.asarray(field.scores), field.runs(dim).each(), padding)

@@ -1,7 +1,7 @@
 """Principal oscillation patterns: the eigenvectors of a linear step in time (Hasselmann, 1988)."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import dask
 import numpy as np
@@ -9,23 +9,49 @@ import numpy as np
 from streampca._api.reducing import Wanted
 from streampca._api.reduction import Reduction, rows_of
 from streampca._errors import PlanError
+from streampca._labels.keywords import (
+    AnalysisOptions,
+    Data,
+)
 from streampca._math.analytic import turned
 from streampca._methods.common import options_of, precisely, shares_kept
-from streampca._models.analyses import POPModel
+from streampca._models.evolving import POPModel
 from streampca._options import checked, integer
 
 
-def pop(data: Any, *, n_pcs: int, progress: bool | None = None, **options: Any) -> POPModel:
-    """Fit scores[t + 1] = scores[t] @ A on `n_pcs` modes, and return A's modes, slowest first."""
+def pop(data: Data, *, n_pcs: int, **options: Unpack[AnalysisOptions]) -> POPModel:
+    """Find damped oscillations: the modes of A, where scores[t + 1] ≈ scores[t] @ A.
+
+    Parameters
+    ----------
+    data
+        Samples at even steps of time, as `fit` takes them whole.
+    n_pcs
+        How many of the field's own modes have scores. The result has as many.
+    **options
+        Those of `fit`, but for `solver`, `variance_fraction` and missing="iterate".
+
+    Returns
+    -------
+    POPModel
+        The complex modes, with the slowest to decay first.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> wave = np.cos(np.subtract.outer(np.arange(120), np.arange(6)) * np.pi / 6)
+    >>> streampca.pop(wave, n_pcs=2).periods.values.round(6).tolist()
+    [12.0, 12.0]
+    """
     n_pcs, settings = checked("n_pcs", integer(1), n_pcs), options_of(options)
     if settings.n_components:
         raise PlanError("pop has one mode for each of its n_pcs, so takes no n_components.")
-    field = Reduction(data, settings, Wanted(n_pcs, 4, n_pcs, modes_option="n_pcs"))
-    return precisely(partial(_pop, field.time_dim("pop"), progress), field)
+    field = Reduction(data, settings, Wanted(n_pcs, 4, n_pcs, modes_option="n_pcs"), options)
+    return precisely(partial(_pop, field.time_dim("pop")), field)
 
 
-def _pop(dim: Any, progress: bool | None, field: Reduction) -> POPModel:
-    with field.read(progress):
+def _pop(dim: Any, field: Reduction) -> POPModel:
+    with field.read():
         field.require(field.variance_up_to(field.most_modes))
         pairs = field.runs(dim).windows([0, 1])
         if len(pairs[0]) <= len(field.variance) + 1:

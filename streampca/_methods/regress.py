@@ -1,9 +1,9 @@
 """The regression of a field's anomalies on some series, in one read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import xarray as xr
@@ -12,13 +12,21 @@ from streampca._api import cautions
 from streampca._api.fitting import as_model
 from streampca._api.job import Job
 from streampca._api.modelling import request_of
+from streampca._api.resuming import checkpoint_of
 from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
 from streampca._labels.grid import Grid
 from streampca._labels.index import Index
+from streampca._labels.keywords import (
+    Data,
+    Period,
+    RegressionOptions,
+)
 from streampca._labels.pairing import checked_match
+from streampca._locations.location import Location
 from streampca._math import slopes
 from streampca._math.arrays import Floats
+from streampca._math.digest import digest
 from streampca._math.faults import GapsFound
 from streampca._math.index_products import (
     EACH_SERIES,
@@ -31,7 +39,7 @@ from streampca._math.scale import Scale
 from streampca._matrix.matrix import Matrix
 from streampca._methods.common import checked_lags, options_of
 from streampca._methods.regressors import Regressors
-from streampca._models.model import PCAModel
+from streampca._models.pca_model import PCAModel
 from streampca._options import FitOptions
 from streampca._run.advice import REGRESSION
 from streampca._run.costs import Budget, Cost, Solver, feature_bytes, free_pass, total_cost
@@ -47,13 +55,12 @@ class Regressed(NamedTuple):
 
 
 def regress(
-    field: Any,
-    index: Any,
+    field: Data,
+    index: Data,
     *,
     lags: Sequence[int] | None = None,
-    match: str | None = None,
-    progress: bool | None = None,
-    **options: Any,
+    match: Period = None,
+    **options: Unpack[RegressionOptions],
 ) -> xr.Dataset:
     """Regress each feature of a field on each series of an index, in one read.
 
@@ -72,16 +79,18 @@ def regress(
 
     Returns
     -------
-    A Dataset of `slope`, `correlation`, `standard_error`, `p_value` and `q_value`. The last three
-    allow for autocorrelation, and are NaN where a record is too short to tell.
+    Dataset
+        `slope`, `correlation`, `standard_error`, `p_value` and `q_value`. The last three allow
+        for autocorrelation, and are NaN where a record is too short to tell.
 
     Examples
     --------
+    >>> import numpy as np, streampca
     >>> index = np.random.default_rng(0).standard_normal(50)
-    >>> regress(np.outer(index, [2, -1]), index)["slope"].values.round(6).tolist()
+    >>> streampca.regress(np.outer(index, [2, -1]), index)["slope"].values.round(6).tolist()
     [2.0, -1.0]
     """
-    return regressed(field, index, lags, match, progress, options).maps
+    return regressed(field, index, lags, match, options).maps
 
 
 def regressed(
@@ -89,8 +98,7 @@ def regressed(
     given_index: Any,
     lags: Any,
     match: Any,
-    progress: bool | None,
-    given: dict[str, Any],
+    given: Mapping[str, Any],
 ) -> Regressed:
     options, match = _checked_options(given), checked_match(match)
     lags = None if lags is None else checked_lags(lags, least=-(10**12))
@@ -98,14 +106,14 @@ def regressed(
     index = Index(given_index, analysis.whole, lags, match)
     regressors = Regressors(index, analysis, options)
     # With no word on gaps, each feature is regressed on its own samples, if there is room for that.
-    takes_gaps, no_room = "missing" not in given, None
+    takes_gaps, no_room, checkpoint = "missing" not in given, None, checkpoint_of(given)
     try:
-        job = _job(regressors, options, takes_gaps)
+        job = _job(regressors, options, takes_gaps, checkpoint)
     except PlanError as refusal:
-        job, takes_gaps, no_room = _job(regressors, options, False), False, refusal
+        job, takes_gaps, no_room = _job(regressors, options, False, checkpoint), False, refusal
     notes = regressors.notes + analysis.notes
     cautions.warn(notes)
-    with job.running(progress) as x:
+    with job.running(given.get("progress")) as x:
         try:
             found, scale = _read(job, x, regressors, takes_gaps, stops_at_gaps=bool(no_room))
         except GapsFound:
@@ -126,7 +134,7 @@ def regressed(
     return Regressed(maps, model, details)
 
 
-def _checked_options(given: dict[str, Any]) -> FitOptions:
+def _checked_options(given: Mapping[str, Any]) -> FitOptions:
     options = options_of(given)
     scaled = options.standardize or options.feature_weights is not None or options.n_components
     if (
@@ -142,11 +150,16 @@ def _checked_options(given: dict[str, Any]) -> FitOptions:
     return replace(options, precision="double", n_components=1)
 
 
-def _job(regressors: Regressors, options: FitOptions, takes_gaps: bool) -> Job:
+def _job(
+    regressors: Regressors, options: FitOptions, takes_gaps: bool, checkpoint: Location | None
+) -> Job:
     solver = Solver("regress", regress, partial(_costs, regressors, takes_gaps), 1)
     analysis, count = regressors.analysis, regressors.index.n_columns
+    settings: dict[str, Any] = {"may_be_lazy": False, "solver": solver, "accepted": REGRESSION}
+    if checkpoint is not None:
+        settings["depends_on"] = {"the index or its gaps": digest(regressors.digest(), takes_gaps)}
     try:
-        return Job(analysis, options, None, may_be_lazy=False, solver=solver, accepted=REGRESSION)
+        return Job(analysis, options, checkpoint, **settings)
     except PlanError as refusal:
         if count == 1 or "of memory" not in str(refusal):
             raise

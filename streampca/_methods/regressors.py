@@ -11,6 +11,7 @@ from streampca._labels.index import Index
 from streampca._labels.steps import circle_of, seasons_of
 from streampca._labels.table import Table
 from streampca._math.arrays import Floats, Ints, Mask
+from streampca._math.digest import digest
 from streampca._math.index_products import Series, Subset
 from streampca._math.residuals import BaselineFit
 from streampca._math.slab import Samples
@@ -67,6 +68,11 @@ class Regressors:
     def scratch_bytes(self) -> int:
         """What making one surrogate takes."""
         return 104 * self._circle.size
+
+    def digest(self) -> str:
+        """Of all the index's values that bear on the read."""
+        base = self.analysis.base
+        return digest(self._values, base and self.index.at(base.table).values, self._circle.places)
 
     def laid_out(self, x: Matrix) -> tuple[Terms, list[Subset], list[list[int]]]:
         """Return what goes with the rows of a matrix, and which columns each subset holds."""

@@ -16,7 +16,7 @@ from streampca._math.control_limits import FittedVariances, Residual, Untold
 from streampca._math.gap_sums import LOST_LEVERAGE, LOST_VARIANCE, LOST_VARYING, SQUARES
 from streampca._math.modes import Modes
 from streampca._matrix.gappy import Scoring, finished_rows
-from streampca._models.applying import finished
+from streampca._models.labelling import finished
 from streampca._models.matched import Matched, Usage
 from streampca._models.scoring import sums_of
 from streampca._options import checked, fraction

@@ -14,7 +14,7 @@ from streampca._labels.window import clock_of
 from streampca._math.arrays import Floats, Ints
 from streampca._math.modes import Modes
 from streampca._math.sampling import Stretch
-from streampca._models.applying import is_whitened
+from streampca._models.labelling import is_whitened
 from streampca._options import condition_of
 
 _MOST_STEPS = 1 << 16  # That are looked at for their persistence.

@@ -13,6 +13,7 @@ from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels import remembering
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
+from streampca._labels.inputs import Labelled
 from streampca._labels.matching import feature_numbers
 from streampca._labels.metadata import Metadata
 from streampca._locations.locate import StorageOptions, StoreLike, locate
@@ -27,11 +28,19 @@ from streampca._solvers.gaps import require_samples
 from streampca._store.bundle import save_bundle
 from streampca._store.formats import statistics_to_dataset
 
-Labelled = Any  # A DataArray, or a Dataset if one was read.
-
 
 class Statistics(summary.Summarised):
-    """Counts, means and the scatter of some samples, from `accumulate`, `merge` or `load`."""
+    """Counts, means and the scatter of some samples, from `accumulate`, `merge` or `load`.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> statistics = streampca.accumulate(np.array([[1, 10], [3, 30]]))
+    >>> statistics.covariance().values.tolist()
+    [[2.0, 20.0], [20.0, 200.0]]
+    >>> streampca.fit(statistics, n_components=1).total_variance
+    202.0
+    """
 
     def __init__(
         self, moments: Moments, metadata: Metadata, coverage: tuple[Coverage, ...]
@@ -55,9 +64,18 @@ class Statistics(summary.Summarised):
         return self._metadata.grid.wrap(mean if groups else mean[0], "mean", groups, has_units=True)
 
     def covariance(self, ddof: int = 1) -> xr.DataArray:
-        """Return the covariance of the anomalies, on the feature dims and their twins, "DIM_2".
+        """Give the covariance of the anomalies.
 
-        For a Dataset the dims are `feature` and `feature_2`, labelled by variable and position.
+        Parameters
+        ----------
+        ddof
+            It divides by the sample count less this.
+
+        Returns
+        -------
+        DataArray
+            On the feature dims and their twins, such as `lat` and `lat_2`. For a Dataset the dims
+            are `feature` and `feature_2`, labelled by variable and position.
         """
         require_samples(self.count, checked("ddof", integer(0), ddof))
         moments, grid = _as_scatter(self._moments), self._metadata.grid
@@ -88,7 +106,13 @@ class Statistics(summary.Summarised):
     def save(
         self, store: StoreLike, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
-        """Write the statistics as a zarr group. `overwrite` replaces only earlier statistics."""
+        """Write the statistics, for `load`.
+
+        Parameters
+        ----------
+        store, overwrite, storage_options
+            As in `PCAModel.save`. Only earlier statistics are ever replaced.
+        """
         dataset = statistics_to_dataset(self._moments, self._metadata, self._coverage)
         save_bundle(dataset, locate(store, storage_options), overwrite)
 
@@ -99,9 +123,24 @@ class Statistics(summary.Summarised):
 
 
 def merge(statistics: Iterable[Statistics]) -> Statistics:
-    """Return the statistics of several disjoint sets of samples, as if read together.
+    """Join the statistics of disjoint sets of samples.
 
-    Overlapping samples, differing grids and differing baselines are refused.
+    Parameters
+    ----------
+    statistics
+        The parts. Overlapping samples, differing grids and differing baselines are refused.
+
+    Returns
+    -------
+    Statistics
+        Those that one read of all the samples would give.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> x = np.random.default_rng(0).random((30, 3))
+    >>> streampca.merge([streampca.accumulate(x[:10]), streampca.accumulate(x[10:])]).count
+    30
     """
     total, coverage = None, list[tuple[int, Coverage]]()
     for number, part in enumerate(statistics if isinstance(statistics, Iterable) else [None], 1):

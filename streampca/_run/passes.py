@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
+import numpy as np
 from dask.optimization import cull
 
 from streampca._math.arrays import Floats
@@ -67,6 +68,15 @@ class Passes:
             return recalled[1]
         self._journal.record("operand", number, 0, operand)
         return operand
+
+    def confirm(self, operand: Floats) -> None:
+        """Forget any later passes that were stored, unless they were made with this operand."""
+        if self._journal is None:
+            return
+        number = next(self._numbers)
+        recalled = self._journal.recall("operand", number)
+        if not (recalled and np.array_equal(recalled[1], operand)):
+            self._journal.record("operand", number, 0, operand)
 
     def aside(self, cut: Cut) -> "Passes":
         """Return passes over other data, which share the journal and are counted apart."""

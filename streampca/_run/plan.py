@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streampca._errors import size_text
 from streampca._math.arrays import Ints
@@ -139,13 +139,30 @@ class Schedule(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """What `fit` will do. Sizes are bytes in memory, before any compression.
+    """What `fit` will do, from `plan`.
 
-    `passes` counts reads of the input. For the randomized solver it, `bytes_read` and `tasks`
-    are upper bounds, and `likely_passes` is the usual number. `seconds` is a rough forecast for
-    common processors. `requests` and `bytes_fetched` are the usual numbers for a bucket or a
-    server, and 0 for local data. `peak_bytes` is the forecast for the busiest process,
-    above its idle size. `n_samples` is None for Dask arrays of unknown chunk sizes.
+    Attributes
+    ----------
+    solver, reason : str
+        The method, and why it was chosen.
+    n_samples, n_features, n_components : int
+        `n_samples` is None for Dask arrays whose chunks have unknown lengths.
+    passes, bytes_read, tasks : int
+        Reads of the input, their uncompressed size, and Dask's tasks. For the randomized solver
+        these are upper bounds, and `likely_passes` is the usual number.
+    seconds : float
+        A rough forecast, for common processors.
+    requests, bytes_fetched : int
+        The usual numbers for a bucket or a server, and 0 for local data.
+    peak_task_bytes, peak_driver_bytes, peak_bytes, memory_limit : int
+        Forecasts for one task, the driver and the busiest process, above its idle size; and
+        what a process may use.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> streampca.plan(np.ones((20, 5000)), n_components=3).to_dict()["solver"]
+    'gram'
     """
 
     solver: str
@@ -169,8 +186,14 @@ class Plan:
     _most_passes: int | None = field(default=None, repr=False)  # Before that.
     _warnings: tuple[str, ...] = field(default=(), repr=False)  # They end the reason, too.
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the plan as JSON values, with a `version`."""
+    def to_dict(self) -> dict[str, str | float | None]:
+        """Give the plan for other programs.
+
+        Returns
+        -------
+        dict
+            Its attributes as JSON values, with a `version`.
+        """
         shown = [spec.name for spec in fields(self) if spec.repr]
         return {"version": 1, **{name: getattr(self, name) for name in shown}}
 

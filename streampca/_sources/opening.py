@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 from urllib.parse import unquote
 
 import numpy as np
@@ -16,6 +16,7 @@ from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels import periods, provenance
 from streampca._labels.areas import CELL_AREA
 from streampca._labels.inputs import combined, require_numbers
+from streampca._labels.keywords import AbsentChunks
 from streampca._locations.locate import StorageOptions, StoreLike, is_url
 from streampca._locations.places import Places
 from streampca._locations.secrets import without_secrets
@@ -40,6 +41,28 @@ _OPENED_AT_ONCE = 64
 _MOST_NOTES = 12  # Each file of a long series may have its own.
 
 
+class _OpenOptions(TypedDict, total=False):
+    nodata: float | Sequence[float] | None
+    valid_range: bool
+    concat_dim: str | None
+    id_column: str | None
+    exclude: str | Sequence[str] | None
+    csv_options: Mapping[str, object] | None
+    absent_chunks: AbsentChunks
+    storage_options: StorageOptions
+
+
+@overload
+def open_data(
+    source: StoreLike | Sequence[StoreLike], *, variables: str, **options: Unpack[_OpenOptions]
+) -> xr.DataArray: ...
+@overload
+def open_data(
+    source: StoreLike | Sequence[StoreLike],
+    *,
+    variables: Sequence[str] | None = None,
+    **options: Unpack[_OpenOptions],
+) -> xr.DataArray | xr.Dataset: ...
 def open_data(
     source: StoreLike | Sequence[StoreLike],
     *,
@@ -49,10 +72,10 @@ def open_data(
     concat_dim: str | None = None,
     id_column: str | None = None,
     exclude: str | Sequence[str] | None = None,
-    csv_options: Mapping[str, Any] | None = None,
-    absent_chunks: str = "auto",
+    csv_options: Mapping[str, object] | None = None,
+    absent_chunks: AbsentChunks = "auto",
     storage_options: StorageOptions = None,
-) -> Any:
+) -> xr.DataArray | xr.Dataset:
     """Open a store, a file or a series of them lazily, with missing values as NaN.
 
     Parameters
@@ -76,6 +99,18 @@ def open_data(
         missing, and "raise" even then. "ignore" reads the fill value there; "warn" says so too.
     storage_options
         Endpoint, credentials and the like, for a URL.
+
+    Returns
+    -------
+    DataArray or Dataset
+        Lazy. It is a Dataset if `variables` is a list of arrays, or if the files hold several.
+
+    Examples
+    --------
+    >>> import numpy as np, streampca
+    >>> np.save("x.npy", np.array([[1.0, -9999.0]]))
+    >>> streampca.open_data("x.npy", nodata=-9999).values.tolist()
+    [[1.0, nan]]
     """
     options = InputOptions.pick(locals())
     files = _open_all(source, options)

@@ -36,7 +36,7 @@ from streampca._store.survey import MARKER, ROOT, at_once, parsed_root
 from streampca._store.uploads import staging, upload
 
 KINDS = ("model", "statistics")
-_NEWEST_FORMAT = 2
+_NEWEST_FORMAT = 3
 _CHUNK_VALUES = 4 << 20
 
 

@@ -19,16 +19,18 @@ from streampca._store import checkpoint_formats as formats
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _OURS = re.compile(
-    r"(redo-[a-z0-9]+\.)?((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?"
+    r"((stage|redo)-[a-z0-9]+\.)*((pass|operand)-\d+\.\d+\.npz|checkpoint\.json)(\.partial)?"
 )
 
 
 class Checkpoint:
     """A manifest, and one array file for each pass. A new file is whole before it is named."""
 
-    def __init__(self, location: Location, redo: str | None = None) -> None:
-        """A fit that is redone keeps its state beside the first try's, under a name of its own."""
-        self.location, self._prefix = location, f"redo-{redo}." if redo else ""
+    def __init__(self, location: Location, stage: str = "", redo: str = "") -> None:
+        """Each stage of an analysis, and a fit that is redone, has a state under its own name."""
+        names = {"stage": stage, "redo": redo}
+        self.location = location
+        self._prefix = "".join(f"{kind}-{name}." for kind, name in names.items() if name)
         self._manifest_name = self._prefix + MANIFEST
         self._manifest = self._read_manifest() or {"job": None, "plan": None, "done": {}}
         self.job: dict[str, Any] | None = self._manifest["job"]
@@ -123,11 +125,11 @@ def _holds_only_ours(location: Location) -> bool:
 
 
 @contextmanager
-def holding(location: Location, redo: str | None = None) -> Iterator[Checkpoint]:
+def holding(location: Location, stage: str = "", redo: str = "") -> Iterator[Checkpoint]:
     refuse_website(location)
     Checkpoint(location)  # What is not a checkpoint is refused before a lock is put in it.
     with one_writer(location, inside=True):
-        yield Checkpoint(guarded(location, location), redo)
+        yield Checkpoint(guarded(location, location), stage, redo)
 
 
 def discard_checkpoint(location: Location) -> None:
