@@ -43,7 +43,7 @@ def client(cluster):
         yield connected
 
 
-@pytest.fixture(params=["as planned", "in tiny slabs"])
+@pytest.fixture(params=["as planned", pytest.param("in tiny slabs", marks=pytest.mark.slow)])
 def every_cut(request, monkeypatch):
     """Run a test as planned, then with several tasks that each add up several slabs."""
     if request.param == "in tiny slabs":

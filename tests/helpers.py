@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -125,21 +126,15 @@ class CountingStore(WrapperStore):
         return await super().get(key, prototype, byte_range)
 
 
+def partition(monkeypatch, **settings):
+    """Overrule the planner for the rest of a test, by the Dask settings under `streampca`."""
+    ours = dask.config.config.setdefault("streampca", {})
+    for key, value in settings.items():
+        monkeypatch.setitem(ours, key.replace("_", "-"), value)
+
+
 def cut_finely(monkeypatch):
-    """Plan a region for each chunk, up to five tasks, and three or more slabs to a region."""
-    from streampca._run import costs
-
-    planned = costs._region
-
-    def region(budget, whole, *sizes):
-        down, across, length, height, width = planned(budget, whole, *sizes)
-        chunks = budget.problem.widths if whole == "columns" else budget.problem.heights
-        length = int(max(min(length, chunks.max() // 3), 2))
-        steps = (down, 1) if whole == "columns" else (1, across)
-        return *steps, length, height, width
-
-    monkeypatch.setattr(costs, "_region", region)
-    monkeypatch.setattr(costs, "_count_tasks", lambda *_: 5)
+    partition(monkeypatch, tasks=5, slabs_per_chunk=3)
 
 
 def calls_of(monkeypatch, owner, name):
@@ -156,7 +151,7 @@ def calls_of(monkeypatch, owner, name):
 
 def without_cache(monkeypatch):
     """Plan as if the data did not fit in memory."""
-    monkeypatch.setattr("streampca._run.planner._may_cache", lambda _: False)
+    partition(monkeypatch, memory_cache=False)
 
 
 @contextmanager

@@ -118,6 +118,7 @@ def test_a_range_that_masks_nothing_or_is_text(tmp_path):
     assert_array_equal(open_data(path, valid_range=False), X)
 
 
+@pytest.mark.slow
 def test_workers_warn_the_user(tmp_path, client):
     with pytest.warns(UserWarning, match="outside its valid_range"):
         fit(open_data(netcdf(tmp_path / "a.nc", X - [9, 0, 0, 0], valid_min=0.0)))

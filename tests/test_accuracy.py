@@ -34,6 +34,7 @@ def with_trend(size, dtype):
 @pytest.mark.parametrize("size", [1e2, 1e4, 1e6])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("missing", ["raise", "fill_mean"])
+@pytest.mark.slow
 def test_a_large_trend_costs_no_digits(solver, groupby, size, dtype, missing):
     x = with_trend(size, dtype)
     variance, _, scores = svd_pca(anomalies(x, groupby and STEPS % 3, STEPS))
@@ -69,6 +70,7 @@ def test_a_counter_keeps_its_residual_and_a_straight_line_has_none(solver, stand
 @every_solver
 @pytest.mark.parametrize("shape", [(20_000, 8), (100, 3000)])
 @pytest.mark.parametrize("kind", ["first sample", "later sample", "one value", "mostly zero"])
+@pytest.mark.slow
 def test_float32_with_outliers(solver, shape, kind):
     if (solver == "gram") != (shape[0] < shape[1]) and solver != "randomized":
         shape = (300, 300)

@@ -90,6 +90,7 @@ def test_gaps_are_filled_with_each_features_own_baseline(solver):
     detrended=st.booleans(),
     seed=st.integers(0, 9),
 )
+@pytest.mark.slow
 def test_all_modes_return_the_input(solver, standardize, weighted, grouped, detrended, seed):
     data = field(20, seed).chunk(time=6, lat=2)
     weights = np.random.default_rng(seed).random((5, 6))

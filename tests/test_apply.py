@@ -48,6 +48,7 @@ def test_nothing_is_read_until_computed(tmp_path):
     dtype=st.sampled_from(["f4", "f8", "i4"]),
     missing=st.sampled_from(["raise", "fill_mean"]),
 )
+@pytest.mark.slow
 def test_lazy_results_are_what_they_declare(chunks, order, dtype, missing):
     plain = DATA.fillna(3).astype(dtype)
     model = fit(plain, sample_dims="time", n_components=2, missing=missing, groupby="time.season")
@@ -197,6 +198,7 @@ def test_components_are_in_the_graph_once():
     assert sum(len(pickle.dumps(task)) for task in graph.values()) < 3 * model.components.nbytes
 
 
+@pytest.mark.slow
 def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch, request):
     def n_threads():
         return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}

@@ -189,6 +189,7 @@ def test_what_a_worker_died_without_sending_is_made_again(server, client):
 
 
 @pytest.mark.parametrize("fault", [503, "drop"])
+@pytest.mark.slow
 def test_writers_outlive_outages_longer_than_a_lease(server, monkeypatch, fault):
     monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.01)
     seen, down_until = set(), [0]

@@ -94,6 +94,7 @@ class TestFetchingAhead:
             lambda x, model: model.transform(x).compute(),
         ],
     )
+    @pytest.mark.slow
     def test_one_thread_keeps_many_requests_in_flight(self, server, data, job):
         model, server.latency = fit(data.compute(), n_components=3), 0.05
         server.tally()
@@ -159,6 +160,7 @@ class TestFetchingOnce:
 
     @pytest.mark.parametrize("solver", ["randomized", "gram"])
     @pytest.mark.parametrize("where", ["memory", "disk"])
+    @pytest.mark.slow
     def test_on_workers_too(self, server, data, solver, where, client, monkeypatch):
         if where == "disk":
             without_cache(monkeypatch)
@@ -304,6 +306,7 @@ class TestSelections:
 
 @pytest.mark.parametrize("chunks", [{"time": 3}, {"time": 7, "lat": 2, "lon": 4}, {"lon": 1}])
 @pytest.mark.parametrize("order", [("time", "lat", "lon"), ("lon", "time", "lat")])
+@pytest.mark.slow
 def test_scores_from_long_tasks(server, chunks, order, monkeypatch):
     sst = field().transpose(*order)
     sst.chunk(chunks).to_zarr(server.folder / "x.zarr", consolidated=False)
@@ -322,6 +325,7 @@ def test_scores_from_long_tasks(server, chunks, order, monkeypatch):
 class TestOpening:
     @pytest.mark.parametrize("version", [2, 3])
     @pytest.mark.parametrize("consolidated", [False, True])
+    @pytest.mark.slow
     def test_one_variable_of_forty_takes_few_requests(self, server, version, consolidated):
         with warnings.catch_warnings(action="ignore"):
             xr.Dataset({f"v{i}": field(12) + i for i in range(40)}).to_zarr(
@@ -367,6 +371,7 @@ class TestOpening:
 
 class TestFaults:
     @pytest.mark.parametrize("fault", [500, 503, "drop", "cut"])
+    @pytest.mark.slow
     def test_a_fit_outlives_an_outage(self, server, data, fault, monkeypatch):
         monkeypatch.setattr(retrying, "_LONGEST_WAIT", 0.05)
         server.fault = lambda _: fault if 20 < len(server.log) < 400 else None

@@ -159,6 +159,7 @@ def test_an_output_that_cannot_be_written_is_found_before_the_pass(cli):
     assert "Cannot write" in cli("fit", "data.zarr", "file/model", status=2).err
 
 
+@pytest.mark.slow
 def test_a_real_limit_on_file_size_leaves_the_model_whole(cli):
     import resource
 
@@ -191,6 +192,7 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize("name", [*COMMANDS, "run"])
+@pytest.mark.slow
 def test_the_example_in_each_help_parses(name):
     import shlex
 

@@ -18,7 +18,16 @@ import xarray as xr
 import zarr
 from dask.callbacks import Callback
 from distributed import Client, LocalCluster, SchedulerPlugin, get_client, get_task_stream
-from helpers import assert_variances, calls_of, cut_finely, decaying, field, svd_pca, to_zarr
+from helpers import (
+    assert_variances,
+    calls_of,
+    cut_finely,
+    decaying,
+    field,
+    partition,
+    svd_pca,
+    to_zarr,
+)
 from numpy.testing import assert_allclose
 
 from streampca import StreamPCAError, fit, load, open_data, plan, write
@@ -80,6 +89,7 @@ def test_workers_without_streampca_are_refused():
             fit(decaying(9, 3))
 
 
+@pytest.mark.slow
 def test_an_unreachable_scheduler_is_named(cli):
     to_zarr(field(), "data.zarr")
     with socket.socket() as reserved:  # Bound and not listening, so that it refuses.
@@ -93,6 +103,7 @@ def test_an_unreachable_scheduler_is_named(cli):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_closes_the_workers_we_started(number, tmp_path):
     zarr.create_array(tmp_path / "x.zarr", shape=(10**9, 64), chunks=(10**5, 64), dtype="f4")
     words = ["fit", "x.zarr", "model", "--workers", "2", "--absent-chunks", "ignore"]
@@ -140,12 +151,14 @@ def fit_after_a_death(cli, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_slow_to_restart_is_waited_for(fit_after_a_death):
     with dask.config.set({"distributed.deploy.lost-worker-timeout": "10ms"}):
         fit_after_a_death()
     assert_variances(load("model.zarr"), svd_pca(decaying(60, 5))[0])
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_restart_are_an_error(fit_after_a_death, tmp_path):
     def breaking(nanny):
         nanny.process.worker_kwargs["scheduler_ip"] = "unusable://"
@@ -199,7 +212,7 @@ def test_overlapping_segments_resume_bit_for_bit(
     if on_cluster:
         request.getfixturevalue("client")
     cut_finely(monkeypatch)
-    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 11)
+    partition(monkeypatch, tasks=11)
     zarr.create_array(tmp_path / "x", data=decaying(220, 6, dtype="f4"), chunks=(20, 6))
     store = open_data(tmp_path / "x")
     stepwise = fit(store, checkpoint=tmp_path / "a")
@@ -222,8 +235,7 @@ def test_overlapping_segments_resume_bit_for_bit(
 
 def in_many_tasks(monkeypatch, path, n_features, n_tasks=16):
     cut_finely(monkeypatch)
-    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: n_tasks)
-    monkeypatch.setattr("streampca._run.costs._SHARE_RETURNED", 99)
+    partition(monkeypatch, tasks=n_tasks)
     x = decaying(20 * n_tasks, n_features, dtype="f4")
     zarr.create_array(path / "x", data=x, chunks=(20, n_features))
     return open_data(path / "x"), x
@@ -299,6 +311,7 @@ def losing_every_worker(client, kind, after):
 
 
 @pytest.mark.parametrize("checkpoint, progress", [("state", False), (None, True)])
+@pytest.mark.slow
 def test_new_workers_redo_at_most_two_segments(
     checkpoint, progress, client, ten_segments, tmp_path
 ):
@@ -311,6 +324,7 @@ def test_new_workers_redo_at_most_two_segments(
 
 
 @pytest.mark.parametrize("progress", [False, True])
+@pytest.mark.slow
 def test_new_workers_do_not_write_finished_chunks_again(progress, client, tmp_path):
     x = da.random.default_rng(0).random((200, 3), chunks=(1, 3))
     with losing_every_worker(client, "write-", after=150) as writes:
@@ -352,7 +366,7 @@ def test_tasks_placed_on_a_worker_that_has_gone_run_elsewhere(client, tmp_path, 
 
 def test_the_fan_in_changes_no_bit(tmp_path, monkeypatch):
     data, _ = in_many_tasks(monkeypatch, tmp_path, 6)
-    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: 13)
+    partition(monkeypatch, tasks=13)
     model, tasks = fit(data), plan(data).tasks
     monkeypatch.setattr("streampca._run.costs._MOST_FAN_IN", 2)
     assert (tasks, plan(data).tasks) == (16, 25)

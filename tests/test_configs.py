@@ -41,6 +41,7 @@ def expected(cli):
     return svd_pca(live(open_data("results/demo/data.zarr")))[0]
 
 
+@pytest.mark.slow
 def test_laptop_then_transform(cli, expected):
     assert "by time.month; a trend" in cli("run", "configs/laptop.yaml").out
     assert "Dashboard: http://127.0.0.1" in cli("run", "configs/transform.yaml").err
@@ -49,6 +50,7 @@ def test_laptop_then_transform(cli, expected):
     assert open_data("results/laptop/scores.zarr").shape == (len(whitened), 4)
 
 
+@pytest.mark.slow
 def test_a_running_scheduler_is_joined_and_left_running(cli, expected, client):
     client.write_scheduler_file("results/scheduler.json")
     cli("run", "configs/scheduler.yaml")
@@ -160,6 +162,7 @@ def test_jobs_whose_workers_never_come_are_an_error(cli, expected, monkeypatch):
     assert "before their workers joined" in cli("run", "configs/slurm.yaml", status=2).err
 
 
+@pytest.mark.slow
 def test_scores_being_written_count_as_saved_work(cli, expected, cluster, monkeypatch):
     """Or a run would be given up as stalled after three walltimes of writing them."""
     monkeypatch.setattr("streampca._cli.cluster._queue", lambda _: nullcontext(cluster))

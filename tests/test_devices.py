@@ -94,6 +94,7 @@ def test_threads_take_turns_on_the_device_and_a_failure_ends_a_turn(solver, monk
     gpu._lock.release()
 
 
+@pytest.mark.slow
 def test_the_gpu_tests_pass_on_a_stand_in():
     words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_gpu.py"]
     path = os.pathsep.join([str(ROOT / "tests/stand_in"), str(ROOT)])

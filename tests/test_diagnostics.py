@@ -35,6 +35,7 @@ MODEL = fit(process(2000, 1), n_components=2)
         ((2000, 300), "members", True, 8, "sketch"),
     ],
 )
+@pytest.mark.slow
 def test_about_one_new_sample_in_a_hundred_is_over_each_limit(shape, option, decays, k, solver):
     found = rates(trial, Case(Cell("white", shape, option), decays, k, solver), trials=3)
     for name, (rate, answered) in found.items():

@@ -93,6 +93,7 @@ def test_users_text_stays_text_in_plots_and_reprs():
     assert HOSTILE in repr(model) and "<img" not in model._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_report_in_a_browser(cli):
     from playwright.sync_api import sync_playwright
 

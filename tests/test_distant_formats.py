@@ -122,6 +122,7 @@ def as_matrix(data):
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow
 def test_every_format_from_a_bucket_and_from_the_web(server, name, client):
     WRITERS[name](server.folder / name)
     local = open_data(server.folder / name)

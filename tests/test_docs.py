@@ -35,6 +35,7 @@ def test_the_python_code_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if shell_examples(page)])
+@pytest.mark.slow
 def test_the_commands_run(page, tmp_path, monkeypatch):
     if page == "recipes.md":  # Its Python makes the files.
         test_the_python_code_runs(page, tmp_path, monkeypatch)

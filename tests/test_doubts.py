@@ -32,6 +32,7 @@ LABELS = {
 
 
 @pytest.mark.parametrize("name", LABELS)
+@pytest.mark.slow
 def test_labels_are_refused_until_told(name, tmp_path):
     frame = FRAME.assign(**{name: LABELS[name]})
     frame.to_csv(tmp_path / "t.csv", index=False), frame.to_parquet(tmp_path / "t.parquet")

@@ -39,6 +39,7 @@ def address(options):
     return found
 
 
+@pytest.mark.slow
 def test_the_endpoint_is_the_one_that_botocore_chooses(config, monkeypatch):
     session = botocore.session.Session()  # Its files describe S3, and are slow to read.
     loader = session.get_component("data_loader")

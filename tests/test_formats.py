@@ -86,6 +86,7 @@ def scale_stored_state(checkpoint, name):
 
 @pytest.mark.filterwarnings("ignore:Dropped")
 @pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.slow
 def test_a_half_done_checkpoint_still_resumes(name, tmp_path):
     options, last = CHECKPOINTS[name]
     data, limit = data_for(options, DATA), 2e6 if name == "randomized-columns" else 1e6

@@ -109,6 +109,7 @@ def cloudy(m=150, n=240, noise=0.05):
 @pytest.mark.parametrize(
     ("solver", "dtype"), [*zip(ALL_SOLVERS, ["f4", "f8", "f4", "f4", "f8"]), ("gram", "f8")]
 )
+@pytest.mark.slow
 def test_iteration_recovers_cloudy_sst(solver, dtype, tmp_path):
     data, clear = cloudy()
     given, options = data.astype(dtype).chunk(time=80, cell=100), {**FIT, "harmonics": 1}

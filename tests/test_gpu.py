@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from climate import globe
-from helpers import SOLVERS, assert_variances, decaying, field, svd_pca
+from helpers import SOLVERS, assert_variances, decaying, field, partition, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import MissingDataError, fit, open_data, write
@@ -143,7 +143,7 @@ def test_options_on_labelled_cupy_data(solver, options):
 
 def counted(monkeypatch, x, length, options):
     monkeypatch.setattr(costs, "_GPU_SLAB_BYTES", 8 * length * min(x.shape))
-    monkeypatch.setattr(costs, "_count_tasks", lambda *_: 1)
+    partition(monkeypatch, tasks=1)
     data = cupy.asarray(x)
     cupy.counts.clear()
     fit(data, n_components=2, **options)

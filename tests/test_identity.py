@@ -133,6 +133,7 @@ def test_a_checkpoint_resumes_only_on_unchanged_values(name, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*written afresh")
 @pytest.mark.parametrize("name", OPENERS)
+@pytest.mark.slow
 def test_a_half_done_output_keeps_no_stale_rows(name):
     def scores():
         result = MODEL.transform(OPENERS[name]())

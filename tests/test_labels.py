@@ -30,6 +30,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_kind_of_label(kind, tmp_path):
     labels, group = KINDS[kind], np.arange(36) % 4
     data = xr.DataArray(X, {"kind": ("sample", labels[group]), "cell": labels}, ("sample", "cell"))

@@ -37,6 +37,7 @@ def fit_lazily(data, **options):
         {"missing": "fill_mean", "feature_weights": DATA.lon.clip(100) - 100, "ddof": 0},
     ],
 )
+@pytest.mark.slow
 def test_it_does_what_a_model_in_memory_does(options, tmp_path):
     data = xr.Dataset({"a": DATA, "b": DATA.T.roll(lon=3) * 2}) if options else DATA.copy()
     if "missing" in options:
@@ -71,6 +72,7 @@ def test_it_does_what_a_model_in_memory_does(options, tmp_path):
         assert repr(model).splitlines()[0] == repr(expected).splitlines()[0]
 
 
+@pytest.mark.slow
 def test_the_command_streams_it_in_two_reads_within_the_limit(cli, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((20, 4)) @ rng.standard_normal((4, 400_000))).astype("f4") + 280
@@ -102,6 +104,7 @@ def test_the_command_streams_it_in_two_reads_within_the_limit(cli, tmp_path, mon
         load("model")
 
 
+@pytest.mark.slow
 def test_on_workers_with_a_checkpoint(client, tmp_path):
     data = open_data(to_zarr(DATA, tmp_path / "x.zarr", lat=2))
     for _ in range(2):

@@ -83,6 +83,7 @@ CALLS = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it caps memory as Linux does")
+@pytest.mark.slow
 def test_each_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     code = f"CALLS = {list(CALLS)!r}\n{CAPPED}"
     done = subprocess.run(

@@ -189,6 +189,7 @@ def test_pop(shape):
 
 
 @SHAPES
+@pytest.mark.slow
 def test_reads(shape, tmp_path, monkeypatch):
     without_cache(monkeypatch)
     x, y = pair(shape)
@@ -207,6 +208,7 @@ def test_reads(shape, tmp_path, monkeypatch):
         assert len(store.reads) == reads * data.data.npartitions
 
 
+@pytest.mark.slow
 def test_scores_too_large_for_memory_stay_lazy_or_are_refused(client):
     x, y = red(40_000, 30, 0.5, 0).chunk(time=2000), red(40_000, 20, 0.5, 1).chunk(time=3000)
     expected = np.linalg.svd(np.cov(x.T, y.T)[:30, 30:])[1]
@@ -229,6 +231,7 @@ COMMANDS = {
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow
 def test_commands_and_what_an_earlier_release_stored(name, cli, tmp_path):
     x, y = pair((4, 5))
     x.to_netcdf("x.nc"), y.to_netcdf("y.nc")

@@ -30,6 +30,7 @@ def stored(x, path, chunks):
     "opener", [open_data, lambda store: xr.open_zarr(store, consolidated=False)["x"] * 2]
 )
 @pytest.mark.parametrize("caches", [False, True])
+@pytest.mark.slow
 def test_reads_are_the_plans(solver, missing, opener, caches, tmp_path, monkeypatch):
     if not caches:
         without_cache(monkeypatch)
@@ -65,6 +66,7 @@ def test_anomalies_trend_and_weights_cost_no_read(tmp_path):
     assert sorted(store.reads) == sorted(set(store.reads)) and len(store.reads) == 6
 
 
+@pytest.mark.slow
 def test_gram_gathers_columns_from_maps_in_several_reads(tmp_path):
     x = decaying(256, 30_000, dtype="f4")
     store = stored(x, tmp_path, (8, 30_000))
@@ -92,6 +94,7 @@ def test_auto_chooses_by_shape_and_chunks(shape, chunks, solver):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_memory_stays_within_the_limit_and_near_the_forecast(solver, tmp_path):
     shape, chunks = (
         ((300, 40_000), (300, 1000)) if solver == "gram" else ((40_000, 300), (1000, 300))
@@ -111,6 +114,7 @@ def test_memory_stays_within_the_limit_and_near_the_forecast(solver, tmp_path):
 
 @pytest.mark.parametrize("has_land", [False, True])
 @pytest.mark.parametrize("solver", ["gram", "randomized"])
+@pytest.mark.slow
 def test_a_baseline_of_many_groups_stays_within_the_forecast(solver, has_land, tmp_path):
     x = np.random.default_rng(0).standard_normal((300, 20_000), "f4")
     x[:, :3] *= 1000

@@ -109,6 +109,7 @@ def some(value):
     flags=st.tuples(*[st.booleans()] * 3),
     center=st.sampled_from([True, True, True, False]),
 )
+@pytest.mark.slow
 def test_options_in_any_combination(seed, solver, dtype, missing, chunks, terms, flags, center):
     data, (has_select, has_base, has_steps) = globe(seed=seed, dtype=dtype), flags
     rows, base = (

@@ -271,6 +271,7 @@ def without_flock(tmp_path):
     return env
 
 
+@pytest.mark.slow
 def test_a_command_reads_and_writes_netcdf_where_hdf5_cannot_lock(without_flock):
     DATA.to_netcdf("in.nc")
     words = [

@@ -11,7 +11,14 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import SOLVERS, CountingStore, calls_of, decaying, field, to_zarr, without_cache
+from helpers import (
+    SOLVERS,
+    CountingStore,
+    calls_of,
+    decaying,
+    field,
+    to_zarr,
+)
 
 from streampca import (
     ConvergenceWarning,
@@ -30,6 +37,7 @@ from streampca._run import passes
 
 N_CHUNKS, SEGMENT = 16, 2
 SETTINGS = {"scheduler": "sync", "streampca.segment-tasks": SEGMENT}
+SETTINGS |= {"streampca.tasks": N_CHUNKS, "streampca.memory-cache": False}
 
 
 def make_store(folder, solver="covariance"):
@@ -40,19 +48,13 @@ def make_store(folder, solver="covariance"):
 
 
 @pytest.fixture(autouse=True)
-def a_task_for_each_chunk(monkeypatch):
-    monkeypatch.setattr("streampca._run.costs._count_tasks", lambda *_: N_CHUNKS)
-    without_cache(monkeypatch)
+def a_task_for_each_chunk():
     with dask.config.set(SETTINGS):
         yield
 
 
 def run_until_killed(job, folder, solver, events):
     """Do a job, logging chunk reads. SIGKILL comes at the given read, write or rename."""
-    from streampca._run import costs, planner
-
-    planner._may_cache = lambda _: False
-    costs._count_tasks = lambda *_: N_CHUNKS
     dask.config.set(SETTINGS)
     remaining = iter(range(events, -1, -1))
 
@@ -98,6 +100,7 @@ def moments(folder, count):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_bits(solver, tmp_path):
     clean = fit(open_data(make_store(tmp_path, solver)), n_components=3, solver=solver)
     _, needed = attempt("fit", tmp_path, solver)
@@ -111,6 +114,7 @@ def test_a_killed_fit_resumes_to_the_same_bits(solver, tmp_path):
         assert np.load(tmp_path / "components.npy").tobytes() == clean.components.values.tobytes()
 
 
+@pytest.mark.slow
 def test_a_killed_write_resumes_and_never_looks_whole(tmp_path):
     data = open_data(make_store(tmp_path))
     model = fit(data, n_components=3)

@@ -38,6 +38,7 @@ def short_waits(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [408, 429, 500, 502, 503, 504, "drop", "cut"])
+@pytest.mark.slow
 def test_every_request_is_retried(server, place, fault):
     for name, request in REQUESTS.items():
         (server.folder / "x/0").write_bytes(b"zero")

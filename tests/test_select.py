@@ -35,6 +35,7 @@ def opened(data, form, tmp_path):
 @pytest.mark.usefixtures("every_cut")
 @pytest.mark.parametrize("solver", ALL_SOLVERS)
 @pytest.mark.parametrize("form", ["memory", "zarr", "xarray", "netcdf", "derived"])
+@pytest.mark.slow
 def test_a_box_across_the_seam_in_winter(form, solver, tmp_path):
     data = xr.concat([globe(seed=1), globe()], "level").assign_coords(level=[850, 500])
     data = data.drop_vars(["gmst", "trust"]).transpose("time", ...)

@@ -90,6 +90,7 @@ def test_a_gram_matrix_of_integers_is_refined(is_flat, monkeypatch):
 
 @pytest.mark.parametrize("dtype, atol", [("f4", 1e-4), ("f8", 1e-11)])
 @pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.slow
 def test_sparse_products_stay_sparse(dtype, atol, is_compiled, tmp_path, monkeypatch):
     if is_compiled:
         pytest.importorskip("numba")

@@ -41,6 +41,7 @@ def n_significant(model, *count):
 
 
 @pytest.mark.parametrize(("m", "n", "r"), [(30, 12, 0), (40, 300, 0), (40, 300, 0.8)])
+@pytest.mark.slow
 def test_rule_n_lies_just_above_the_quantile_of_dense_noise(m, n, r):
     noise = grid.red(r)(np.random.default_rng(0), m, 400 * n).reshape(m, 400, n).swapaxes(0, 1)
     noise = noise - noise.mean(axis=1, keepdims=True)
@@ -62,12 +63,14 @@ def test_rule_n_lies_just_above_the_quantile_of_dense_noise(m, n, r):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_rule_n_holds_its_level_and_has_power(cell):
     found = rates.rates(modes.rule_n_trial, cell, 4)
     for name, (low, high) in modes.RULE_N.targets.items():
         assert found[name].answered == 1 and low <= found[name].value <= high, name
 
 
+@pytest.mark.slow
 def test_north_and_the_bootstrap_hold_their_levels_on_red_noise():
     """Taken as independent, such samples are separated 83% of the time, and covered 40%."""
     found = rates.rates(modes.errors_trial, Cell("red 0.9", (240, 20), "detrend"), 30)
@@ -253,6 +256,7 @@ def test_auto_refuses_noise_and_options_that_it_cannot_serve():
         streampca.mca(noise, noise, sample_dims="time", n_components="auto")
 
 
+@pytest.mark.slow
 def test_commands_choose_k_and_suggest_it(cli, tmp_path):
     planted(red(400, 30, 0.8), [300, 60]).to_netcdf("x.nc")
     flags = ["--sample-dims", "time", "--n-components"]

@@ -119,6 +119,7 @@ def test_a_sketch_with_gaps_and_a_checkpoint(missing, tmp_path):
 @pytest.mark.parametrize("chunks", [{"time": 150}, {"lat": 5}])
 @pytest.mark.parametrize("power, reads", [(1.5, 2), (1, 3), (0.5, 5)])
 @pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.slow
 def test_iteration_from_a_sketch_takes_few_reads(
     chunks, power, reads, standardize, tmp_path, monkeypatch
 ):

@@ -47,6 +47,7 @@ def test_solvers_agree_with_an_svd(solver, shape, dtype, tol, offset):
 
 @every_solver
 @given(rows=cuts(24), lat=cuts(5), lon=cuts(6), order=st.permutations(["time", "lat", "lon"]))
+@pytest.mark.slow
 def test_answer_depends_on_neither_chunks_nor_dim_order(solver, rows, lat, lon, order):
     data = field(24)
     data[3] = np.nan
@@ -65,6 +66,7 @@ def test_answer_depends_on_neither_chunks_nor_dim_order(solver, rows, lat, lon, 
 
 @pytest.mark.parametrize("whole", ["rows", "columns", None])
 @pytest.mark.parametrize("shape", [(700, 500), (500, 700)])
+@pytest.mark.slow
 def test_randomized_converges_on_every_layout(whole, shape, monkeypatch):
     x = decaying(*shape, offset=50)
     chunks = {"rows": (50, -1), "columns": (-1, 50), None: (100, 100)}[whole]
@@ -201,6 +203,7 @@ def test_variance_fraction_keeps_the_fewest_modes(solver):
 @pytest.mark.filterwarnings("ignore:Dropped")
 @pytest.mark.parametrize("missing", ["drop_samples", "fill_mean"])
 @given(rows=cuts(40), columns=cuts(9), seed=st.integers(0, 99))
+@pytest.mark.slow
 def test_gaps_do_not_depend_on_chunks(solver, missing, rows, columns, seed):
     x = decaying(40, 9, seed, offset=5) + np.linspace(0, 9, 40)[:, None]
     x[np.random.default_rng(seed).random(x.shape) < 0.03] = np.nan
@@ -282,6 +285,7 @@ def test_sparse_and_dense_copies_agree(solver, density, in_dask):
 @every_solver
 @pytest.mark.parametrize("has_numba", [True, False])
 @pytest.mark.parametrize("fullest", [0.03, 0.7, 1])
+@pytest.mark.slow
 def test_large_sparse_slabs_agree_with_an_svd(solver, has_numba, fullest, monkeypatch):
     if not has_numba:
         monkeypatch.setattr("streampca._math.sparse.find_spec", lambda name: None)
@@ -308,6 +312,7 @@ def test_large_sparse_slabs_agree_with_an_svd(solver, has_numba, fullest, monkey
 
 
 @every_solver
+@pytest.mark.slow
 def test_schedulers_agree(solver, client):
     data = field(60).chunk(time=7, lon=4)
     options = {"sample_dims": "time", "n_components": 4, "solver": solver, "groupby": "time.season"}

@@ -184,6 +184,7 @@ def test_a_folder_of_parquet_is_one_table(tmp_path):
     assert open_data(tmp_path / "table").feature.values.tolist() == list("abcdefg")
 
 
+@pytest.mark.slow
 def test_more_files_than_may_be_open(tmp_path):
     import resource
 

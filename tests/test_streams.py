@@ -53,6 +53,7 @@ def test_labelled_batches_keep_their_analysis_and_their_coverage():
         merge([past, accumulate(data[23:], **read)])
 
 
+@pytest.mark.slow
 def test_too_many_features_need_a_sketch_which_runs_in_bounded_memory(request):
     gc.disable()  # Memory must not wait for the collector.
     request.addfinalizer(gc.enable)

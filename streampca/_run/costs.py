@@ -291,7 +291,7 @@ def one_pass(
     if not problem.is_direct:
         at_once = max(_COMPUTED_BYTES, min(result * budget.shrink, _TASK_BYTES)) / budget.shrink
         tasks = max(tasks, math.ceil(regions / max(at_once // region_bytes, 1)))
-    tasks = min(tasks, regions)
+    tasks = min(resources.partition.tasks or tasks, regions)
     segment = threads if budget.holds_segments else segment
     # Dask deals tasks out in turn, so every merge would fetch a result from another worker.
     is_placed = bool(resources.workers) and problem.is_direct
@@ -299,7 +299,7 @@ def one_pass(
     is_placed &= is_costly or budget.caches  # Passes that are cut otherwise must find their chunks.
     if is_placed and not (problem.has_checkpoint or budget.holds_segments):
         segment = tasks
-    segment = resources.segment_tasks or segment
+    segment = resources.partition.segment_tasks or segment
     # A worker's threads finish their results together in any case.
     fan_in = _MOST_FAN_IN if result < MIB else budget.threads * bool(resources.workers)
     fan_in = min(max(fan_in, 2), _MOST_FAN_IN)
@@ -355,10 +355,15 @@ def _region(
         length = min(length, 2048)  # With gaps, centring builds a rows × groups matrix.
     length = max(length // budget.shrink, 1)
 
+    if n_slabs := budget.resources.partition.slabs_per_chunk:
+        length = min(length, max((widest if whole == "columns" else tallest) // n_slabs, 2))
+
     # Small chunks are gathered until they fill a slab, but not so far that threads lack work.
     def step(chunk: int, count: int) -> int:
         enough = max(round(shortest_slab / budget.shrink / chunk), count // budget.enough_tasks)
-        return max(min(length // chunk, enough, count), 1) if problem.is_counted else 1
+        return (
+            max(min(length // chunk, enough, count), 1) if problem.is_counted and not n_slabs else 1
+        )
 
     if whole == "columns":
         column_step = step(widest, len(problem.widths))
@@ -366,7 +371,7 @@ def _region(
         return len(problem.heights), column_step, max(min(length, width), 1), m, width
     row_step = step(tallest, len(problem.heights))
     height = min(row_step * tallest, m)
-    length = height if height < 1.5 * length and budget.shrink == 1 else length
+    length = height if height < 1.5 * length and budget.shrink == 1 and not n_slabs else length
     column_step = len(problem.widths) if whole == "rows" else 1
     return row_step, column_step, max(min(length, height), 1), height, across
 

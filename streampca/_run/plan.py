@@ -71,6 +71,15 @@ class Problem:
         return self.n_groups > 1 or self.n_covariates > 0 or self.is_weighted
 
 
+class Partition(NamedTuple):
+    """The Dask settings, under `streampca`, that overrule the planner."""
+
+    tasks: int | None = None  # In a pass, if there are chunks enough.
+    segment_tasks: int | None = None
+    slabs_per_chunk: int | None = None  # With it, no two chunks are joined along a slab.
+    memory_cache: bool = True
+
+
 class Resources(NamedTuple):
     """Where the job runs. With no worker processes, the driver runs the tasks."""
 
@@ -78,7 +87,7 @@ class Resources(NamedTuple):
     driver_memory: int
     threads: int  # In each process that runs tasks.
     workers: int = 0
-    segment_tasks: int | None = None
+    partition: Partition = Partition()
 
     @property
     def all_threads(self) -> int:

@@ -201,6 +201,7 @@ def _is_sound(cost: Cost, solver: Solver, budget: Budget) -> bool:
 def _economies(budget: Budget) -> Iterator[Budget]:
     """Yield ways to run, from the quickest to the most frugal."""
     threads, may_cache = budget.resources.threads, _may_cache(budget.problem)
+    may_cache &= budget.resources.partition.memory_cache
     while threads:
         for shrink, holds, caches in product((1, 4, 16, 256), (False, True), (True, False)):
             if not caches or (shrink <= 4 and threads == budget.resources.threads and may_cache):

@@ -15,7 +15,7 @@ from distributed.system import MEMORY_LIMIT
 
 from streampca._errors import PlanError, StorageError, listing
 from streampca._run import gpu
-from streampca._run.plan import Resources
+from streampca._run.plan import Partition, Resources
 from streampca._version import VERSION
 
 _SHARE_OF_MACHINE = 0.6  # MEMORY_LIMIT already allows for containers and batch jobs.
@@ -29,7 +29,8 @@ def current_client() -> Client | None:
 
 def resources(memory_limit: int | None, on_gpu: bool = False) -> Resources:
     here = int(MEMORY_LIMIT * _SHARE_OF_MACHINE)
-    segment_tasks = dask.config.get("streampca.segment-tasks", None)
+    defaults = Partition()._asdict().items()
+    partition = Partition._make(dask.config.get(f"streampca.{key}", x) for key, x in defaults)
     client = current_client()
     if client is None:
         is_serial = get_scheduler() is dask.local.get_sync
@@ -37,14 +38,14 @@ def resources(memory_limit: int | None, on_gpu: bool = False) -> Resources:
         memory = memory_limit or here
         if on_gpu and gpu.absence() is None:
             memory = min(memory, int(gpu.free_memory() * _SHARE_OF_MACHINE))
-        return Resources(memory, memory_limit or here, threads, 0, segment_tasks)
+        return Resources(memory, memory_limit or here, threads, 0, partition)
     if memory_limit is None and not client.scheduler_info()["workers"]:
         _await_worker(client)
     workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
     limits = [int(w["memory_limit"] * _SHARE_OF_WORKER) for w in workers if w["memory_limit"]]
     memory = memory_limit or min(limits, default=here)
     threads = max((worker["nthreads"] for worker in workers), default=1)
-    return Resources(memory, max(here, memory), threads, max(len(workers), 1), segment_tasks)
+    return Resources(memory, max(here, memory), threads, max(len(workers), 1), partition)
 
 
 def memory_of_a_thread() -> float:
