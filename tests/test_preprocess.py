@@ -54,7 +54,7 @@ def test_one_command_stays_sparse_and_equals_scanpy(h5ad, cli, monkeypatch):
             return toarray(self)
 
         monkeypatch.setattr(kind, "toarray", only_slivers)
-    monkeypatch.setattr("streampca._math.sparse._DENSE_ENOUGH_FOR_SCIPY", 0.15)
+    monkeypatch.setattr("streampca._kernels.csr_scatter._DENSE_ENOUGH_FOR_SCIPY", 0.15)
     flags = "--preprocess normalize_total,log1p --select highly_variable=true --standardize"
     cli(
         "fit",

@@ -19,12 +19,11 @@ from helpers import (
     to_zarr,
     without_cache,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streampca import FormatError, fit, load, open_data, plan
-from streampca._math import csr, half, integers, lapack, symmetric
+from streampca._kernels import csr_products, half
+from streampca._math import lapack, symmetric
 from streampca._math.slab import Slab
 from streampca._matrix import codecs
 from streampca._matrix.chunks import ChunkGrid
@@ -62,18 +61,6 @@ def test_lapack_is_called_directly_only_with_its_own_integers(integer, monkeypat
     assert bool(direct) == (integer == "int" and lapack.takes_short_integers())
 
 
-@given(seed=st.integers(0, 999), dtype=st.sampled_from(["i1", "u1", "i2", "u2", "?"]))
-def test_short_integers_are_centred_exactly(seed, dtype):
-    rng = np.random.default_rng(seed)
-    top = 1 if dtype == "?" else np.iinfo(dtype).max
-    x = (top - (rng.random((5000, 3)) < [0, 0.001, 0.5])).astype(dtype)
-    origin, offset, scatter = integers.mean_and_scatter(Slab(x))
-    centred = x - origin - offset
-    assert_allclose(centred.sum(axis=0), 0, atol=1e-9)
-    assert_allclose(scatter, centred.T @ centred, atol=1e-9)
-    assert not scatter[0].any()
-
-
 @pytest.mark.parametrize("is_flat", [False, True])
 def test_a_gram_matrix_of_integers_is_refined(is_flat, monkeypatch):
     monkeypatch.setattr(gram, "_WORTH_REFINING", 0)
@@ -94,7 +81,7 @@ def test_a_gram_matrix_of_integers_is_refined(is_flat, monkeypatch):
 def test_sparse_products_stay_sparse(dtype, atol, is_compiled, tmp_path, monkeypatch):
     if is_compiled:
         pytest.importorskip("numba")
-        monkeypatch.setattr(csr, "_WORTH_COMPILING", 0)
+        monkeypatch.setattr(csr_products, "_WORTH_COMPILING", 0)
     x = scipy.sparse.random_array((600, 400), density=0.03, rng=0, dtype=dtype).tolil()
     x[:, 0] = 4 + np.random.default_rng(0).standard_normal((600, 1))
     x = x.tocsr()
@@ -104,7 +91,7 @@ def test_sparse_products_stay_sparse(dtype, atol, is_compiled, tmp_path, monkeyp
             file["X"][name] = getattr(x, name)
     data, (variance, _, scores) = open_data(tmp_path / "x.h5ad"), svd_pca(x.toarray())
     kernels, made_dense = (
-        calls_of(monkeypatch, csr, "compiled"),
+        calls_of(monkeypatch, csr_products, "compiled"),
         calls_of(monkeypatch, Slab, "values"),
     )
     model = fit(data, n_components=1, solver="randomized", tol=atol / 100)

@@ -288,7 +288,7 @@ def test_sparse_and_dense_copies_agree(solver, density, in_dask):
 @pytest.mark.slow
 def test_large_sparse_slabs_agree_with_an_svd(solver, has_numba, fullest, monkeypatch):
     if not has_numba:
-        monkeypatch.setattr("streampca._math.sparse.find_spec", lambda name: None)
+        monkeypatch.setattr("streampca._kernels.csr_scatter.find_spec", lambda name: None)
     rng = np.random.default_rng(0)
     share = np.where(np.isin(np.arange(900), [0, 7, 899]), fullest, 0.035)
     x = (rng.random((2600, 900)) < share) * rng.random((2600, 900)) * np.geomspace(1, 50, 900)

@@ -10,6 +10,8 @@ import numpy as np
 
 from streampca._api import cautions, resuming
 from streampca._api.planning import Planning
+from streampca._debugging import fast_paths_are_on, log
+from streampca._errors import size_text
 from streampca._labels.analysis import Analysis
 from streampca._labels.faults import in_labels
 from streampca._labels.lookup import period
@@ -61,6 +63,8 @@ class Job:
         `stage` names its state in a checkpoint that several jobs share.
         `depends_on` has digests of whatever else than the data and options changes that state.
         """
+        if not fast_paths_are_on():
+            options = replace(options, precision="double")
         self.options, self._checkpoint, self._data = options, checkpoint, data
         self._settings: dict[str, Any] = {"is_part": is_part, "wants_scores": wants_scores}
         self._settings |= {"may_be_lazy": may_be_lazy, "solver": solver, "accepted": accepted}
@@ -181,6 +185,7 @@ class Job:
                 held = holding(self._checkpoint, self._settings["stage"] + stage, redo)
                 journal = self._resume(stack.enter_context(held))
             cautions.warn(self.plan._warnings)
+            self._log_choices()
             assert self.plan._schedule is not None
             derived = self._layout.derived
             if keeps_excerpt:
@@ -195,6 +200,19 @@ class Job:
             groups, policies = self._metadata.design.groups, self.accepted.missing
             with in_labels(self._metadata.grid, numbers, groups, policies):
                 yield self.matrix.run_by(passes, derived)
+
+    def _log_choices(self) -> None:
+        x, schedule = self.matrix, self.plan._schedule
+        assert schedule is not None
+        if cause := self._metadata.findings.get("redone"):
+            log.info("The fit is redone %s.", cause)
+        log.info("Solver: %s (%s).", self.plan.solver, self.plan.reason)
+        device = "GPU" if x.problem.on_gpu else "CPU"
+        log.info("Kernel: %s, on the %s. Precision: %s.", x.kernel.name, device, x.precision)
+        reader = "each task itself" if x.problem.is_direct else "Dask"
+        in_memory = size_text(schedule.cached_bytes)
+        text = "Chunks are read by %s. Cache: %s in memory, and %.0f%% of the data on disk."
+        log.info(text, reader, in_memory, 100 * schedule.share_on_disk)
 
     def _caches(self, schedule: Schedule) -> JobCaches:
         problem, share = self.matrix.problem, 0.0
@@ -233,6 +251,7 @@ class Job:
         options |= self._settings["depends_on"] or {}
         key = resuming.checked_key(checkpoint, table, matrix, weights, options)
         if stored is not None:
+            log.info("The job goes on from its checkpoint, by the plan that is stored there.")
             plan = resuming.within_memory(checkpoint, planning.resources)
             self.plan = resuming.fetching_as(plan, self.plan)
         checkpoint.begin(key, self.plan)

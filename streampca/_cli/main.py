@@ -2,12 +2,13 @@
 
 import argparse
 import io
+import logging
 import re
 import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import Field
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,7 @@ from streampca._cli.settings import (
     specs_of,
     step_counts,
 )
+from streampca._debugging import log
 from streampca._errors import PlanError, StreamPCAError
 from streampca._locations.hdf5_locks import spare_hdf5_its_locks
 from streampca._options import (
@@ -151,7 +153,21 @@ def _run(name: str, values: dict[str, Any]) -> None:
 
     from streampca._cli.commands import RUNNERS  # Late, so that help and typos answer at once.
 
-    RUNNERS[name](settings)
+    with _logging() if settings.arguments.verbose else nullcontext():
+        RUNNERS[name](settings)
+
+
+@contextmanager
+def _logging() -> Iterator[None]:
+    handler, level = logging.StreamHandler(), log.level
+    handler.setFormatter(logging.Formatter("streampca: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -187,7 +203,7 @@ def parser() -> argparse.ArgumentParser:
         "run the job in a YAML config",
         "run configs/laptop.yaml",
         ("config",),
-        ("overwrite", "progress"),
+        ("overwrite", "progress", "verbose"),
     )
     add("run", run).add_argument(
         "config", metavar="CONFIG", help="its keys are the flags' names, with _ for -"

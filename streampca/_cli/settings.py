@@ -200,6 +200,7 @@ class Arguments(Record):
     json: bool = option(False, switch, "print JSON, for programs")
     overwrite: bool = option(False, switch, "replace an earlier output of streampca")
     progress: bool = option(True, switch, "show progress on standard error")
+    verbose: bool = option(False, switch, "log each choice of solver, kernel, precision and cache")
     size: int = option(64 << 20, byte_size, "size of the synthetic data (default: 64MiB)", "SIZE")
     folder: str | None = option(None, path, "keep the data and results here", "FOLDER")
 
@@ -285,7 +286,7 @@ SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RE
 SECTIONS["analysis"] += ("baseline",)
 _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
 _OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "solver")
-_WRITING = ("overwrite", "progress")
+_WRITING = ("overwrite", "progress", "verbose")
 _PROJECTING = ("baseline", "missing", *_WRITING, *_INPUT, "device", *_CLUSTER)
 _APPLYING = ("modes", "varimax", "promax", *_PROJECTING)
 _OF_ANALYSES = tuple(name for name in _FIT if name not in ("variance_fraction", "solver"))

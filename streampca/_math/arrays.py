@@ -21,6 +21,10 @@ _CACHED_VALUES = 1 << 19
 _SMALL_PRODUCT = 500  # Up to this many results, matmul keeps the GIL, however long it takes.
 
 
+def is_short_integer(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iub" and dtype.itemsize <= 2
+
+
 def namespace(block: Array) -> Any:
     is_host = isinstance(block, np.ndarray) or scipy.sparse.issparse(block)
     return np if is_host else array_namespace(block)

@@ -1,7 +1,6 @@
 """What is removed from each feature before the PCA."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,14 +83,6 @@ class Baseline(NamedTuple):
             return slab.holding(values, like(low, values) if low.any() else None)
         anomalies = values if is_ours else empty_like(values, slab.empty)
         xp = namespace(values)
-        if xp is np and not len(self.slope) and (runs := _long_runs(slab)):
-            for group, rows in runs:
-                high = self.mean[group].astype(values.dtype)
-                low = np.nan_to_num(self.mean[group] - high).astype(values.dtype)
-                for part in cached_rows(values[rows]):
-                    left = np.subtract(values[rows][part], high, out=anomalies[rows][part])
-                    left -= low
-            return slab.holding(anomalies)
         for rows in cached_rows(values):  # In float64, as a trend may dwarf what is left.
             left = values[rows, :] - self.at(slab.samples.take(rows), values)
             anomalies[rows, :] = xp.astype(left, values.dtype, copy=False)
@@ -120,12 +111,3 @@ class Baseline(NamedTuple):
                 covariates @ slope if len(self.slope) > 1 else covariates * slope
             )
         return baseline
-
-
-def _long_runs(slab: Slab) -> list[tuple[int, slice]]:
-    """Return each run of one group, such as a month of days, or none if they are short."""
-    group = slab.samples.group
-    assert group is not None
-    edges = np.flatnonzero(np.diff(group, prepend=-1, append=-1))
-    is_long = len(edges) * 8 <= len(group) and len(edges) << 14 <= slab.stored.size
-    return [(group[a], slice(a, b)) for a, b in pairwise(edges)] if is_long else []

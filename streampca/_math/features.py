@@ -21,13 +21,12 @@ from streampca._math.arrays import (
 )
 from streampca._math.base import Base
 from streampca._math.baseline import Baseline
-from streampca._math.centring import Centred, centre, mean_only
+from streampca._math.centring import Centred, centre
 from streampca._math.counts import Counts
 from streampca._math.fills import refuse_cancelled
 from streampca._math.precision import is_in_range, is_precise, is_single
 from streampca._math.regression import Means, Regression
 from streampca._math.slab import Samples, Slab
-from streampca._math.sparse import as_sparse, mean_and_squares
 from streampca._math.statistic import Arrays, stored_as
 
 
@@ -110,11 +109,8 @@ class FeatureMoments(NamedTuple):
 
 def measure(slab: Slab) -> tuple[FeatureMoments, Centred] | None:
     """Return a slab's moments and its centring, or None if float32 is too coarse for it."""
-    if (block := as_sparse(slab)) is not None:
-        counts, (origin, offset, squares) = Counts.full(*block.shape), mean_and_squares(block)
-        regression = mean_only(counts.n_rows, origin[None], offset[None])
-        centred = Centred(counts, np.array([len(origin)]), regression, None)
-        return FeatureMoments(counts.present, regression, squares), centred
+    if measured := slab.kernel.column_moments(slab):
+        return measured
     centred = centre(slab)
     counts, residuals = centred.counts, centred.residuals
     if counts.has_gaps:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca._math import integers, probes
+from streampca._math import probes
 from streampca._math.arrays import Floats, Ints, widen
 from streampca._math.baseline import Baseline
-from streampca._math.centring import centre, mean_only
+from streampca._math.centring import centre
 from streampca._math.counts import Counts
 from streampca._math.features import Features
 from streampca._math.fills import refuse_cancelled
@@ -25,7 +25,6 @@ from streampca._math.regression import Regression
 from streampca._math.scatter import Diagonal, Root, Scatter
 from streampca._math.sketch import Sketch, Sketching
 from streampca._math.slab import FITTED, IN_BASE, Slab
-from streampca._math.sparse import SparseScatter
 from streampca._math.statistic import Arrays, stored_as
 from streampca._math.totals import Totals
 
@@ -147,14 +146,8 @@ def fitted_and_base(slabs: Iterable[Slab], form: Form, k: int | None) -> Totals:
 
 
 def _of_slab(form: Form, needs_probes: probes.Need, slab: Slab) -> Moments | None:
-    if form is Scatter and (sparse := SparseScatter.of(slab)) is not None:
-        return Moments(Counts.full(*slab.stored.shape), sparse.regression, sparse)
-    if form is Scatter and (exact := integers.mean_and_scatter(slab)) is not None:
-        counts, (origin, offset, matrix) = Counts.full(*slab.stored.shape), exact
-        scatter: Any = Scatter(matrix)
-        if needs_probes(matrix, counts.n_rows):
-            scatter = Scatter(matrix, probes.of(slab.stored - origin - offset))
-        return Moments(counts, mean_only(counts.n_rows, origin[None], offset[None]), scatter)
+    if form is Scatter and (moments := slab.kernel.moments(slab, needs_probes)):
+        return moments
     centred = centre(slab)
     scatter = form.of(centred.residuals, centred.counts.seen)
     if is_single(centred.residuals) and not is_precise(centred, scatter.diagonal()):

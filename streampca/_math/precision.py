@@ -1,12 +1,14 @@
 """Check a slab's float32 arithmetic, and do it again in float64 where that falls short."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from streampca._debugging import log
 from streampca._math.arrays import Array, Floats, as_float, namespace, take, to_host
 from streampca._math.centring import Centred
+from streampca._math.faults import IntegersRounded
 from streampca._math.regression import Regression
 from streampca._math.slab import Slab
 
@@ -26,7 +28,11 @@ def precisely(of_slab: Callable[[Slab], Result | None], slabs: Iterable[Slab]) -
     for slab in slabs:
         result = of_slab(slab) if failures < 2 else None  # Twice running is no accident.
         failures = failures + 1 if result is None else 0
-        result = of_slab(slab.in_float64()) if result is None else result
+        if result is None:
+            log.debug(
+                "The slab at row %d, column %d needs float64.", slab.rows.start, slab.columns.start
+            )
+            result = of_slab(slab.in_float64())
         assert result is not None
         del slab  # Its chunks are freed before the next are read.
         yield result
@@ -75,6 +81,18 @@ def has_repeats(block: Array, squares: Floats) -> bool:
         return False
     values = to_host(block[:1024, int(np.argmax(squares))])
     return 4 * len(np.unique(values)) < len(values)
+
+
+def refuse_rounded_integers(
+    mean: Floats, squares: Floats, trend: Floats, weight: float, is_integer: Any, first: int = 0
+) -> None:
+    """Refuse features that float64 has rounded by more than their variation allows."""
+    largest = np.abs(np.nan_to_num(mean)).max(axis=0, initial=0) + np.sqrt(squares + trend)
+    is_coarse = np.spacing(largest) > 1e-10 * np.sqrt(squares / weight)
+    # Nor could a variation in the last few digits be told from none at all.
+    is_lost = (largest >= 2**45) & (squares == 0)
+    if (is_rounded := is_integer & (is_lost | ((largest >= 2**53) & is_coarse))).any():
+        raise IntegersRounded(first + int(is_rounded.argmax()))
 
 
 def are_far(regression: Regression, squares: Floats) -> bool:

@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
-import scipy.sparse
 
 from streampca._math import probes
 from streampca._math.arrays import Array, Floats, divide, like
 from streampca._math.baseline import Baseline
 from streampca._math.centring import Centred
-from streampca._math.csr import aligned
 from streampca._math.faults import GapsFound
 from streampca._math.features import FeatureMoments, measure
 from streampca._math.precision import is_single, precisely, sums_agree
@@ -108,6 +106,8 @@ def anomalies_of(slab: Slab, moments: FeatureMoments, centred: Centred) -> Array
     """Return a new array of whole columns less their baseline, with zero where nothing is."""
     if centred.residuals is not None and centred.residuals.shape == slab.stored.shape:
         return centred.residuals
+    if (anomalies := slab.kernel.anomalies(slab, moments)) is not None:
+        return anomalies
     return _about(slab, moments.baseline(slab.samples.n_groups))
 
 
@@ -186,6 +186,5 @@ def _with_operand(slabs: Iterable[Slab], matrix: Floats) -> Iterator[tuple[Slab,
     operand = None
     for slab in slabs:
         if operand is None or operand.dtype != slab.stored.dtype:
-            operand = like(matrix, slab.stored)
-            operand = aligned(operand) if scipy.sparse.issparse(slab.stored) else operand
+            operand = slab.kernel.operand(slab, matrix)
         yield slab, operand

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca._math import eigen, integers
+from streampca._math import eigen, precision
 from streampca._math.arrays import Floats, Ints, Mask, divide
 from streampca._math.base import Base
 from streampca._math.faults import InfinityFound, WeightMissing
@@ -112,7 +112,7 @@ class Scale:
         self.weight = features.counts.divisor(n_samples, 0)  # Of all the samples.
         if request.has_long_integers:
             is_integer = np.equal(request.stored_rounding, 0)
-            integers.refuse_rounded(
+            precision.refuse_rounded_integers(
                 features.baseline.mean, squares, features.trend, self.weight, is_integer
             )
         scaling = request.scaling.relative()

@@ -1,13 +1,12 @@
-"""A slab: the rectangle of the matrix that one BLAS call multiplies."""
+"""A slab: the rectangle of the matrix that one BLAS call multiplies, and how it does that."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 from array_api_compat import is_cupy_array
 
-from streampca._math import csr, half
 from streampca._math.arrays import (
     Allocator,
     Array,
@@ -17,9 +16,16 @@ from streampca._math.arrays import (
     cached_rows,
     dense,
     dot,
+    like,
     namespace,
     take,
 )
+
+if TYPE_CHECKING:
+    from streampca._math.centring import Centred
+    from streampca._math.features import FeatureMoments
+    from streampca._math.moments import Moments
+    from streampca._math.probes import Need
 
 FITTED, IN_BASE = 1, 2
 
@@ -62,6 +68,56 @@ class Samples(NamedTuple):
         return Samples._make(None if values is None else ravelled(values) for values in self)
 
 
+class Kernel:
+    """The arithmetic on dense floats, on the host or a GPU. Other encodings have subclasses.
+
+    Those may answer with None for any slab, which then has its dense `values` centred and
+    multiplied. So each need only know the cases in which it is quicker.
+    """
+
+    name = "dense"
+
+    def values(self, slab: "Slab") -> Array:
+        """Return what is stored, dense and in the slab's precision, with NaN in any gaps."""
+        return as_float(dense(slab.stored), slab.precision)
+
+    def column_moments(self, slab: "Slab") -> "tuple[FeatureMoments, Centred] | None":
+        return None
+
+    def moments(self, slab: "Slab", needs_probes: "Need") -> "Moments | None":
+        """With the whole scatter."""
+        return None
+
+    def anomalies(self, slab: "Slab", moments: "FeatureMoments") -> Array | None:
+        """Return a new array of the values less their own means, with zero in any gaps."""
+        return None
+
+    def shifted(self, slab: "Slab", mean: Floats, farthest: float, fills: bool) -> "Slab | None":
+        """Return the slab as it is stored, with the mean as its `shift`."""
+        return None
+
+    def operand(self, slab: "Slab", matrix: Floats) -> Array:
+        """Return a host matrix in the form that the products below take best."""
+        return like(matrix, slab.stored)
+
+    def times(self, slab: "Slab", matrix: Array) -> Array:
+        if slab.shift is None:
+            return slab.values() @ matrix
+        return slab.stored @ matrix - dot(slab.shift, matrix)
+
+    def transpose_times(self, slab: "Slab", matrix: Array) -> Array:
+        if slab.shift is None:
+            return slab.values().T @ matrix
+        product = slab.stored.T @ matrix
+        shift, sums = slab.shift.T, namespace(matrix).sum(matrix, axis=0)
+        for rows in cached_rows(product):
+            product[rows, :] -= shift[rows, :] * sums
+        return product
+
+
+DENSE = Kernel()
+
+
 class Slab(NamedTuple):
     """Its values are `stored`, less the row `shift` if there is one."""
 
@@ -74,12 +130,11 @@ class Slab(NamedTuple):
     shift: Array | None = None  # (1, n). It is cheaper to take out of a thin product.
     empty: Allocator = np.empty
     drops_features: bool = False  # Whether a gap costs its feature, and not its sample.
+    kernel: Kernel = DENSE
 
     def values(self) -> Array:
         """Return the slab dense, in the precision of the products. Do not modify it."""
-        values = dense(self.stored)
-        values = half.as_single(values, self.empty) if half.is_half(values) else values
-        values = as_float(values, self.precision)
+        values = self.kernel.values(self)
         return values if self.shift is None else values - self.shift
 
     @property
@@ -110,24 +165,10 @@ class Slab(NamedTuple):
         return self._replace(precision="float64")
 
     def times(self, matrix: Array) -> Array:
-        if self.shift is None:
-            return self.values() @ matrix
-        if scipy.sparse.issparse(self.stored):
-            means = self.shift[0].astype(matrix.dtype) @ matrix
-            return csr.times(self.stored, matrix, np.ones(self.stored.shape[0]), means)
-        return self.stored @ matrix - dot(self.shift, matrix)
+        return self.kernel.times(self, matrix)
 
     def transpose_times(self, matrix: Array) -> Array:
-        if self.shift is None:
-            return self.values().T @ matrix
-        if scipy.sparse.issparse(self.stored):
-            sums = matrix.sum(axis=0, dtype=float)
-            return csr.transpose_times(self.stored, matrix, self.shift[0], sums)
-        product = self.stored.T @ matrix
-        shift, sums = self.shift.T, namespace(matrix).sum(matrix, axis=0)
-        for rows in cached_rows(product):
-            product[rows, :] -= shift[rows, :] * sums
-        return product
+        return self.kernel.transpose_times(self, matrix)
 
 
 Product = Callable[[Slab, Array], Array]  # Of a slab and a matrix with a row for each column.

@@ -8,7 +8,6 @@ import numpy as np
 from streampca._math.arrays import Floats, Ints, Mask, divide, like, namespace, take
 from streampca._math.baseline import Baseline
 from streampca._math.slab import Samples, Slab
-from streampca._math.sparse import is_thin
 
 
 class Step(Protocol):
@@ -34,14 +33,10 @@ class RemoveBaseline(NamedTuple):
     def __call__(self, slab: Slab) -> Slab:
         baseline = self.baseline.take(slab.columns)
         seen = baseline.seen
-        # Sparse values stay as they are, and the mean is taken out of their products. That costs
-        # a digit for each factor of ten in `farthest`.
-        most = 1e3 if slab.precision == "float32" else 10
-        if is_thin(slab) and seen.all() and self.farthest <= most:
-            slab = slab.in_float64() if self.farthest > 10 else slab
-            if not (self.fills and np.isnan(slab.stored.data).any()):
-                block = slab.stored.astype(slab.precision, copy=False)
-                return slab._replace(stored=block, shift=baseline.mean, is_copy=False)
+        if seen.all() and slab.samples.are_alike:
+            shifted = slab.kernel.shifted(slab, baseline.mean, self.farthest, self.fills)
+            if shifted is not None:
+                return shifted
         slab = baseline.remove(slab)._replace(samples=Samples(weight=slab.samples.weight))
         if not self.fills and seen.all():
             return slab

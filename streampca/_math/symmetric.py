@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy.linalg
 
+from streampca._debugging import fast_paths_are_on
 from streampca._errors import SolverError
 from streampca._math.arrays import EPSILON, Floats, mirrored
 from streampca._math.eigen import Eigenpairs, check, of_small, product_noise
@@ -30,7 +31,7 @@ def leading(matrix: Floats, k: int, rounding: float, factor: Floats | None = Non
     scale = np.ones(order) if factor is None else factor
     diagonal = matrix.diagonal() * scale**2
     found = None
-    if _most_steps(order, k) and (trace := diagonal.sum()) > 0:
+    if fast_paths_are_on() and _most_steps(order, k) and (trace := diagonal.sum()) > 0:
         unit = scale / np.sqrt(trace)
         found = _iterated(lambda rows: (rows * unit) @ matrix * unit, order, k, rounding)
         found = found and (found[0] * trace, found[1])
@@ -87,7 +88,8 @@ def _iterated(
 def _by_lapack(matrix: Floats, k: int) -> tuple[Floats, Floats]:
     order = len(matrix)
     diagonal = mirrored(matrix).diagonal().copy()  # gemm rounds the two triangles differently.
-    if order >= _SLOW_ORDER and matrix.flags.c_contiguous and takes_short_integers():
+    is_slow = order >= _SLOW_ORDER and matrix.flags.c_contiguous
+    if is_slow and fast_paths_are_on() and takes_short_integers():
         values, vectors = largest_eigenpairs(matrix, k)
     else:
         wanted = (order - k, order - 1)

@@ -7,11 +7,13 @@ inside its task, and `column_positions` undoes the resulting order afterwards.
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from streampca._debugging import fast_paths_are_on
 from streampca._fetch.ranges import Fetch, Range
 from streampca._math.arrays import Array, Ints, shifted
 from streampca._math.slab import Samples
@@ -46,9 +48,18 @@ class ChunkGrid:
         self._first_columns = [0, *accumulate(map(len, self.columns))]
         self._axes = [(field.sample_axes, field.feature_axes) for field in fields]
         self._names, self.all_samples = [field.array.name for field in fields], samples
-        sources = [plain_source(field.array) for field in fields]
+        sources = [plain_source(x.array) if fast_paths_are_on() else None for x in fields]
         # Empty if Dask must compute any of the chunks.
         self.sources: list[Source] = [] if None in sources else [x for x in sources if x]
+
+    def as_codes(self) -> "tuple[ChunkGrid, int] | None":
+        """If all sources hold like integers with one fill, return a grid of those, and the fill."""
+        found = [codes for source in self.sources if (codes := source.as_codes())]
+        if len(found) < len(self.sources) or len({(x.dtype, fill) for x, fill in found}) != 1:
+            return None
+        grid = copy(self)
+        grid.sources = [source for source, _ in found]
+        return grid, found[0][1]
 
     def key(self, i: int, j: int) -> tuple[Any, ...]:
         """Return the key of a chunk in Dask's graph."""

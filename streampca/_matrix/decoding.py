@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streampca._errors import FormatError
 from streampca._fetch.ranges import Fetch
-from streampca._math.arrays import Array, dense, namespace, to_host
+from streampca._math.arrays import Array, dense, is_short_integer, namespace, to_host
 from streampca._matrix.source import Box, Packed, Source, Wrapper, unmasked, unpacked
 from streampca._run.buffers import empty_values
 from streampca._run.scheduler import warn_driver
@@ -52,6 +52,13 @@ class Decoding:
             self.dtype = np.result_type(*given, self.dtype, np.float32)
         elif self.dtype.kind != "f" and (self._fills or self._bounds):
             self.dtype = np.dtype(float)
+
+    @property
+    def only_fill(self) -> int | None:
+        """The fill of short integers, if masking it is all that there is to do."""
+        is_plain = not (self.is_packed or self._bounds) and self._stored_type == self._raw_type
+        is_one = is_plain and is_short_integer(self._raw_type) and len(self._fills) == 1
+        return int(self._fills[0]) if is_one else None
 
     @property
     def range_text(self) -> str:
@@ -177,6 +184,10 @@ class Decoded(Wrapper):
         super().__init__(array, decoding.dtype)
         self._decoding = decoding
         self.packed_bytes, self.reads_runs = array.packed_bytes, array.reads_runs
+
+    def as_codes(self) -> tuple[Source, int] | None:
+        fill = self._decoding.only_fill
+        return None if fill is None else (self.array, fill)
 
     def decode(self, box: Box, fetch: Fetch) -> Packed:
         return Packed((self.array.decode(box, fetch),), partial(_unpack, self._decoding, box))

@@ -11,9 +11,12 @@ import numpy as np
 import scipy.sparse
 from array_api_compat import is_cupy_array
 
-from streampca._math.arrays import Floats, Mask
-from streampca._math.integers import is_short_integer
-from streampca._math.slab import Product, Samples, Slab
+from streampca._debugging import fast_paths_are_on
+from streampca._kernels.csr import CSRKernel
+from streampca._kernels.half import HalfKernel
+from streampca._kernels.integers import IntegerKernel
+from streampca._math.arrays import Floats, Mask, is_short_integer
+from streampca._math.slab import DENSE, Kernel, Product, Samples, Slab
 from streampca._math.steps import EmptyRows, Step, TakeColumns
 from streampca._matrix import projection
 from streampca._matrix.chunks import ChunkGrid
@@ -45,6 +48,8 @@ class Matrix:
         self.grid = ChunkGrid(fields, samples)
         self.shape = (int(self.grid.row_edges[-1]), int(self.grid.column_edges[-1]))
         self.precision = precision_for([field.array.dtype for field in fields], is_double)
+        self._on_gpu = to_gpu or any(is_cupy_array(field.meta) for field in fields)
+        self.kernel, self._stored_grid = self._kernel_and_grid()
         self._steps: tuple[Step, ...] = ()
         self._whole: str | None = None  # What the steps need slabs to hold whole.
 
@@ -94,7 +99,7 @@ class Matrix:
         schedule = self.passes.schedule
         assert whole in (None, schedule.whole)
         cut = schedule.whole_cut if whole or self._whole else schedule.free_cut
-        loader = Loader(self.grid, schedule.ahead_bytes, self.passes.caches.token)
+        loader = Loader(self._stored_grid, schedule.ahead_bytes, self.passes.caches.token)
         graph: Callable[[], Mapping[Any, Any]] = self._derived.graph
         gathered: list[Any] = []
         # Few tasks that need whole columns would each load much of the data, one after another.
@@ -102,7 +107,14 @@ class Matrix:
         if self.grid.sources and schedule.is_read_once and cut.slab_axis == 1 and is_uneven:
             gathered, loads = loader.gathering(schedule.free_cut)
             graph = loads.copy
-        how = (self.precision, self._steps, statistic, self._to_gpu, self.passes.window)
+        how = (
+            self.precision,
+            self.kernel,
+            self._steps,
+            statistic,
+            self._to_gpu,
+            self.passes.window,
+        )
         reading = Reading(loader, cut, *how, tuple(gathered))
         return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 
@@ -116,16 +128,16 @@ class Matrix:
     def problem(self) -> Problem:
         fields, grid = self.fields, self.grid
         density = grid.sources[0].density if grid.sources else None
-        value_bytes = sum(field.array.dtype.itemsize * field.n_features for field in fields)
+        held: Sequence[Any] = self._stored_grid.sources or [field.array for field in fields]
+        value_bytes = sum(x.dtype.itemsize * field.n_features for x, field in zip(held, fields))
         value_bytes /= grid.column_edges[-1]
         packed = (
             getattr(source, "packed_bytes", field.array.dtype.itemsize) * field.n_features
             for field, source in zip(fields, grid.sources or fields)
         )
         packed_bytes = sum(packed) / grid.column_edges[-1]
-        on_gpu = self._to_gpu or any(is_cupy_array(field.meta) for field in fields)
         is_counted = bool(np.isfinite(fields[0].array.size))
-        if on_gpu or not is_counted or self.identity.is_in_memory:
+        if self._on_gpu or not is_counted or self.identity.is_in_memory:
             packed_bytes = 0
         elif density is not None and packed_bytes:
             packed_bytes = density * (packed_bytes + 4)
@@ -143,14 +155,28 @@ class Matrix:
             is_counted=is_counted,
             is_direct=bool(grid.sources),
             is_sparse=density is not None or scipy.sparse.issparse(fields[0].meta),
-            on_gpu=on_gpu,
+            on_gpu=self._on_gpu,
             is_exact_in_float32=not self._is_double
-            and all(is_short_integer(x.array.dtype) for x in fields),
+            and all(is_short_integer(x.dtype) for x in held),
             traffic=traffic_of(grid, self.identity, math.prod(self.shape) * value_bytes),
             cached_bytes=float(packed_bytes),
             density=1 if density is None else density,
             overread=overread,
         )
+
+    def _kernel_and_grid(self) -> tuple[Kernel, ChunkGrid]:
+        """Return the kernel of every pass, and the grid that gives the slabs which it takes."""
+        grid, dtypes = self.grid, [field.array.dtype for field in self.fields]
+        if self._on_gpu or not fast_paths_are_on():
+            return DENSE, grid
+        has_sparse_source = any(source.density is not None for source in grid.sources)
+        if has_sparse_source or any(scipy.sparse.issparse(field.meta) for field in self.fields):
+            return CSRKernel(), grid
+        if all(map(is_short_integer, dtypes)):
+            return IntegerKernel(), grid
+        if codes := grid.as_codes():
+            return IntegerKernel(fill=codes[1]), codes[0]
+        return (HalfKernel() if np.float16 in dtypes else DENSE), grid
 
     def _with(self, **changes: Any) -> "Matrix":
         changed = copy(self)

@@ -12,7 +12,9 @@ import numpy as np
 import scipy.sparse
 from array_api_compat import is_cupy_array
 
+from streampca._debugging import fast_paths_are_on
 from streampca._errors import MissingDataError
+from streampca._kernels.csr import CSRKernel
 from streampca._math.arrays import Array, Floats, Ints, as_float, dense, like, namespace, to_host
 from streampca._math.baseline import Baseline
 from streampca._math.centring import refuse_infinity
@@ -186,6 +188,8 @@ def project_chunk(
     moves = to_gpu and not is_cupy_array(chunk)
     chunk = gpu.upload(chunk) if moves else chunk
     xp, whole = namespace(chunk), Slab(None, precision, samples or Samples())
+    if scipy.sparse.issparse(chunk) and fast_paths_are_on():
+        whole = whole._replace(kernel=CSRKernel())
     result = xp.zeros((chunk.shape[0], k), dtype=precision)
     length = max(_SLAB_VALUES // max(n, 1), 1024 if scipy.sparse.issparse(chunk) else 64)
     with in_task(), closing(slabs_of([[chunk]], whole, 0, length, steps)) as slabs:

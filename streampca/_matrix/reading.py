@@ -8,7 +8,7 @@ from typing import Any
 
 from streampca._math.arrays import Array
 from streampca._math.excerpt import Excerpted, Pieces, Window
-from streampca._math.slab import Slab
+from streampca._math.slab import Kernel, Slab
 from streampca._math.steps import Step
 from streampca._matrix.loading import Loader, Region
 from streampca._matrix.slabs import slabs_of
@@ -23,6 +23,7 @@ class Reading:
     loader: Loader
     cut: Cut
     precision: str
+    kernel: Kernel
     steps: tuple[Step, ...]
     statistic: Statistic
     to_gpu: bool
@@ -67,8 +68,10 @@ class Reading:
             for region, chunks in mapped(as_matrices, regions):  # type: ignore[operator]
                 rows = slice(int(grid.row_edges[region.rows.start]), None)
                 whole = Slab(None, self.precision, grid.samples(region.rows), rows, region.kept)
+                whole = whole._replace(kernel=self.kernel)
                 if self.window is not None:
-                    pieces |= self.window.pieces_of(chunks, rows.start, region.kept.start)
+                    found = self.window.pieces_of(chunks, rows.start, region.kept.start)
+                    pieces |= {at: whole._replace(stored=x).values() for at, x in found.items()}
                 yield from slabs_of(chunks, whole, cut.slab_axis, cut.slab_length, self.steps)
                 del chunks  # Free this region before the next is read.
 

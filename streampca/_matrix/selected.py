@@ -46,6 +46,13 @@ class Selected(Wrapper):
         edges = (np.flatnonzero(np.diff(each, prepend=-1, append=-1)) for each in numbers)
         return tuple(tuple(np.diff(each).tolist()) for each in edges)
 
+    def as_codes(self) -> tuple[Source, int] | None:
+        if self._masks or (found := self.array.as_codes()) is None:
+            return None
+        codes = self.around(found[0])
+        codes.dtype = found[0].dtype
+        return codes, found[1]
+
     def requests(self, box: Box) -> Iterator[Range]:
         if all(span.start < span.stop for span in box):
             for positions in itertools.product(*self._runs_in(box)):

@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
+from streampca._debugging import fast_paths_are_on
 from streampca._fetch.ranges import Fetch
 from streampca._math.arrays import Array, Mask
 from streampca._matrix.graph import plain_source, stored_behind, traced, with_requests
@@ -43,7 +44,8 @@ def selected(array: da.Array, indexers: Sequence[Any], masks: Sequence[Mask]) ->
 
 def read_directly(array: da.Array) -> da.Array:
     """Return the same chunks from one source, if Dask would only select them or convert values."""
-    if len(array.dask.layers) < 3 or not array.size > 0 or not (found := traced(array)):
+    is_derived = len(array.dask.layers) > 2 and array.size > 0
+    if not (is_derived and fast_paths_are_on() and (found := traced(array))):
         return array
     origin, trace = found
     source = _source_of(origin)

@@ -77,6 +77,10 @@ class Source:
         """
         return None
 
+    def as_codes(self) -> "tuple[Source, int] | None":
+        """If its values are short integers with one fill, return them as stored, and that fill."""
+        return None
+
     def requests(self, box: Box) -> Iterable[Range]:
         """Return the bytes that `decode` will fetch, in its order."""
         return ()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
+from streampca._debugging import fast_paths_are_on
 from streampca._matrix.codecs import CODECS, decode_into
 
 _COMPRESSORS = CODECS - {"shuffle", "crc32c", "fletcher32"}
@@ -23,7 +24,8 @@ class ChunkDecoder:
         if metadata["zarr_format"] == 3:
             grid = {"name": "regular", "configuration": {"chunk_shape": self.shape}}
             self._metadata |= {"chunk_grid": grid, "dimension_names": None}
-        self.codecs = _known_codecs(metadata, self.dtype)  # None if zarr must decode it.
+        # None if zarr must decode it.
+        self.codecs = _known_codecs(metadata, self.dtype) if fast_paths_are_on() else None
 
     def __call__(self, chunk: NDArray[Any], stored: memoryview) -> None:
         """Fill a contiguous chunk. Damage is a ValueError."""

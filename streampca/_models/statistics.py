@@ -17,7 +17,7 @@ from streampca._labels.inputs import Labelled
 from streampca._labels.matching import feature_numbers
 from streampca._labels.metadata import Metadata
 from streampca._locations.locate import StorageOptions, StoreLike, locate
-from streampca._math import integers, probes
+from streampca._math import precision, probes
 from streampca._math.faults import GapsFound
 from streampca._math.moments import Moments
 from streampca._math.scatter import Root, Scatter
@@ -83,7 +83,7 @@ class Statistics(summary.Summarised):
         matrix[np.ix_(seen, seen)] = moments.scatter.matrix
         if self._metadata.findings.get("has_long_integers"):
             with in_labels(grid, np.flatnonzero(seen)):
-                integers.refuse_rounded(
+                precision.refuse_rounded_integers(
                     moments.regression.means.origin,
                     moments.scatter.diagonal(),
                     moments.regression.trend_squares(),

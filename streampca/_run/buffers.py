@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streampca._debugging import fast_paths_are_on
+
 # Unused spares add to the peak of a small job.
 _SMALLEST = {"chunk": 1 << 20, "stored": 256 << 10, "slab": 1 << 20, "part": 256 << 10}
 _spares: dict[str, list[NDArray[np.uint8]]] | None = None
@@ -21,7 +23,7 @@ _spares: dict[str, list[NDArray[np.uint8]]] | None = None
 @contextmanager
 def recycling() -> Iterator[None]:
     global _spares
-    _spares = {}
+    _spares = {} if fast_paths_are_on() else None
     try:
         yield
     finally:

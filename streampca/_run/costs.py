@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from streampca._math.sparse import DENSE_ENOUGH
+from streampca._kernels.csr import DENSE_ENOUGH
 from streampca._run import distance
 from streampca._run.plan import Cut, Problem, Resources, Schedule
 
@@ -361,9 +361,9 @@ def _region(
     # Small chunks are gathered until they fill a slab, but not so far that threads lack work.
     def step(chunk: int, count: int) -> int:
         enough = max(round(shortest_slab / budget.shrink / chunk), count // budget.enough_tasks)
-        return (
-            max(min(length // chunk, enough, count), 1) if problem.is_counted and not n_slabs else 1
-        )
+        if n_slabs or not problem.is_counted:
+            return 1
+        return max(min(length // chunk, enough, count), 1)
 
     if whole == "columns":
         column_step = step(widest, len(problem.widths))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streampca._debugging import fast_paths_are_on
 from streampca._errors import PlanError, size_text
 from streampca._options import FitOptions
 from streampca._run.advice import FIT, Accepted
@@ -151,7 +152,7 @@ def _choose(budget: Budget, solvers: Sequence[Solver]) -> _Choice | None:
     exact = quickest(True)
     one_read = read_seconds(budget.problem) / budget.resources.all_threads
     is_quick = exact and exact.cost.seconds <= _WORTH_SAVING[0] * one_read + _WORTH_SAVING[1]
-    iterative = None if is_quick else quickest(False)
+    iterative = None if is_quick or (exact and not fast_paths_are_on()) else quickest(False)
     if exact is None:
         return iterative and iterative._replace(reason="no exact solver fits")
     seconds = exact.cost.seconds
@@ -201,7 +202,7 @@ def _is_sound(cost: Cost, solver: Solver, budget: Budget) -> bool:
 def _economies(budget: Budget) -> Iterator[Budget]:
     """Yield ways to run, from the quickest to the most frugal."""
     threads, may_cache = budget.resources.threads, _may_cache(budget.problem)
-    may_cache &= budget.resources.partition.memory_cache
+    may_cache &= budget.resources.partition.memory_cache and fast_paths_are_on()
     while threads:
         for shrink, holds, caches in product((1, 4, 16, 256), (False, True), (True, False)):
             if not caches or (shrink <= 4 and threads == budget.resources.threads and may_cache):

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from streampca._debugging import log
 from streampca._math import eigen, probes, products, resolving, symmetric
 from streampca._math.arrays import Floats, widen
 from streampca._math.eigen import Eigenpairs
@@ -27,6 +28,7 @@ LARGEST_QR = 2**31 - 1
 
 def solve(x: Matrix, request: Request) -> Solution:
     if x.passes.schedule.refines and (solution := _refined(x, request)):
+        log.info("A float32 Gram matrix, corrected in float64, has settled the modes.")
         return solution
     anomalies, scale, totals = read_gram(x, request)
     gram = totals.matrix((x.shape[0],) * 2)
@@ -169,7 +171,8 @@ def costs(budget: Budget) -> Iterator[Cost]:
         ways = [1, 2, 4, 8, 16, 32, 64]
     is_large = m * m * n > _WORTH_REFINING and 16 * (budget.k + _SPARE_MODES) < m
     for reads in ways:
-        refines = is_large and budget.problem.is_exact_in_float32 and budget.missing == "raise"
+        refines = is_large and budget.problem.is_exact_in_float32
+        refines &= budget.missing in ("raise", "fill_mean")
         refines &= (reads == 1 or budget.caches) and not budget.is_by_field
         main = one_pass(
             budget,

@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 from streampca._errors import MissingDataError
-from streampca._math import eigen, integers, precision, probes, products, resolving, symmetric
+from streampca._math import eigen, precision, probes, products, resolving, symmetric
 from streampca._math.arrays import Floats, Mask, divide
 from streampca._math.centring import Centred
 from streampca._math.eigen import Eigenpairs
@@ -113,7 +113,9 @@ def _gram(request: Request, slabs: Iterable[Slab]) -> Totals:
         trend = regression.trend_squares()
         if request.has_long_integers:
             mean, weight = regression.means.origin, max(counts.n_rows, 1)
-            integers.refuse_rounded(mean, squares, trend, weight, True, slab.columns.start)
+            precision.refuse_rounded_integers(
+                mean, squares, trend, weight, True, slab.columns.start
+            )
         floor = request.rounding_floor(squares + trend, squares + regression.baseline_squares())
         sums = {
             "seen": counts.seen.sum(),

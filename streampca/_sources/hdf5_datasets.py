@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from streampca._debugging import fast_paths_are_on
 from streampca._fetch.ranges import Fetch, Range
 from streampca._matrix import unwritten
 from streampca._matrix.codecs import decode_into
@@ -154,7 +155,7 @@ def _codecs_of(dataset: h5py.Dataset) -> list[str] | None:
     settings = dataset.id.get_create_plist()
     filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
     is_known = _has_plain_numbers(dataset) and set(filters) <= _FILTERS.keys() and len(filters) <= 8
-    return [_FILTERS[number] for number in filters] if is_known else None
+    return [_FILTERS[number] for number in filters] if is_known and fast_paths_are_on() else None
 
 
 def _places(chunks: list[Any], shape: tuple[int, ...], unit: tuple[int, ...]) -> NDArray[Any]:

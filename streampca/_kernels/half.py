@@ -1,18 +1,23 @@
 """Widen float16, which NumPy does one value at a time, by whole-array integer operations."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from streampca._math.arrays import Allocator, cached_rows
+from streampca._math.arrays import Allocator, Array, as_float, cached_rows
+from streampca._math.slab import Kernel, Slab
 
 _SIGN_EXPONENT_FRACTION = np.uint32(0x8FFFE000).view(np.int32)
 _BIAS = np.float32(2.0**112)  # Between the two types' exponents.
 
 
-def is_half(block: Any) -> bool:
-    return isinstance(block, np.ndarray) and block.dtype == np.float16 and block.size > 0
+class HalfKernel(Kernel):
+    name = "float16"
+
+    def values(self, slab: Slab) -> Array:
+        block = slab.stored
+        if isinstance(block, np.ndarray) and block.dtype == np.float16 and block.size > 0:
+            return as_float(as_single(block, slab.empty), slab.precision)
+        return super().values(slab)
 
 
 def as_single(block: NDArray[np.float16], empty: Allocator) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""Statistics and products of sparse slabs, without making them dense."""
+"""The scatter of CSR blocks, without making them dense."""
 
 from functools import cached_property
 from importlib.util import find_spec
@@ -8,49 +8,16 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from streampca._kernels.csr_products import compiled
 from streampca._math import probes
 from streampca._math.arrays import Array, Floats, Ints, mirrored, spans
 from streampca._math.centring import mean_only
-from streampca._math.csr import compiled
-from streampca._math.fills import SMALLEST_FILL
 from streampca._math.scatter import Scatter
-from streampca._math.slab import Slab
 
-# Above these shares of stored values, dense BLAS is quicker.
-DENSE_ENOUGH = 0.15
+# Above this share of stored values, dense BLAS is quicker unless the products are compiled.
 _DENSE_ENOUGH_FOR_SCIPY = 0.04
 _PAIRS_WORTH_COMPILING = 1e6  # In one slab. Compiling takes a second.
 _CACHED_VALUES = 1 << 18
-
-
-def is_thin(slab: Slab) -> bool:
-    """Whether a slab is sparse, and best left so."""
-    block = slab.stored
-    is_plain = scipy.sparse.issparse(block) and slab.shift is None and slab.samples.are_alike
-    return is_plain and block.nnz <= DENSE_ENOUGH * block.shape[0] * block.shape[1]
-
-
-def as_sparse(slab: Slab) -> Array | None:
-    """Return a slab as float64 CSR, or None if it should be made dense."""
-    if not is_thin(slab):
-        return None
-    block = scipy.sparse.csr_array(slab.stored, dtype=np.float64)
-    if not block.has_canonical_format:
-        block = block.copy()  # It shares its indices with the caller's matrix.
-        block.sum_duplicates()
-    largest = max(block.data.max(initial=0), -block.data.min(initial=0))
-    return block if largest < SMALLEST_FILL else None  # The dense route names what is wrong.
-
-
-def mean_and_squares(block: Array) -> tuple[Floats, Floats, Floats]:
-    """Return each column's mean, as an origin and an offset, and its scatter about that."""
-    (n_rows, n_columns), columns = block.shape, block.indices.astype(np.intp)
-    zeros = n_rows - np.bincount(columns, minlength=n_columns)
-    origin = block[[0]].toarray()[0] * (zeros == 0)  # So a constant becomes exactly zero.
-    values = block.data - origin[columns] if origin.any() else block.data
-    offset = np.bincount(columns, values, n_columns) / n_rows
-    squares = np.bincount(columns, (values - offset[columns]) ** 2, n_columns)
-    return origin, offset, squares + zeros * offset**2
 
 
 class SparseScatter:
@@ -84,10 +51,8 @@ class SparseScatter:
             self._probes[:, is_full] = weights.T @ residuals
 
     @classmethod
-    def of(cls, slab: Slab) -> "SparseScatter | None":
+    def of(cls, block: Array) -> "SparseScatter | None":
         """Return None if dense BLAS would be quicker."""
-        if (block := as_sparse(slab)) is None:
-            return None
         is_thin = block.nnz <= _DENSE_ENOUGH_FOR_SCIPY * block.shape[0] * block.shape[1]
         return cls(block) if is_thin or _is_worth_compiling(block) else None
 
