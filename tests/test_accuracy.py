@@ -115,6 +115,7 @@ def test_randomized_finds_one_mode_just_above_a_flat_spectrum():
 
 
 @given(seed=st.integers(0, 999), dtype=st.sampled_from(["f4", "f8"]))
+@pytest.mark.slow
 def test_randomized_on_nearly_flat_spectra_warns_of_every_miss(seed, dtype):
     rng = np.random.default_rng(seed)
     values = 1 + 10 ** rng.uniform(-9, -3) * rng.random(300)
@@ -146,3 +147,11 @@ def test_a_wrong_eigensolve_is_caught(solver, fault, monkeypatch):
     monkeypatch.setattr(np.linalg, "svd", spoiled(np.linalg.svd, True))
     with pytest.raises(StreamPCAError, match="LAPACK's answer.*residual"):
         fit(x, n_components=3, solver=solver)
+
+
+@pytest.mark.parametrize("m", [200, 5000])
+def test_float32_counts_that_are_mostly_zero(m):
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.poisson(rng.uniform(0.01, 0.04, 9), (m, 9))
+        assert_variances(fit(x.astype("f4")), svd_pca(x)[0], 1e-6)

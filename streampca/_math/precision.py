@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 FARTHEST = 8  # Deviations from zero, past which rounding values to float32 costs 1e-6.
 _SQUARES_RANGE = (1e-24, 1e30)  # Beyond this, float32 products underflow or overflow.
 _SUM_ERROR = 7e-7
+_CHECKED_COLUMNS = 32
 _LARGEST_SHARE = 0.9  # Of one sample in the largest sum of squares. Later products would suffer.
 _LARGEST_RATIO = 1e8  # Of two sums of squares, before the rounding of one nears the other.
 _LARGEST_TREND = 1e3  # Its sum of squares over that of the residuals.
@@ -109,4 +110,12 @@ def sums_agree(block: Array, squares: Floats, largest_share: float = 2) -> bool:
     terms, xp = as_float(block[:, largest], "float64") ** 2, namespace(block)
     total = float(xp.sum(terms))
     has_outlier = float(xp.max(terms)) > largest_share * total
-    return bool(abs(total - squares[largest]) <= _SUM_ERROR * total) and not has_outlier
+    if has_outlier or not abs(total - squares[largest]) <= _SUM_ERROR * total:
+        return False
+    some = to_host(terms[: min(terms.shape[0], 256)])
+    if 4 * np.unique_counts(some).counts.max() <= len(some):
+        return True
+    # Where one value prevails, as zero does in counts, one column may have agreed by chance.
+    others = np.argsort(squares)[-_CHECKED_COLUMNS:]
+    totals = to_host(xp.sum(as_float(take(block, others, axis=1), "float64") ** 2, axis=0))
+    return bool(abs(totals - squares[others]).max() <= _SUM_ERROR * total)
