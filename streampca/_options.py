@@ -414,11 +414,6 @@ class FitOptions(Record):
     def most_rounds(self) -> int:
         return self.max_passes or 50
 
-    @property
-    def first_missing(self) -> str:
-        """What the first solve does about gaps."""
-        return "fill_mean" if self.missing == "iterate" else self.missing
-
     def summary(self) -> dict[str, Any]:
         """Return the options as JSON values, with arrays reduced to a word."""
 

@@ -22,6 +22,7 @@ from streampca._math import products
 from streampca._math.arrays import Floats
 from streampca._math.base import Base
 from streampca._math.faults import GapsFound
+from streampca._math.gaps import POLICIES
 from streampca._math.modes import Solution
 from streampca._math.moments import Moments
 from streampca._math.scale import Request
@@ -35,7 +36,7 @@ from streampca._options import OF_THE_READ, FitOptions
 from streampca._run import advice, scheduler
 from streampca._run.plan import Plan
 from streampca._run.planner import modes_wanted
-from streampca._solvers import SOLVERS, covariance, iterate
+from streampca._solvers import SOLVERS, covariance, iterate, moments_pass
 from streampca._solvers.gaps import require_samples
 
 
@@ -161,7 +162,7 @@ def part_job(
 ) -> Job:
     """A sketch is sized and scaled for any modes, weights and standardising in the options."""
     solver = SOLVERS.get(options.solver, covariance.COVARIANCE)
-    if solver.form is None or options.first_missing == "fill_mean":
+    if solver.form is None or POLICIES[options.missing].fills:
         raise PlanError(
             'Statistics merge only under solver="covariance", "svd" or "sketch", and with '
             'missing="raise", "drop_samples" or "drop_features": the others need all the data '
@@ -184,8 +185,8 @@ def accumulate_part(job: Job, progress: bool | None) -> Statistics:
         with job.running(progress) as x:
             options, features = job.options, x.grid.column_positions()
             scaling = request_of(options, job.plan, job.metadata, job.weights, features).scaling
-            moments = covariance.moments_of(
-                x, scaling, options.missing, SOLVERS[options.solver].form
+            moments = moments_pass.moments_of(
+                x, scaling, POLICIES[options.missing], SOLVERS[options.solver].form
             )
             if options.missing == "raise" and moments.counts.has_gaps:
                 raise GapsFound(moments.counts, True)
@@ -262,7 +263,7 @@ def fit_statistics(
     with in_labels(grid, policies=accepted.missing):
         n_groups = metadata.design.n_groups
         solution = covariance.modes_of(
-            *covariance.about_baseline(statistics._moments, request, n_groups)
+            *moments_pass.about_baseline(statistics._moments, request, n_groups)
         )
     sampling = measuring.of_moments(statistics._moments, solution.modes, metadata)
     if choosing.is_auto(options):

@@ -11,6 +11,7 @@ from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._math import eigen
 from streampca._math.arrays import Floats, Ints
+from streampca._math.gaps import POLICIES
 from streampca._math.modes import Filling, Solution, Validation
 from streampca._math.scale import Request, Scaling
 from streampca._models.decomposition import Decomposition
@@ -45,7 +46,7 @@ def request_of(
         scaling,
         plan.n_components,
         options.variance_fraction,
-        options.first_missing if options.missing == "iterate" else metadata.options["missing"],
+        POLICIES[metadata.options["missing"]],
         options.ddof,
         findings["product_rounding"],
         stored,

@@ -10,6 +10,7 @@ from streampca._errors import PlanError
 from streampca._labels.analysis import Analysis, Part
 from streampca._labels.table import Table
 from streampca._locations.location import expanded
+from streampca._math.gaps import POLICIES
 from streampca._math.steps import DropGappyFeatures
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
@@ -93,7 +94,7 @@ class Planning:
     def part_for(self, solver: str) -> Part:
         """A solver of one read finds the base period's moments in that read."""
         is_one_read = solver in SOLVERS and SOLVERS[solver].form is not None
-        is_one_read &= self._options.first_missing != "fill_mean"
+        is_one_read &= not POLICIES[self._options.missing].fills
         analysis = self._analysis
         return analysis.with_base if analysis.base and is_one_read else analysis.fitted
 

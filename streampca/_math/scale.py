@@ -10,6 +10,7 @@ from streampca._math.arrays import Floats, Ints, Mask, divide
 from streampca._math.base import Base
 from streampca._math.faults import InfinityFound, WeightMissing
 from streampca._math.features import Features
+from streampca._math.gaps import GapPolicy
 
 # Below this weight, relative to the largest, dividing a component by it would magnify error.
 _LIGHT_WEIGHT = 1e-6
@@ -75,7 +76,7 @@ class Request(NamedTuple):
     scaling: Scaling
     n_components: int
     variance_fraction: float | None
-    missing: str
+    gaps: GapPolicy
     ddof: int
     product_rounding: float  # Machine epsilon of the products.
     stored_rounding: Any  # That of the stored values, or of each feature's; 0 for integers.

@@ -28,6 +28,7 @@ from streampca._math import slopes
 from streampca._math.arrays import Floats
 from streampca._math.digest import digest
 from streampca._math.faults import GapsFound
+from streampca._math.gaps import FILL_MEAN, POLICIES
 from streampca._math.index_products import (
     EACH_SERIES,
     FEWEST_ROWS,
@@ -141,7 +142,7 @@ def _checked_options(given: Mapping[str, Any]) -> FitOptions:
         scaled
         or options.variance_fraction
         or options.solver != "auto"
-        or options.first_missing == "fill_mean"
+        or POLICIES[options.missing].fills
     ):
         raise PlanError(
             "regress takes each feature by itself, so has no use for modes, a solver, standardize "
@@ -174,15 +175,15 @@ def _read(
     terms, subsets, columns = regressors.laid_out(x)
     request = request_of(job.options, job.plan, job.metadata, None, x.grid.column_positions())
     if takes_gaps:  # That policy finds each feature's baseline on its own samples. None is filled.
-        request = request._replace(missing="fill_mean")
+        request = request._replace(gaps=FILL_MEAN)
     request, offered = job.with_base(x, request), None
-    if request.missing == "drop_samples":
+    if request.gaps.drops_samples:
         x, offered = gaps.complete_samples(x, gaps.read_features(x, request), request)
     statistic = partial(
         moments_and_products,
         subsets=subsets,
         keeps_gaps=takes_gaps,
-        refuses_gaps=stops_at_gaps or gaps.stops_at_gaps(x, request.missing),
+        refuses_gaps=stops_at_gaps or gaps.stops_at_gaps(x, request.gaps),
     )
     totals = x.reduce("regression", statistic)
     scale = gaps.anomalies(x, totals, request, offered)[1]
@@ -244,7 +245,7 @@ def _costs(regressors: Regressors, takes_gaps: bool, budget: Budget) -> Iterator
     problem, (m, n) = budget.problem, budget.problem.shape
     n_series, n_subsets = regressors.index.n_columns, regressors.n_subsets
     if takes_gaps:
-        budget = budget._replace(missing="fill_mean")
+        budget = budget._replace(gaps=FILL_MEAN)
     width = n_subsets + EACH_SERIES * n_series
     # Each feature's sums, with gaps their totals too, and its moments over each subset.
     each = 8 * width * (1 + takes_gaps) + feature_bytes(budget, 1) * n_subsets
@@ -255,7 +256,7 @@ def _costs(regressors: Regressors, takes_gaps: bool, budget: Budget) -> Iterator
     panel = _panel_bytes(problem.n_covariates) * max(_PANEL_VALUES[0], m)
     driver = held * (2 if budget.resources.workers else 1) + 128 * n_series * n
     driver += max(panel, regressors.scratch_bytes)
-    passes = 1 + (budget.missing == "drop_samples")
+    passes = 1 + (budget.gaps.drops_samples)
     yield total_cost(
         budget, None, "one read", (main, passes), (main, 0), held=held, driver=driver, order=1
     )

@@ -16,6 +16,7 @@ from streampca._labels.table import Table
 from streampca._math.baseline import Baseline
 from streampca._math.counts import Counts
 from streampca._math.features import FeatureMoments, Features
+from streampca._math.gaps import FILL_MEAN
 from streampca._math.products import feature_moments
 from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
@@ -112,7 +113,7 @@ def _planned(x: Matrix) -> Matrix:
     if not x.problem.is_counted:
         raise PlanError("The number of samples is unknown. Call compute_chunk_sizes() first.")
     resources = scheduler.resources(None)
-    budget = Budget(x.problem, resources, 0, "fill_mean", 1, threads=resources.threads)
+    budget = Budget(x.problem, resources, 0, FILL_MEAN, 1, threads=resources.threads)
     if (needed := _COPIES * feature_bytes(budget, x.shape[1])) > resources.driver_memory:
         raise PlanError(
             f'baseline="own" needs {size_text(needed)} of memory for {x.shape[1]:,} features, and '

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from streampca._kernels.csr import DENSE_ENOUGH
+from streampca._math.gaps import GapPolicy
 from streampca._run import distance
 from streampca._run.plan import Cut, Problem, Resources, Schedule
 
@@ -39,7 +40,7 @@ class Budget(NamedTuple):
     problem: Problem
     resources: Resources
     k: int
-    missing: str
+    gaps: GapPolicy
     max_passes: int
     may_switch: bool = False
     is_by_field: bool = False  # Whether each variable is scaled as a whole.
@@ -84,7 +85,7 @@ class Cost(NamedTuple):
     forecast: float  # The seconds that it should really take.
     fetches: float  # How many times the data usually crosses a network.
     order: float  # Of the matrix that LAPACK is given.
-    penalty: float = 1  # Multiplies the seconds, to rank it among the solver's other ways.
+    rank: int = 0  # In the solver's own order of preference, whatever the forecasts.
 
 
 class Solver(NamedTuple):
@@ -223,8 +224,7 @@ def sparse_share(problem: Problem) -> float:
 def feature_bytes(budget: Budget, width: int) -> float:
     """The size of the moments of some features. Under gaps each has its own regression."""
     g, p = budget.problem.n_groups, budget.problem.n_covariates
-    is_own = budget.missing in ("fill_mean", "drop_samples")
-    return 8 * width * ((2 * g + 1) * (1 + p) + p * p * is_own)
+    return 8 * width * ((2 * g + 1) * (1 + p) + p * p * budget.gaps.fits_features_apart)
 
 
 def shortest_for_products(problem: Problem, whole: str | None) -> int:

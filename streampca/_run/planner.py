@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from streampca._debugging import fast_paths_are_on
 from streampca._errors import PlanError, size_text
+from streampca._math.gaps import POLICIES
 from streampca._options import FitOptions
 from streampca._run.advice import FIT, Accepted
 from streampca._run.costs import MIB, Budget, Cost, Solver, read_seconds
@@ -44,7 +46,7 @@ def make_plan(
         problem,
         resources,
         k,
-        options.first_missing,
+        POLICIES[options.missing],
         options.most_passes,
         may_switch,
         options.standardize == "field" and problem.n_fields > 1,
@@ -127,7 +129,7 @@ def _plan(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Pla
 def _plan_uncounted(budget: Budget, solvers: Sequence[Solver], options: FitOptions) -> Plan:
     """Only a solver that reads once can run without knowing where each chunk's rows lie."""
     problem, n = budget.problem, budget.problem.shape[1]
-    if options.first_missing != "fill_mean" and (len(solvers) == 1 or n <= 4096):
+    if not POLICIES[options.missing].fills and (len(solvers) == 1 or n <= 4096):
         choices = (_best(each, budget, streams=False) for each in solvers if each.form)
         if choice := next(filter(None, choices), None):
             reason = "one read; sizes are guesses, as the chunks' lengths are unknown"
@@ -166,31 +168,40 @@ def _choose(budget: Budget, solvers: Sequence[Solver]) -> _Choice | None:
 
 
 def _best(solver: Solver, budget: Budget, *, streams: bool) -> _Choice | None:
-    """Return the quickest way that fits; for an exact solver, among those of fewest reads.
+    """Return the best way to run a solver that fits in memory. In order, the rules are:
 
-    With `streams`, prefer ways in which a task holds only a small part of a large dataset.
+    1. With `streams`, no task holds a large share of a large dataset.
+    2. An exact solver takes the fewest reads, and any other keeps the data in memory, or else
+       takes one pass for each step.
+    3. An iterative solver has slabs of a fair size, and every thread.
+    4. The solver's own order holds, such as that of its Krylov spaces.
+    5. The forecast is the shortest.
     """
     resources, is_large = budget.resources, budget.problem.n_bytes > 256 * MIB
-    fitting = []
-    for each in _economies(budget):
+    fitting: list[tuple[tuple[float, ...], Cost]] = []
+    for level in _memory_levels(budget):
         # Small slabs cost time that the forecast does not count.
-        slowdown = 1 + (each.shrink > 4) + 0.05 * each.holds_segments + 0.1 * (each.shrink > 1)
-        costs = [cost for cost in solver.costs(each) if _is_sound(cost, solver, each)]
+        slowdown = 1 + (level.shrink > 4) + 0.05 * level.holds_segments + 0.1 * (level.shrink > 1)
+        cramping = (0, 0) if solver.is_exact else (level.shrink > 4, -level.threads)
+        costs = [cost for cost in solver.costs(level) if _is_sound(cost, solver, level)]
         fits = [
             cost._replace(seconds=cost.seconds * slowdown, forecast=cost.forecast * slowdown)
             for cost in costs
             if cost.peak_bytes <= resources.memory and cost.driver_bytes <= resources.driver_memory
         ]
-        fitting += fits
-        if len(fits) == len(costs) and not each.caches:  # No way needs to be more frugal.
+        for cost in fits:
+            holds_much = streams and cost.schedule.whole_cut.regions < 4
+            holds_much &= is_large or not solver.is_exact
+            reads = cost.reads
+            if not solver.is_exact:
+                reads = 0 if level.caches else 1 + (cost.schedule.whole is None)
+            rules = (holds_much, reads, *cramping, cost.rank, cost.seconds)
+            fitting.append((rules, cost))
+        if len(fits) == len(costs) and not level.caches:  # None needs to be more frugal.
             break
-
-    def rank(cost: Cost) -> tuple[float, ...]:
-        holds_much = streams and cost.schedule.whole_cut.regions < 4
-        holds_much &= is_large or not solver.is_exact
-        return holds_much, cost.reads * solver.is_exact, cost.seconds * cost.penalty
-
-    return _Choice(solver, min(fitting, key=rank), solver.reason) if fitting else None
+    if not fitting:
+        return None
+    return _Choice(solver, min(fitting, key=itemgetter(0))[1], solver.reason)
 
 
 def _is_sound(cost: Cost, solver: Solver, budget: Budget) -> bool:
@@ -199,7 +210,7 @@ def _is_sound(cost: Cost, solver: Solver, budget: Budget) -> bool:
     return cost.order <= solver.largest_order and has_passes and (is_reread or not budget.caches)
 
 
-def _economies(budget: Budget) -> Iterator[Budget]:
+def _memory_levels(budget: Budget) -> Iterator[Budget]:
     """Yield ways to run, from the quickest to the most frugal."""
     threads, may_cache = budget.resources.threads, _may_cache(budget.problem)
     may_cache &= budget.resources.partition.memory_cache and fast_paths_are_on()
@@ -221,7 +232,7 @@ def _may_cache(problem: Problem) -> bool:
 def _as_plan(choice: _Choice, budget: Budget) -> Plan:
     problem, cost = budget.problem, choice.cost
     m, n = problem.shape
-    first = "; reductions in the Dask graph are computed first" * bool(problem.reads_before)
+    first = "; reductions in the Dask graph are computed first" if problem.reads_before else ""
     return Plan(
         solver=choice.solver.name,
         reason=f"{choice.reason}; {cost.method}{first}",
@@ -267,7 +278,7 @@ def _refusal(
     """Say what the job needs, and try changes to it until some are found to work."""
     problem, resources = budget.problem, budget.resources
     m, n = problem.shape
-    *_, frugal = _economies(budget)
+    *_, frugal = _memory_levels(budget)
     solver, least = min(
         ((each, cost) for each in allowed for cost in each.costs(frugal)),
         key=lambda way: max(way[1].peak_bytes, way[1].driver_bytes),
@@ -275,7 +286,8 @@ def _refusal(
     needed = size_text(max(least.peak_bytes, least.driver_bytes))
     text = f"{m:,} samples × {n:,} features with the {solver.name} solver"
     if accepted.modes:
-        text = f"Finding {'all ' * (budget.k == min(m, n))}{budget.k:,} modes of {text}"
+        how_many = f"all {budget.k:,}" if budget.k == min(m, n) else f"{budget.k:,}"
+        text = f"Finding {how_many} modes of {text}"
     else:
         text = f"Reading {text}"
     text += f" needs {needed} of memory, and the limit is {size_text(resources.memory)}."
@@ -289,7 +301,7 @@ def _refusal(
     few = budget._replace(k=min(budget.k, 10)) if accepted.modes else budget
     fewer = f"{accepted.modes}={few.k}"
     ways = [f"pass {fewer} or another small number"] if _choose(few, allowed) else []
-    count = f" and {fewer}" * (few.k < budget.k and not ways)
+    count = f" and {fewer}" if few.k < budget.k and not ways else ""
     exact = [each for each in others if each.is_exact]
     if len(allowed) == 1 and others and (other := _choose(few, exact) or _choose(few, others)):
         with_count = "" if _choose(budget, [other.solver]) else f" and {fewer}"

@@ -1,104 +1,50 @@
-"""The covariance solver: one read for the moments, then one n × n eigenproblem."""
+"""The covariance solver: one read for the moments, then one n × n eigenproblem.
+
+Each slab of samples is centred and multiplied by its own transpose. A tree merges those scatters
+into S, the scatter of all the anomalies. With D the features' scaling and weights, the components
+are the leading eigenvectors of DSD.
+"""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from streampca._math import resolving, symmetric
 from streampca._math.arrays import widen
-from streampca._math.baseline import Baseline
-from streampca._math.faults import GapsFound
 from streampca._math.modes import MOST_FURTHER, Solution
-from streampca._math.moments import Moments, fitted_and_base
-from streampca._math.scale import Request, Scale, Scaling
+from streampca._math.scale import Request, Scale
 from streampca._math.scatter import Scatter
-from streampca._math.sketch import Sketch, Sketching
-from streampca._math.totals import Totals
+from streampca._math.sketch import Sketch
 from streampca._matrix.matrix import Matrix
 from streampca._run.costs import Budget, Cost, Solver, free_pass, one_pass, sparse_share, total_cost
-from streampca._solvers import gaps
+from streampca._solvers.moments_pass import about_baseline, read_filled, read_moments
 
 
 def solve(x: Matrix, request: Request, form: Any = Scatter) -> Solution:
-    if request.missing == "fill_mean":  # Gaps take the baseline, which only a first read can tell.
-        filled, scale = gaps.read_anomalies(x, request)
-        seen = scale.features.baseline.seen
-        filled, scaling = filled.select(columns=seen), request.scaling.take(seen)
-        return modes_of(scatter_of(filled, scaling, form, request.n_components), scale)
-    if x.samples.role is None:
-        # Centre, multiply, merge.
-        moments = moments_of(x, request.scaling, request.missing, form, request.n_components)
-    else:
-        moments, request = _with_base(x, request, form)
-    solution = modes_of(*about_baseline(moments, request, x.samples.n_groups))
-    return solution._replace(moments=moments)
-
-
-def about_baseline(moments: Moments, request: Request, n_groups: int) -> tuple[Any, Scale]:
-    if base := request.base:
-        drops = request.missing == "drop_features"
-        moments = moments.within(base.checked(moments.counts, moments.regression.groups, drops))
-    baseline = base.over(moments.counts.seen) if base else moments.baseline(n_groups)
-    scatter = moments.about(baseline)
-    features = moments.features(baseline, scatter.diagonal())
-    features = features._replace(groups=base.groups) if base else features
-    return scatter, gaps.scale_of(features, request)  # Scale.
+    if request.gaps.fills:
+        return modes_of(*read_filled(x, request, form))
+    moments, request = read_moments(x, request, form)
+    scatter, scale = about_baseline(moments, request, x.samples.n_groups)
+    return modes_of(scatter, scale)._replace(moments=moments)
 
 
 def modes_of(scatter: Any, scale: Scale) -> Solution:
-    seen = scale.features.baseline.seen
-    factor, rounding = scale.factor[seen], scale.request.product_rounding
-    is_sketch = isinstance(scatter, Sketch)
+    """`scatter` holds S as it is, as its R factor or as a sketch."""
+    seen, total = scale.features.baseline.seen, scale.total or 1
+    factor, is_sketch = scale.factor[seen], isinstance(scatter, Sketch)
+
     wanted = scale.n_modes + 1 + (MOST_FURTHER if is_sketch else 0)
-    found = scatter.leading(factor, wanted, rounding)  # Solve.
+    found = scatter.leading(factor, wanted, scale.request.product_rounding)
     pairs = found.leading(scale.kept(found.values[: scale.n_modes + 1]))
-    if isinstance(scatter, Scatter):
+    if isinstance(scatter, Scatter):  # Squaring may have blurred the smallest modes.
         pairs = resolving.of_scatter(scatter.matrix, scatter.probes, pairs, scale)
+
+    # Features of almost no weight get their patterns by regression on the scores.
     on_scores = scatter.times(widen(pairs.vectors, factor > 0) * factor, scale.light[seen])
-    total = scale.total or 1
     if is_sketch:
         solution = Solution.of(pairs, scale, on_scores, scatter.error_bound(factor))
         return solution.with_further(found.values / total)
     concentration = scatter.squared_norm(factor / total**0.5)
     return Solution.of(pairs, scale, on_scores)._replace(concentration=concentration)
-
-
-def moments_of(
-    x: Matrix,
-    scaling: Scaling,
-    missing: str,
-    form: Any,
-    k: int | None = None,
-    statistic: Any = Moments.of,
-) -> Any:
-    if form is Sketch:
-        form = Sketching(x.passes.schedule.block, x.precision, scaling.relative())
-    label = "sketch" if isinstance(form, Sketching) else "covariance"
-    check = partial(_check, scaling, gaps.stops_at_gaps(x, missing))
-    return x.reduce(label, partial(statistic, form=form, k=k), whole="rows", check=check)
-
-
-def _with_base(x: Matrix, request: Request, form: Any) -> tuple[Moments, Request]:
-    k = request.n_components
-    totals = moments_of(x, request.scaling, request.missing, form, k, fitted_and_base)
-    [(_, moments)], [(_, base)] = totals.parts("fitted"), totals.parts("base")
-    plain = request._replace(scaling=Scaling(), ddof=0)
-    return moments, request._replace(
-        base=about_baseline(base, plain, x.samples.n_groups)[1].as_base()
-    )
-
-
-def scatter_of(anomalies: Matrix, scaling: Scaling, form: Any, k: int | None = None) -> Any:
-    """Weighted anomalies need not have a mean of zero."""
-    moments = moments_of(anomalies, scaling, "fill_mean", form, k)
-    return moments.about(Baseline.zero(anomalies.shape[1]))
-
-
-def _check(scaling: Scaling, refuses_gaps: bool, found: Moments | Totals) -> None:
-    for moments in found.values() if isinstance(found, Totals) else [found]:
-        scaling.check(moments.counts.seen)
-        if refuses_gaps and moments.counts.has_gaps:
-            raise GapsFound(moments.counts, False)
 
 
 def costs(budget: Budget) -> Iterator[Cost]:
@@ -117,7 +63,7 @@ def costs(budget: Budget) -> Iterator[Cost]:
 def cost_of_moments(budget: Budget, driver_copies: int, solving: float, **work: Any) -> Cost:
     n = budget.problem.shape[1]
     main = one_pass(budget, "rows", result=8 * n * n + 16 * n * budget.problem.n_groups, **work)
-    free = (free_pass(budget, 0), int(budget.missing == "fill_mean"))
+    free = (free_pass(budget, 0), int(budget.gaps.fills))
     method = f"it builds one {n:,} × {n:,} matrix from whole samples"
     driver = driver_copies * 8 * n * n + 32 * n * budget.k
     return total_cost(

@@ -13,6 +13,7 @@ from streampca._math.base import Base
 from streampca._math.counts import Counts
 from streampca._math.faults import GapsFound, NoFeatureComplete
 from streampca._math.features import Features
+from streampca._math.gaps import GapPolicy
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.steps import RemoveBaseline, Weigh
 from streampca._math.totals import Totals
@@ -22,15 +23,14 @@ from streampca._matrix.matrix import Matrix
 _COUNTED_BYTES = 256 << 20
 
 
-def stops_at_gaps(x: Matrix, missing: str) -> bool:
-    return missing == "raise" and x.problem.n_bytes > _COUNTED_BYTES
+def stops_at_gaps(x: Matrix, policy: GapPolicy) -> bool:
+    return policy.refuses and x.problem.n_bytes > _COUNTED_BYTES
 
 
 def scale_of(features: Features, request: Request) -> Scale:
     """Return the scale of the samples that the fit uses, unless gaps or their number forbid it."""
-    counts, missing = features.counts, request.missing
-    used = counts.n_rows if missing == "fill_mean" else counts.n_complete
-    if used < counts.n_rows and (missing == "raise" or used < max(2, request.ddof + 1)):
+    counts, used = features.counts, request.gaps.n_samples(features.counts)
+    if used < counts.n_rows and (request.gaps.refuses or used < max(2, request.ddof + 1)):
         raise GapsFound(counts, True)
     if used == 0:
         raise MissingDataError(
@@ -62,7 +62,7 @@ def require_samples(count: int, ddof: int) -> None:
 
 
 def read_features(x: Matrix, request: Request) -> Totals:
-    refuses_gaps = stops_at_gaps(x, request.missing)
+    refuses_gaps = stops_at_gaps(x, request.gaps)
     return x.reduce("means", partial(products.feature_moments, refuses_gaps=refuses_gaps))
 
 
@@ -76,7 +76,7 @@ def complete_samples(x: Matrix, totals: Totals, request: Request) -> tuple[Matri
 
 def read_anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
     totals, offered = read_features(x, request), None
-    if request.missing == "drop_samples":
+    if request.gaps.drops_samples:
         x, offered = complete_samples(x, totals, request)
         totals = read_features(x, request) if offered.has_gaps else totals
     return anomalies(x, totals, request, offered)
@@ -133,11 +133,9 @@ def _count(x: Matrix, totals: Totals, request: Request) -> tuple[Counts, Mask]:
     has_gap = has_value & (n_values < np.count_nonzero(present))
     n_rows = int(has_value.sum())
     counts = Counts(present, n_rows, n_rows - int(has_gap.sum()))
-    if request.missing == "drop_features":
+    if request.gaps.drops_features:
         counts, has_gap = counts.without_gappy_features(), np.zeros_like(has_gap)
     if x.samples.weight is not None:
         weight = x.grid.rows.ravelled(x.samples.weight)
-        counts = counts.weighing(
-            weight[has_value if request.missing == "fill_mean" else has_value & ~has_gap]
-        )
+        counts = counts.weighing(weight[has_value if request.gaps.fills else has_value & ~has_gap])
     return counts, has_gap

@@ -84,11 +84,11 @@ def read_gram(
         scaling = scaling._replace(fields=None)
     if scaling.fields is not None:  # No slab sees a whole field.
         scaling = scaling.by_field(gaps.read_anomalies(x, request)[1].features.squares)
-    if request.missing == "drop_samples":
+    if request.gaps.drops_samples:
         x, offered = gaps.complete_samples(x, gaps.read_features(x, request), request)
     statistic = partial(
         products.feature_moments_and_gram,
-        refuses_gaps=gaps.stops_at_gaps(x, request.missing),
+        refuses_gaps=gaps.stops_at_gaps(x, request.gaps),
         basis=basis,
         keeps_loadings=x.passes.schedule.keeps_loadings,
         baseline=request.base and request.base.baseline,
@@ -157,8 +157,8 @@ def order_with_components(order: int, budget: Budget) -> float:
 
 def reads_before(budget: Budget) -> int:
     """At most, in `read_gram`."""
-    drops = budget.missing == "drop_samples"
-    return drops + (budget.missing == "drop_features") + budget.is_by_field * (1 + drops)
+    drops = budget.gaps.drops_samples
+    return drops + (budget.gaps.drops_features) + budget.is_by_field * (1 + drops)
 
 
 def costs(budget: Budget) -> Iterator[Cost]:
@@ -172,7 +172,7 @@ def costs(budget: Budget) -> Iterator[Cost]:
     is_large = m * m * n > _WORTH_REFINING and 16 * (budget.k + _SPARE_MODES) < m
     for reads in ways:
         refines = is_large and budget.problem.is_exact_in_float32
-        refines &= budget.missing in ("raise", "fill_mean")
+        refines &= budget.gaps.refuses or budget.gaps.fills
         refines &= (reads == 1 or budget.caches) and not budget.is_by_field
         main = one_pass(
             budget,

@@ -15,6 +15,7 @@ from streampca._errors import PlanError
 from streampca._math import eigen, filling, momentum
 from streampca._math.arrays import Ints, divide
 from streampca._math.fill_gaps import FillGaps
+from streampca._math.gaps import FILL_MEAN, RAISE, GapPolicy
 from streampca._math.holding_out import HoldOut
 from streampca._math.modes import Filling, Modes, Solution, Validation
 from streampca._math.scale import Request
@@ -48,9 +49,9 @@ def held_bytes(m: int, n: int, k: int, has_whole_samples: bool) -> int:
 
 
 def solve(x: Matrix, request: Request, solver: Solve, most_rounds: int, memory: int) -> Solution:
-    def one_round(matrix: Matrix, k: int, missing: str, tol: float | None = None) -> Solution:
+    def one_round(matrix: Matrix, k: int, gaps: GapPolicy, tol: float | None = None) -> Solution:
         passes = x.passes.count + _PASSES_IN_A_ROUND
-        asked = request._replace(n_components=k, missing=missing, tol=tol, max_passes=passes)
+        asked = request._replace(n_components=k, gaps=gaps, tol=tol, max_passes=passes)
         return solver(matrix, asked)
 
     x = x.in_whole_rows() if fills.has_whole_samples(x) else x
@@ -67,7 +68,7 @@ def solve(x: Matrix, request: Request, solver: Solve, most_rounds: int, memory: 
         filled = x.map(fills.with_scores(x, _fill(start, noise, present)))
         # A feature whose values were all hidden has no modes yet.
         has_modes = modes.baseline.seen[present > 0].all()
-        solution = one_round(filled, k, "raise" if has_modes else "fill_mean")
+        solution = one_round(filled, k, RAISE if has_modes else FILL_MEAN)
         has_gaps = (present[present > 0] < solution.counts.n_rows).any()
         last, change = change, momentum.change(start, solution.modes) if has_gaps else 0.0
         # Nesterov's momentum, which starts again whenever it has overshot.
@@ -83,7 +84,7 @@ def solve(x: Matrix, request: Request, solver: Solve, most_rounds: int, memory: 
                 "samples and features that are mostly gaps."
             )
     if request.n_components != k:
-        solution = one_round(filled, request.n_components, "raise")
+        solution = one_round(filled, request.n_components, RAISE)
     # The fills' components stay orthonormal under the factor of the last round.
     factor = solution.modes.factor
     rescaled = modes.patterns * np.where(factor > 0, divide(modes.factor, factor), 1)
@@ -101,7 +102,7 @@ def _cross_validated(
     x: Matrix,
     hold_out: HoldOut,
     present: Ints,
-    one_round: Callable[[Matrix, int, str], Solution],
+    one_round: Callable[[Matrix, int, GapPolicy], Solution],
     most: int,
 ) -> tuple[Modes, float]:
     """Return the modes that predict the hidden values best, and their mean squared error in z.
@@ -109,7 +110,7 @@ def _cross_validated(
     Each trial scores every number of modes, and the next fills the gaps from the best.
     """
     known, tried = x.map(hold_out), min(_FIRST_MODES, most)
-    modes = one_round(known, tried, "fill_mean").modes
+    modes = one_round(known, tried, FILL_MEAN).modes
     noise, last = (modes.total_variance - modes.variance[0]) / x.shape[1], np.inf
     start = modes
     for trial in count(1):
@@ -121,7 +122,7 @@ def _cross_validated(
             break
         filled = known.map(fills.with_scores(known, _fill(chosen, noise, present)))
         tried, last = min(max(2 * k, _FIRST_MODES), most), noise
-        modes = one_round(filled, tried, "raise").modes
+        modes = one_round(filled, tried, RAISE).modes
         modes, start = momentum.carried_on(start, modes, _TRIAL_MOMENTUM), modes
     return chosen, noise
 

@@ -107,7 +107,7 @@ def _total(totals: Totals, kind: str) -> float:
 def _gram(request: Request, slabs: Iterable[Slab]) -> Totals:
     def record(totals: Totals, slab: Slab, moments: FeatureMoments, centred: Centred) -> None:
         counts, regression, squares = centred.counts, moments.regression, moments.varying_squares()
-        if request.missing == "raise" and counts.has_gaps:
+        if request.gaps.refuses and counts.has_gaps:
             is_gappy = counts.seen & (counts.present < counts.n_rows)
             raise GapFound(slab.columns.start + int(is_gappy.argmax()))
         trend = regression.trend_squares()
@@ -135,7 +135,7 @@ def _gram(request: Request, slabs: Iterable[Slab]) -> Totals:
 
 def _require_complete(n_values: Floats, n_seen: int, request: Request) -> Mask:
     """Return which samples have any value. No one slab shows a sample that lacks all of it."""
-    if request.missing == "raise" and (lacking := (n_values > 0) & (n_values < n_seen)).any():
+    if request.gaps.refuses and (lacking := (n_values > 0) & (n_values < n_seen)).any():
         raise MissingDataError(
             f"The data has gaps, in {lacking.sum():,} samples. Fill them, or pass "
             'missing="fill_mean" to fill them with the mean.'

@@ -19,11 +19,12 @@ from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._run import costs as cost_of
 from streampca._run.costs import Budget, Cost, Solver
-from streampca._solvers import covariance, gaps, gram, sketch
+from streampca._solvers import gaps, gram, moments_pass, sketch
 
 # Random vectors that ride along with a sketch. They show a mode that is too thinly spread over
 # the data to have entered it.
 _PROBES = 8
+_FEW_MODES, _MANY_MODES = 12, 32
 _SMALLEST_ROW = np.finfo(float).tiny ** 0.5
 
 
@@ -188,13 +189,13 @@ def _from_sketch(x: Matrix, request: Request) -> _Start:
 def _sketch_rows(x: Matrix, request: Request, form: Sketching) -> tuple[Matrix, Scale, Sketch]:
     """Return the anomalies and the sketch of the features that have values."""
     form = form._replace(scaling=request.scaling.relative())
-    if request.missing in ("raise", "drop_features"):
-        moments = covariance.moments_of(x, request.scaling, request.missing, form)
-        found, scale = covariance.about_baseline(moments, request, x.samples.n_groups)
+    if not request.gaps.fits_features_apart:
+        moments = moments_pass.moments_of(x, request.scaling, request.gaps, form)
+        found, scale = moments_pass.about_baseline(moments, request, x.samples.n_groups)
         return gaps.without_baseline(x, scale, found.in_float64, drops_empty=True), scale, found
     c, scale = gaps.read_anomalies(x, request)
     seen = scale.features.baseline.seen
-    found = covariance.scatter_of(c, Scaling(), form)
+    found = moments_pass.scatter_of(c, Scaling(), form)
     return c.select(columns=seen), scale, found.take(np.flatnonzero(seen))
 
 
@@ -242,46 +243,73 @@ def _with_residuals(solution: Solution, residuals: Any) -> Solution:
     return solution._replace(modes=solution.modes._replace(residual=residual))
 
 
-class _Way(NamedTuple):
+class _Space(NamedTuple):
+    """The size of the Krylov space, and how it starts."""
+
     block: int
     blocks_kept: int
     products: float  # The usual number, where variances fall as 1/j or a little faster.
     sketches: bool = False
 
 
-def _ways(k: int, is_sparse: bool) -> Iterator[_Way]:
-    def block(wanted: int) -> int:
-        return math.ceil(max(wanted, k + 20, k * 5 // 4) / 8) * 8
+def _block(wanted: int, k: int) -> int:
+    return math.ceil(max(wanted, k + 20, k * 5 // 4) / 8) * 8
 
-    for least, kept, usual in ((64, 8, 5), (64, 5, 5.5), (40, 8, 6), (40, 3, 8)):
-        yield _Way(block(least), kept, usual * (1 + is_sparse))  # Counts have a floor of noise.
-    for times, usual in ((8, 1.6), (5, 2), (3, 3.7), (2, 5)) * (not is_sparse):
-        wanted = max(min(times * k, k + 50 * times), 7 * times + 20)
-        for kept, more in ((8, 0), (4, 0.1), (2, 0.3)):  # Flat spectra need a large space.
-            yield _Way(block(wanted) + _PROBES, kept, usual + more, sketches=True)
+
+def _from_random_vectors(budget: Budget) -> list[_Space]:
+    """Return the space that serves best, and then ever smaller ones."""
+    slowness = 2 if cost_of.sparse_share(budget.problem) < 1 else 1  # Counts are noisy.
+    ladder = ((64, 8, 5), (64, 5, 5.5), (40, 3, 8))
+    return [_Space(_block(width, budget.k), kept, n * slowness) for width, kept, n in ladder]
+
+
+def _from_a_sketch(budget: Budget) -> list[_Space]:
+    """A sketch saves reads, at the price of about two products of its own width."""
+    problem, k = budget.problem, budget.k
+    if cost_of.sparse_share(problem) < 1:  # It would be dense.
+        return []
+    ladder = [(5, 8, 2), (5, 4, 2.1), (5, 2, 2.3), (3, 4, 3.8), (2, 2, 5.3)]
+    if k > _MANY_MODES:  # Only a wide one pays, and only if reads do cost something.
+        is_worthwhile = not budget.caches and min(problem.shape) > 150 * k
+        ladder = ladder[:3] if is_worthwhile else []
+    elif k <= _FEW_MODES and not budget.caches:
+        ladder = [(8, 8, 1.6), (8, 4, 1.7), *ladder[1:]]
+    spaces = []
+    for times, kept, usual in ladder:
+        width = _block(max(min(times * k, k + 50 * times), 7 * times + 20), k) + _PROBES
+        spaces.append(_Space(width, kept, usual, sketches=True))
+    # Workers would all wait while the driver searched the largest space.
+    return spaces[1:] if budget.resources.workers else spaces
 
 
 def costs(budget: Budget) -> Iterator[Cost]:
-    for way in _ways(budget.k, cost_of.sparse_share(budget.problem) < 1):
-        yield _cost(budget, "rows", way, keeps_loadings=False)
-        yield _cost(budget, "columns", way, keeps_loadings=False)
-        yield _cost(budget, "columns", way, keeps_loadings=True)
-        if not way.sketches:
-            yield _cost(budget, None, way, keeps_loadings=False)
+    """A step takes one pass on whole rows or whole columns, and otherwise two.
+
+    Wide blocks come first, and so do sketches unless the data is in memory.
+    """
+    sketched, plain = _from_a_sketch(budget), _from_random_vectors(budget)
+    for space in (*sketched, *plain):
+        wider = {x.block for x in (sketched if space.sketches else plain) if x.block > space.block}
+        rank = len(wider) + (0 if space.sketches or budget.caches else len(sketched))
+        yield _cost(budget, "rows", space)._replace(rank=rank)
+        yield _cost(budget, "columns", space, keeps_loadings=True)._replace(rank=rank)
+        yield _cost(budget, "columns", space)._replace(rank=rank)
+        if not space.sketches:
+            yield _cost(budget, None, space)._replace(rank=rank)
 
 
-def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) -> Cost:
+def _cost(budget: Budget, whole: str | None, space: _Space, keeps_loadings: bool = False) -> Cost:
     problem, k = budget.problem, budget.k
     m, n = problem.shape
     on_samples = _is_on_samples(whole, m, n)
     size = m if on_samples else n
-    block = min(way.block, size)
-    capacity, vectors = min(way.blocks_kept * block, size), 8 * size * block
+    block = min(space.block, size)
+    capacity, vectors = min(space.blocks_kept * block, size), 8 * size * block
 
     main = free = cost_of.free_pass(budget, block)
     step, between = 2, 3 * 8 * max(m, n) * block
     # From a sketch, all products but the first are narrow.
-    width = (block + (way.products - 1) * (k + 10)) / way.products if way.sketches else block
+    width = (block + (space.products - 1) * (k + 10)) / space.products if space.sketches else block
     if whole:
         flops = 4 * width * cost_of.sparse_share(problem)
         shortest = cost_of.shortest_for_products(problem, whole)
@@ -295,44 +323,38 @@ def _cost(budget: Budget, whole: str | None, way: _Way, keeps_loadings: bool) ->
             slab_copies=1,
         )
         step, between = 1, 8 * n * (capacity + 3 * block) * keeps_loadings
-    others = (
-        gram.reads_before(budget) if whole == "columns" else int(budget.missing == "drop_samples")
-    )
-    if way.sketches:
-        others += budget.missing in ("drop_samples", "fill_mean") and whole == "rows"
+    others = gram.reads_before(budget) if whole == "columns" else int(budget.gaps.drops_samples)
+    if space.sketches:
+        others += budget.gaps.fits_features_apart and whole == "rows"
     else:
         others += whole != "columns"  # For the baseline,
     others += on_samples and not keeps_loadings  # and for the components.
-    most = max((budget.max_passes - problem.reads_before - others - way.sketches) // step, 1)
+    most = max((budget.max_passes - problem.reads_before - others - space.sketches) // step, 1)
     basis = 2 * problem.product_bytes * size * capacity + 16 * capacity**2
     # The images and two copies of the operand; then a running total, or copies by other ways.
     has_total = problem.has_checkpoint or main.cut.tasks > main.cut.segment_tasks
     copies = (1.25 + problem.product_bytes / 4) if whole == "rows" and not has_total else 6
     copies = copies * vectors + min(16 * size * capacity, 48 * cost_of.MIB)
-    used = min(way.products * block, size)
-    start = "from a sketch, " * way.sketches
+    used = min(space.products * block, size)
+    start = "from a sketch, " if space.sketches else ""
     cost = cost_of.total_cost(
         budget,
         whole,
         f"{start}{block} vectors at a time, {'one pass' if whole else 'two passes'} for each step",
         (main, most * step),
         (free, others),
-        first=sketch.sketching(budget, whole, block) if whole and way.sketches else None,
-        likely=way.products * step,
+        first=sketch.sketching(budget, whole, block) if whole and space.sketches else None,
+        likely=space.products * step,
         held=basis + 1.5 * vectors + between,
         driver=between + max(basis + copies, 32 * n * k + (basis + copies) * on_samples),
         order=gram.order_with_components(capacity, budget) if on_samples else capacity,
-        flops=way.products * (16 * block * used * size + 4 * used**3)
-        + way.products * keeps_loadings * n * block * (used + 200),
+        flops=space.products * (16 * block * used * size + 4 * used**3)
+        + space.products * keeps_loadings * n * block * (used + 200),
     )
     schedule = cost.schedule._replace(
-        block=block, capacity=capacity, keeps_loadings=keeps_loadings, sketches=way.sketches
+        block=block, capacity=capacity, keeps_loadings=keeps_loadings, sketches=space.sketches
     )
-    # Storage is shared, and often slower than forecast, so reads count for more than their time.
-    penalty = cost.likely_reads
-    if budget.resources.workers:  # A space that fills up keeps them all waiting for the driver.
-        penalty *= 1 + 16 * block * capacity * size / cost_of.DRIVER_FLOPS / cost.seconds
-    return cost._replace(schedule=schedule, penalty=penalty)
+    return cost._replace(schedule=schedule)
 
 
 RANDOMIZED = Solver("randomized", solve, costs, 16_000, is_exact=False)

@@ -11,16 +11,16 @@ from streampca._solvers import covariance
 
 def costs(budget: Budget) -> Iterator[Cost]:
     n, k = budget.problem.shape[1], budget.k
-    free = (cost_of.free_pass(budget, 0), int(budget.missing == "fill_mean"))
+    free = (cost_of.free_pass(budget, 0), int(budget.gaps.fills))
     sizes = [min(size, n) for size in (max(8 * k, 256), max(4 * k, 128), 2 * k + 48, k + 16)]
-    for size in sizes:
+    for rank, size in enumerate(sizes):
         method = f"it keeps {size:,} combinations of whole samples, and bounds the error"
         main, driver = (sketching(budget, "rows", size), 1), 8 * n * (4 * size + 4 * k)
         cost = cost_of.total_cost(
             budget, "rows", method, main, free, held=0, driver=driver, order=3 * size
         )
         schedule = cost.schedule._replace(block=size)
-        yield cost._replace(schedule=schedule, penalty=(sizes[0] / size) ** 3)
+        yield cost._replace(schedule=schedule, rank=rank)
 
 
 def sketching(budget: Budget, whole: str, size: int) -> PassCost:
