@@ -52,6 +52,7 @@ def test_the_phase_is_the_share_of_the_calendars_own_year(calendar, days):
 
 
 @pytest.mark.parametrize("solver", ["covariance", "svd", "sketch"])
+@pytest.mark.slow
 def test_parts_too_short_for_their_own_baseline_merge(solver, tmp_path):
     data = globe()
     for i, rows in enumerate([slice(0, 2), slice(2, 70), slice(70, None)]):
@@ -152,8 +153,8 @@ def test_what_the_base_period_lacks_is_named(solver):
         fit(
             data.where(~(early & (data.lat == 20))), **options, select={"time": slice("2000", None)}
         )
-    with pytest.raises(PlanError, match="a part may hold none of it"):
-        accumulate(data, sample_dims="time", base_period=options["base_period"])
+    with pytest.raises(PlanError, match="Batches take no base_period"):
+        fit(iter([data]), sample_dims="time", base_period=options["base_period"])
 
 
 @pytest.mark.parametrize("solver", ALL_SOLVERS)

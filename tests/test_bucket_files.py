@@ -19,6 +19,8 @@ from streampca._locations import lock
 from streampca._locations.locate import locate
 from streampca._store import downloads, uploads
 
+pytestmark = pytest.mark.slow
+
 DATA = field()
 MODEL = fit(DATA, sample_dims="time", n_components=3)
 SCORES = MODEL.transform(DATA)
@@ -114,7 +116,6 @@ def test_an_output_that_was_changed_or_appears_meanwhile_or_is_an_input_stays(se
         write(open_data("s3://b/in.nc", **remote) * 2, "s3://b/in.nc", overwrite=True, **remote)
 
 
-@pytest.mark.slow
 def test_a_failed_upload_resumes_from_its_chunks(server, remote, client, temporary):
     server.fault = lambda request: 403 if request[:2] == ("PUT", "a.npy") else None
     with pytest.raises(StreamPCAError, match="Cannot write s3://b") as caught:
@@ -131,7 +132,6 @@ def test_a_failed_upload_resumes_from_its_chunks(server, remote, client, tempora
     assert keys(server) == {"a.npy"}
 
 
-@pytest.mark.slow
 def test_a_large_file_goes_in_parts_and_not_once_its_lease_is_lost(server, remote, monkeypatch):
     monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.01)
     large = xr.DataArray(np.arange(2_200_000.0), dims="x")
@@ -164,7 +164,6 @@ def test_a_file_has_one_writer(server, remote):
     assert keys(server) == {"a.csv"}
 
 
-@pytest.mark.slow
 def test_commands_write_everything_to_a_bucket(server, cli):
     flags = [f"--storage-option={name}={value}" for name, value in server.options.items()]
     DATA.to_netcdf("in.nc")

@@ -21,6 +21,8 @@ from streampca._locations import lock, retrying
 from streampca._locations.locate import locate
 from streampca._store import outbox
 
+pytestmark = pytest.mark.slow
+
 X = xr.DataArray(np.random.default_rng(0).normal(size=(40, 3)), dims=("t", "mode"), name="scores")
 MODEL = fit(X.values)
 
@@ -189,7 +191,6 @@ def test_what_a_worker_died_without_sending_is_made_again(server, client):
 
 
 @pytest.mark.parametrize("fault", [503, "drop"])
-@pytest.mark.slow
 def test_writers_outlive_outages_longer_than_a_lease(server, monkeypatch, fault):
     monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.01)
     seen, down_until = set(), [0]

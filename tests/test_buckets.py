@@ -149,6 +149,7 @@ class TestFetchingAhead:
 class TestFetchingOnce:
     @pytest.mark.parametrize("solver", ["randomized", "gram"])
     @pytest.mark.parametrize("where", ["memory", "disk"])
+    @pytest.mark.slow
     def test_later_passes_fetch_nothing(self, server, data, solver, where, monkeypatch):
         if where == "disk":
             without_cache(monkeypatch)
@@ -209,6 +210,7 @@ class TestFetchingOnce:
         )
 
     @pytest.mark.parametrize("fault", ["little room", "a full disk", "a failed read"])
+    @pytest.mark.slow
     def test_a_disk_that_fails_only_means_fetching_again(self, server, data, fault, monkeypatch):
         without_cache(monkeypatch)
         if fault == "little room":

@@ -62,6 +62,7 @@ def test_plan_prints_json(cli):
     )
 
 
+@pytest.mark.slow
 def test_a_whole_analysis_with_labels_and_weights_from_files(cli):
     area = (DATA.lat + 61) * (DATA.lon + 1)
     dataset = xr.Dataset(
@@ -98,6 +99,7 @@ def test_a_whole_analysis_with_labels_and_weights_from_files(cli):
 
 
 @pytest.mark.parametrize("source", ["data.zarr", "data.npy"])
+@pytest.mark.slow
 def test_a_job_array_merges_to_the_whole(source, cli):
     np.save("data.npy", DATA.values)
     for i in (1, 2, 3):
@@ -202,6 +204,7 @@ def test_the_example_in_each_help_parses(name):
     assert parser().parse_args(shlex.split(example.replace("-\n", "-"))).command == name
 
 
+@pytest.mark.slow
 def test_output_survives_an_ascii_locale(tmp_path):
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = command("plan", tmp_path / "data.zarr", "--sample-dims", "time", env=ascii_only)

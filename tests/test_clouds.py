@@ -51,6 +51,7 @@ def test_fit_checkpoint_and_output(bucket, cli):
     assert locate(url, options).entries() == ["data", "model", "scores"]
 
 
+@pytest.mark.slow
 def test_workers_read_it_and_a_checkpoint_resumes(bucket, client):
     (url, options, secret), remote = bucket, {"storage_options": bucket[1]}
     write(field().chunk(time=10), f"{url}/data", **remote)

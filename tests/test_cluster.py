@@ -36,6 +36,8 @@ from streampca._math import lapack, symmetric
 from streampca._run import passes
 from streampca._store.checkpoint import Checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_killed_worker_changes_no_bit(client, tmp_path):
     flag = tmp_path / "kill"
@@ -89,7 +91,6 @@ def test_workers_without_streampca_are_refused():
             fit(decaying(9, 3))
 
 
-@pytest.mark.slow
 def test_an_unreachable_scheduler_is_named(cli):
     to_zarr(field(), "data.zarr")
     with socket.socket() as reserved:  # Bound and not listening, so that it refuses.
@@ -103,7 +104,6 @@ def test_an_unreachable_scheduler_is_named(cli):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.slow
 def test_a_signal_closes_the_workers_we_started(number, tmp_path):
     zarr.create_array(tmp_path / "x.zarr", shape=(10**9, 64), chunks=(10**5, 64), dtype="f4")
     words = ["fit", "x.zarr", "model", "--workers", "2", "--absent-chunks", "ignore"]
@@ -151,14 +151,12 @@ def fit_after_a_death(cli, monkeypatch):
     return run
 
 
-@pytest.mark.slow
 def test_a_worker_that_is_slow_to_restart_is_waited_for(fit_after_a_death):
     with dask.config.set({"distributed.deploy.lost-worker-timeout": "10ms"}):
         fit_after_a_death()
     assert_variances(load("model.zarr"), svd_pca(decaying(60, 5))[0])
 
 
-@pytest.mark.slow
 def test_workers_that_cannot_restart_are_an_error(fit_after_a_death, tmp_path):
     def breaking(nanny):
         nanny.process.worker_kwargs["scheduler_ip"] = "unusable://"
@@ -311,7 +309,6 @@ def losing_every_worker(client, kind, after):
 
 
 @pytest.mark.parametrize("checkpoint, progress", [("state", False), (None, True)])
-@pytest.mark.slow
 def test_new_workers_redo_at_most_two_segments(
     checkpoint, progress, client, ten_segments, tmp_path
 ):
@@ -324,7 +321,6 @@ def test_new_workers_redo_at_most_two_segments(
 
 
 @pytest.mark.parametrize("progress", [False, True])
-@pytest.mark.slow
 def test_new_workers_do_not_write_finished_chunks_again(progress, client, tmp_path):
     x = da.random.default_rng(0).random((200, 3), chunks=(1, 3))
     with losing_every_worker(client, "write-", after=150) as writes:

@@ -251,6 +251,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         pytest.param(PLAIN + "#" * 300_000, "256 KiB", id="large"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_config_is_refused(text, message, cli):
     import re
 

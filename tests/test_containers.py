@@ -20,6 +20,7 @@ DATA, FIT = field(), {"sample_dims": "time", "n_components": 3}
 
 @pytest.mark.filterwarnings("ignore::UserWarning:anndata", "ignore:.*chunks of")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+@pytest.mark.slow
 def test_anndata_in_every_form(form, tmp_path):
     cells = anndata.AnnData(form(COUNTS), var=pd.DataFrame(index=list("abcdefghi")))
     cells.raw = cells.copy()

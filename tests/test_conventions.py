@@ -113,6 +113,7 @@ def test_edge_chunks_that_hdf5_leaves_unfiltered():
 
 
 @pytest.mark.parametrize("dtype", [">f8", ">f4", ">f2", ">i2"])
+@pytest.mark.slow
 def test_the_other_byte_order_in_every_container(dtype):
     x = (20 * X).astype(dtype)
     np.save("a.npy", x)

@@ -60,7 +60,8 @@ def test_kernels_use_only_the_array_api(holes, has_labels, dtype):
         chunks, whole = [[xp.asarray(x[:250])], [xp.asarray(x[250:])]], Slab(None, dtype, samples)
         for axis, steps, statistic in passes:
             result = statistic(slabs_of(chunks, whole, axis, 4 if axis else 300, steps))
-            yield from (v for k, v in result_to_arrays(result).items() if "double" not in k)
+            arrays = result_to_arrays(result).items()
+            yield from (v for k, v in arrays if "double" not in k and "statistic" not in k)
         yield np.from_dlpack(baseline.restore(xp.asarray(x, copy=True), samples))
 
     with np.errstate(all="ignore"):

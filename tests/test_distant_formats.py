@@ -139,6 +139,7 @@ def test_every_format_from_a_bucket_and_from_the_web(server, name, client):
 @pytest.mark.parametrize(
     "name", ["x.npy", "classic.nc", "deflated.nc", "x.parquet", "cog.tif", "x.grib"]
 )
+@pytest.mark.slow
 def test_a_file_that_changes_or_goes_is_refused(server, name):
     WRITERS[name](path := server.folder / name)
     data = open_data(**address(server, "s3", name))

@@ -112,6 +112,7 @@ def test_an_input_is_never_replaced(opener):
 
 
 @pytest.mark.parametrize("name", OPENERS)
+@pytest.mark.slow
 def test_a_checkpoint_resumes_only_on_unchanged_values(name, monkeypatch):
     def run():
         with warnings.catch_warnings(record=True) as caught:

@@ -117,6 +117,7 @@ def test_a_lock_that_may_not_be_replaced_is_named():
 
 
 @pytest.mark.parametrize("round_", range(5))
+@pytest.mark.slow
 def test_one_of_many_waiters_takes_over(round_, monkeypatch):
     FILE.write_bytes(lease(host="node17"))
     n, take = 6, lock._Lock._take

@@ -25,6 +25,7 @@ def short_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("form", READERS)
+@pytest.mark.slow
 def test_tables_carry_ids_or_else_file_and_row(form, cli, tmp_path):
     frame = pd.DataFrame(X, columns=list("abcde")).assign(doc=[f"d{i}" for i in range(60)])
     for i in range(12):

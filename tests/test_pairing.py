@@ -113,6 +113,7 @@ def test_two_scenes_with_different_clouds():
     assert (model.p_values < 0.05).values.tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_calibration():
     """Many features of red noise are the hard case: their first modes correlate by 0.98."""
     found = rates(coupled.trial, Cell("red 0.9", (120, 400), "groupby"), 4)
@@ -120,6 +121,7 @@ def test_a_slice_of_the_calibration():
     assert rejected <= 1 / 8 and cca_rejected <= 1 / 8 and power == 1
 
 
+@pytest.mark.slow
 def test_a_long_record_has_the_same_p_values_from_lazy_scores(tmp_path):
     rng = np.random.default_rng(0)
     shared = red(0.9)(rng, 12_000, 2) * [10, 0.7]

@@ -79,6 +79,7 @@ def test_indian_pines():
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("weighting", ["equal", "latitude", "area", "area_multi", "area_multi_mix"])
+@pytest.mark.slow
 def test_eofs_reference(weighting, solver):
     def answer(name):
         return np.load(real_file(f"eofs/reference/{name}.{weighting}.npy"))

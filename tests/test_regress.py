@@ -212,7 +212,7 @@ def test_el_nino_is_significant_and_its_map_hides_nothing():
     sst = open_data(f"{iris_sample_data.path}/ostia_monthly.nc").compute()
     options = TIME | {"groupby": "time.month"}
     index = fit(sst, n_components=1, **options).transform(sst, whiten=True).sel(mode=1)
-    found, model, _ = regressed(sst, index, None, None, None, options)
+    found, model, _ = regressed(sst, index, None, None, options)
     assert found["q_value"].where(found["correlation"] > 0.9).max() < 0.05
     figure = maps(found, model._metadata.grid, None)
     mesh, dots = figure.axes[0].collections

@@ -6,7 +6,7 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import calls_of, decaying, to_zarr, without_cache
+from helpers import calls_of, decaying, partition, to_zarr
 
 import streampca
 from streampca import FormatError, open_data
@@ -27,8 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Left out")
 
 @pytest.fixture(autouse=True)
 def one_task_at_a_time(monkeypatch):
-    without_cache(monkeypatch)
-    with dask.config.set({"scheduler": "sync", "streampca.segment-tasks": 1}):
+    partition(monkeypatch, memory_cache=False, slabs_per_chunk=1)
+    with dask.config.set({"scheduler": "sync", "streampca.segment-tasks": 1, "streampca.tasks": 8}):
         yield
 
 

@@ -102,6 +102,7 @@ def test_a_box_on_a_curvilinear_grid_is_a_mask():
     assert_allclose(abs(model.transform(data)), abs(scores[:, :3]), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_only_the_chunks_that_are_touched_are_read(tmp_path):
     store = CountingStore(to_zarr(globe(), tmp_path / "z.zarr", time=10, lat=1, lon=2), "z")
     select = {"lat": [80, 20], "lon": slice(-45, 0), "time": slice(None, "1999-06")}

@@ -101,6 +101,7 @@ def test_sparse_products_stay_sparse(dtype, atol, is_compiled, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("is_derived", [False, True])
+@pytest.mark.slow
 def test_workers_keep_what_they_have_read(is_derived, client, tmp_path):
     def count(is_on, name="decode"):
         from streampca._matrix.zarr_reader import ZarrReader

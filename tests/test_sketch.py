@@ -71,6 +71,7 @@ def exact(data, standardize=False):
 
 
 @pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.slow
 def test_one_read_gives_bounds(standardize, tmp_path):
     data = climate()
     store = CountingStore(to_zarr(data, tmp_path / "x", time=100))
@@ -87,6 +88,7 @@ def test_one_read_gives_bounds(standardize, tmp_path):
     assert "error bound" in repr(model.truncate(2))
 
 
+@pytest.mark.slow
 def test_sketches_are_saved_merged_and_fitted_later(tmp_path):
     data = climate()
     for i, part in enumerate([data[:400], data[400:].transpose("time", "lon", "lat")]):
@@ -134,6 +136,7 @@ def test_iteration_from_a_sketch_takes_few_reads(
     assert_allclose(model.explained_variance, exact(data, standardize)[:10], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_mode_too_thinly_spread_for_the_sketch_is_found(monkeypatch):
     """Each chunk has strong features of its own, and a faint share of the leading mode."""
     rng, n_chunks, own = np.random.default_rng(0), 40, 100

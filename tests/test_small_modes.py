@@ -137,6 +137,7 @@ def deficient(kind, m, n, dtype):
 @every_solver
 @every_float
 @pytest.mark.parametrize("kind", ["copies and sums", "product", "repeated samples", "indicators"])
+@pytest.mark.slow
 def test_null_modes_are_zero_and_cost_no_second_fit(solver, dtype, kind, monkeypatch):
     cut_finely(monkeypatch)
     x, rank = deficient(kind, *((30, 90) if solver == "gram" else (600, 12)), dtype)

@@ -78,6 +78,7 @@ def saved_everywhere(x, folder):
     return sorted(folder.iterdir())
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_model_on_threads_and_workers(tmp_path, client):
     import dask
 

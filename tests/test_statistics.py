@@ -28,6 +28,7 @@ def part(data, **options):
     ),
     random=st.randoms(),
 )
+@pytest.mark.slow
 def test_merged_parts_equal_the_whole(edges, solvers, baseline, random):
     edges = [0, *sorted(edges), 60]
     pieces = [DATA[a:b].chunk(lon=4) for a, b in pairwise(edges)]

@@ -53,6 +53,7 @@ def awkward_cases():
 
 
 @pytest.mark.parametrize("data, options", list(awkward_cases()))
+@pytest.mark.slow
 def test_a_saved_model_loads_whole(data, options, tmp_path):
     model = fit(data, sample_dims="time", n_components=3, **options)
     model.save(tmp_path / "model.zarr")

@@ -29,6 +29,8 @@ SCORES = MODEL.transform(DATA.chunk(time=10))
 STALLING = """
 import pathlib, sys, time, numpy, dask.array as da, xarray, streampca
 from streampca._locations import lock
+
+pytestmark = pytest.mark.slow
 lock._RENEWAL_SECONDS = 0.2
 def stall(block):
     pathlib.Path("started").touch()

@@ -71,7 +71,8 @@ class Reading:
                 whole = whole._replace(kernel=self.kernel)
                 if self.window is not None:
                     found = self.window.pieces_of(chunks, rows.start, region.kept.start)
-                    pieces |= {at: whole._replace(stored=x).values() for at, x in found.items()}
+                    for place, piece in found.items():
+                        pieces[place] = self.kernel.values(whole._replace(stored=piece))
                 yield from slabs_of(chunks, whole, cut.slab_axis, cut.slab_length, self.steps)
                 del chunks  # Free this region before the next is read.
 
