@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import inspect
+import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -53,6 +55,15 @@ class MissingExtraError(StreamPCAError, ImportError):
 
 class ConvergenceWarning(UserWarning):
     """Some modes are less accurate than the solver promises."""
+
+
+def warn(*texts: str, category: type[Warning] = UserWarning) -> None:
+    """Point at the user's own line, however deep the call."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("streampca.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    for text in texts:
+        warnings.warn(scrubbed(text), category, stacklevel=level)
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -206,7 +206,7 @@ def checked(name: str, read: Reader, value: Any) -> Any:
     except ValueError as wanted:
         got = "" if name == "storage_options" else f", not {scrubbed(repr(value)):.80}"
         is_share = name == "n_components" and str(value).lstrip("0").startswith(".")
-        hint = f" For a share of the variance, pass variance_fraction={value}." * is_share
+        hint = f" For a share of the variance, pass variance_fraction={value}." if is_share else ""
         raise PlanError(f"{name} must be {wanted}{got}.{hint}") from None
 
 

@@ -17,7 +17,7 @@ from streampca._math import products
 from streampca._math.baseline import Baseline
 from streampca._math.moments import Moments
 from streampca._math.scale import Scaling
-from streampca._math.scatter import Root
+from streampca._math.scatter import RFactor
 from streampca._math.slab import Samples, Slab
 from streampca._math.steps import EmptyRows, MarkPresent, RemoveBaseline, TakeColumns
 from streampca._matrix.slabs import slabs_of
@@ -53,7 +53,7 @@ def test_kernels_use_only_the_array_api(holes, has_labels, dtype):
         (1, [fill], partial(products.gram_times, factor=np.ones(6), matrix=tall)),
         (1, [], partial(gram, basis=None)),
         (1, [], partial(gram, basis=tall)),
-        *[(0, [], partial(Moments.of, form=Root))] * (dtype == "float64"),
+        *[(0, [], partial(Moments.of, form=RFactor))] * (dtype == "float64"),
     ]
 
     def results(xp):

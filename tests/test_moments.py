@@ -16,7 +16,7 @@ from streampca._math.baseline import Baseline
 from streampca._math.features import FeatureMoments, measure
 from streampca._math.moments import Moments
 from streampca._math.regression import Regression
-from streampca._math.scatter import Root, Scatter
+from streampca._math.scatter import RFactor, Scatter
 from streampca._math.slab import Samples, Slab
 
 M, N = 60, 4
@@ -52,7 +52,7 @@ def weighted_scatter(residuals, weight):
     return residuals.T @ (residuals if weight is None else residuals * weight[:, None])
 
 
-@pytest.mark.parametrize("form", [Scatter, Root])
+@pytest.mark.parametrize("form", [Scatter, RFactor])
 @given(**designs)
 def test_moments_do_not_depend_on_slabs_or_tasks(form, seed, cuts, n_groups, p, is_weighted):
     x, samples = make(seed, n_groups, p, is_weighted)
@@ -68,7 +68,7 @@ def test_moments_do_not_depend_on_slabs_or_tasks(form, seed, cuts, n_groups, p, 
         assert_allclose(as_matrix(total.about(baseline)), expected, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("form", [Scatter, Root])
+@pytest.mark.parametrize("form", [Scatter, RFactor])
 @given(**designs)
 def test_moments_give_the_scatter_about_any_baseline(form, seed, cuts, n_groups, p, is_weighted):
     x, samples = make(seed, n_groups, p, is_weighted)

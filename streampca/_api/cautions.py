@@ -3,9 +3,7 @@
 Each text is a warning, and is kept in the model.
 """
 
-import inspect
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
@@ -22,15 +20,6 @@ from streampca._run.plan import Plan
 
 _HARMLESS_GAPS = 0.005
 _LARGEST_ERROR = 0.01  # Of a mode's own variance, unless the user has set where iteration stops.
-
-
-def warn(texts: Iterable[str], category: type[Warning] = UserWarning) -> None:
-    """Point at the user's own line, however deep the call."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("streampca.", "contextlib")):
-        frame, level = frame.f_back, level + 1
-    for text in texts:
-        warnings.warn(text, category, stacklevel=level)
 
 
 def of_units(metadata: Metadata, options: FitOptions) -> list[str]:

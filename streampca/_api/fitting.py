@@ -13,20 +13,20 @@ from streampca._api import cautions, choosing, measuring, redoing
 from streampca._api.job import Job
 from streampca._api.lazy_fitting import fit_lazily
 from streampca._api.modelling import model_of, request_of
-from streampca._errors import PlanError
+from streampca._errors import PlanError, warn
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
 from streampca._labels.weights import feature_weights, weight_cautions
 from streampca._locations.location import Location
 from streampca._math import products
 from streampca._math.arrays import Floats
-from streampca._math.base import Base
 from streampca._math.faults import GapsFound
 from streampca._math.gaps import POLICIES
 from streampca._math.modes import Solution
 from streampca._math.moments import Moments
+from streampca._math.reference import ReferenceBaseline
 from streampca._math.scale import Request
-from streampca._math.scatter import Root
+from streampca._math.scatter import RFactor
 from streampca._math.sketch import Sketch
 from streampca._math.steps import RemoveBaseline
 from streampca._matrix.matrix import Matrix
@@ -123,7 +123,7 @@ def as_model(
 def _notes(job: Job) -> list[str]:
     """Say what is doubtful before the read."""
     notes = cautions.of_units(job.metadata, job.options) + job.analysis.notes
-    cautions.warn(notes)
+    warn(*notes)
     return [*job.analysis.whole.notes, *notes]
 
 
@@ -231,7 +231,7 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
         choosing.require_undated(statistics._metadata.is_dated)
         options = replace(options, n_components=None)
     k, limit = modes_wanted(m, n, options), scheduler.resources(options.memory_limit).driver_memory
-    peak = 8 * n * n * (6 if solver.form is Root else 1) + 32 * n * k
+    peak = 8 * n * n * (6 if solver.form is RFactor else 1) + 32 * n * k
     if isinstance(sketch := moments.scatter, Sketch):
         if (options.n_components or 0) > sketch.size:
             raise PlanError(f"This sketch keeps {sketch.size:,} modes, not {k:,}. Ask for fewer.")
@@ -255,11 +255,13 @@ def fit_statistics(
     if weights is None:
         weights = feature_weights(options.feature_weights, grid)
     notes = cautions.of_units(metadata, options) + weight_cautions(options.feature_weights, grid)
-    cautions.warn(notes)
+    warn(*notes)
     notes = list(dict.fromkeys([*metadata.findings.get("warnings", ()), *notes]))
     features = np.arange(grid.size)
     request = request_of(options, plan, metadata, weights, features)
-    request = request if read["center"] else request._replace(base=Base.zero(grid.size))
+    request = (
+        request if read["center"] else request._replace(base=ReferenceBaseline.zero(grid.size))
+    )
     with in_labels(grid, policies=accepted.missing):
         n_groups = metadata.design.n_groups
         solution = covariance.modes_of(

@@ -7,12 +7,11 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from streampca._api.cautions import warn
 from streampca._api.choosing import job_for
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
 from streampca._api.resuming import checkpoint_of
 from streampca._api.streams import consume, is_stream
-from streampca._errors import PlanError
+from streampca._errors import PlanError, warn
 from streampca._labels.inputs import Labelled
 from streampca._labels.keywords import (
     CacheDir,
@@ -194,7 +193,7 @@ def fit_and_score(
         raise PlanError(f"flip names mode {max(flip)}, and the fit seeks {job.plan.n_components}.")
     model, found = fit_data(job, progress) if job else (fit_statistics(data, options), None)
     if max(flip, default=0) > (k := len(model.explained_variance)) and job and job.chooses_modes:
-        warn([f"flip names mode {max(flip)}, and only {k} stand above noise."])
+        warn(f"flip names mode {max(flip)}, and only {k} stand above noise.")
     signs = model._signs_at(orient) if orient else np.ones(len(model.explained_variance))
     signs *= np.where(np.isin(model.explained_variance["mode"], flip), -1, 1)
     model = model._signed(signs) if (signs < 0).any() else model

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca._api import cautions, resuming
+from streampca._api import resuming
 from streampca._api.planning import Planning
 from streampca._debugging import fast_paths_are_on, log
-from streampca._errors import size_text
+from streampca._errors import size_text, warn
 from streampca._labels.analysis import Analysis
 from streampca._labels.faults import in_labels
 from streampca._labels.lookup import period
@@ -21,7 +21,7 @@ from streampca._labels.weights import spread
 from streampca._labels.window import ExcerptPlan
 from streampca._locations.location import Location
 from streampca._locations.secrets import without_secrets
-from streampca._math.base import Base
+from streampca._math.reference import ReferenceBaseline
 from streampca._math.scale import Request
 from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.matrix import Matrix
@@ -184,7 +184,7 @@ class Job:
                 redo = (self.options.solver if is_redone else "") + self._try
                 held = holding(self._checkpoint, self._settings["stage"] + stage, redo)
                 journal = self._resume(stack.enter_context(held))
-            cautions.warn(self.plan._warnings)
+            warn(*self.plan._warnings)
             self._log_choices()
             assert self.plan._schedule is not None
             derived = self._layout.derived
@@ -224,7 +224,7 @@ class Job:
         """Give a request its baseline, if that is known before the solver's own reads."""
         base, request = self.analysis.base, request._replace(constraints=self.analysis.constraints)
         if not self.options.center:
-            return request._replace(base=Base.zero(x.shape[1]))
+            return request._replace(base=ReferenceBaseline.zero(x.shape[1]))
         if base is None or x.samples.role is not None:
             return request
         _, matrix, derived = self._planning.layout(base, self.plan.memory_limit)

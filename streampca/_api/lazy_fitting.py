@@ -7,6 +7,7 @@ import numpy as np
 from streampca._api import cautions, choosing, measuring, redoing
 from streampca._api.job import Job
 from streampca._api.modelling import kept_findings
+from streampca._errors import warn
 from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
 from streampca._math.scale import Request
@@ -35,7 +36,7 @@ def fit_lazily(
     n_filled = n_samples * found.n_seen - found.n_values
     said = list(cautions.of_fills(n_filled / (n_samples * found.n_seen), job.accepted))
     said += cautions.of_mode_count(modes, job.options, job.plan)
-    cautions.warn(said)
+    warn(*said)
     findings = {
         **kept_findings(job.metadata),
         "solver": job.plan.solver,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streampca._api import cautions
-from streampca._errors import ConvergenceWarning
+from streampca._errors import ConvergenceWarning, warn
 from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._math import eigen
@@ -94,8 +94,8 @@ def model_of(
     omissions = list(cautions.of_omissions(solution, metadata, accepted))
     if accepted.modes == "n_components":  # The modes of an analysis's basis are not its own.
         omissions += cautions.of_mode_count(modes, options, plan)
-    cautions.warn(inaccuracies, ConvergenceWarning)
-    cautions.warn(omissions)
+    warn(*inaccuracies, category=ConvergenceWarning)
+    warn(*omissions)
     n_gaps = int((counts.n_rows - counts.present[counts.seen]).sum())
     findings = {
         **kept_findings(metadata),

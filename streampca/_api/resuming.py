@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca._api import cautions
-from streampca._errors import PlanError, size_text
+from streampca._errors import PlanError, size_text, warn
 from streampca._labels.packing import jsonable
 from streampca._labels.table import Table
 from streampca._locations.locate import locate
@@ -48,7 +47,7 @@ def checked_key(
             "Nothing shows whether this input has changed, so each start with a checkpoint reads "
             "it once more to check. Files and stores opened with open_data need no such read."
         )
-        cautions.warn([text])
+        warn(text)
     group = None if group is None else group.astype(np.int64)
     if covariates is not None and covariates.shape[-1] == 1:
         covariates = covariates[..., 0]  # As format 1 held it.
@@ -94,10 +93,10 @@ def within_memory(checkpoint: Checkpoint, resources: Resources) -> Plan:
     if resources.memory >= min(plan.memory_limit, plan.peak_bytes):
         return plan
     schedule = plan._schedule
-    if schedule.cached_bytes and schedule.whole_cut.reads == 1:
+    if schedule.cached_bytes and schedule.whole_partition.reads == 1:
         plan = replace(plan, peak_bytes=plan.peak_bytes - schedule.cached_bytes)
         schedule = schedule._replace(cached_bytes=0)
-    running = min(schedule.threads, schedule.whole_cut.tasks)
+    running = min(schedule.threads, schedule.whole_partition.tasks)
     for threads in [running] if resources.workers else range(running, 0, -1):
         peak = plan.peak_bytes - (running - threads) * plan.peak_task_bytes
         peak = peak if resources.workers else max(peak, plan.peak_driver_bytes)

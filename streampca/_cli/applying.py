@@ -9,7 +9,7 @@ import xarray as xr
 from streampca._api import functions as api
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
-from streampca._cli.places import outputs, remote
+from streampca._cli.outputs import outputs, remote
 from streampca._cli.report import (
     rotated_as_asked,
 )

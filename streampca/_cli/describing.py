@@ -6,7 +6,7 @@ from typing import Any
 
 from streampca._api import functions as api
 from streampca._cli import data as inputs
-from streampca._cli.places import remote
+from streampca._cli.outputs import remote
 from streampca._cli.report import (
     check_page,
     effective_samples,

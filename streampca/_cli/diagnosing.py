@@ -8,7 +8,7 @@ import xarray as xr
 from streampca._cli import data as inputs
 from streampca._cli.applying import chosen_modes, usage, write
 from streampca._cli.cluster import running
-from streampca._cli.places import outputs
+from streampca._cli.outputs import outputs
 from streampca._cli.settings import Settings
 from streampca._errors import PlanError
 from streampca._matrix.identity import Identity

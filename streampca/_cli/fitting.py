@@ -8,7 +8,7 @@ from typing import Any
 from streampca._api import functions as api
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
-from streampca._cli.places import held, job_options, outputs, remote
+from streampca._cli.outputs import held, job_options, outputs, remote
 from streampca._cli.report import check_page, write_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import PlanError

@@ -3,7 +3,7 @@
 from streampca._api.functions import write
 from streampca._cli import data as inputs
 from streampca._cli.cluster import running
-from streampca._cli.places import held, job_options, outputs, remote
+from streampca._cli.outputs import held, job_options, outputs, remote
 from streampca._cli.report import check_page, write_analysis_page
 from streampca._cli.settings import Settings
 from streampca._display import regression

@@ -28,11 +28,10 @@ class Summary(NamedTuple):
         lines = [self.title, *(f"  {name:{width}}{value}" for name, value in self.details.items())]
         rows = self.table[: most_rows + 1]
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines += [""] * bool(rows)
-        lines += ["  " + "  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
-        lines += [f"  and {len(self.table) - len(rows):,} more modes"] * (
-            len(rows) < len(self.table)
-        )
+        if rows:
+            lines += ["", *("  " + "  ".join(map(str.rjust, x, widths)).rstrip() for x in rows)]
+        if len(rows) < len(self.table):
+            lines.append(f"  and {len(self.table) - len(rows):,} more modes")
         text = "\n".join([*lines, *(f"  warning: {warning}" for warning in self.warnings)])
         return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)  # No escape codes.
 
@@ -79,10 +78,10 @@ def of_modes(
     scaling = {False: [], True: ["standardised"], "field": ["standardised by field"]}[
         options["standardize"]
     ]
-    scaling += [f"weighted by {options['feature_weights']}"] * bool(options["feature_weights"])
-    scaling += [f"samples weighted by {options['sample_weights']}"] * bool(
-        options["sample_weights"]
-    )
+    if options["feature_weights"]:
+        scaling.append(f"weighted by {options['feature_weights']}")
+    if options["sample_weights"]:
+        scaling.append(f"samples weighted by {options['sample_weights']}")
     dropped = found.get("dropped_features", 0)
     left_out = {
         "feature{} with no values": found.get("empty_features", int((~seen).sum()) - dropped),
@@ -98,7 +97,7 @@ def of_modes(
         if found["reads"]
         else f"{found['solver']}, from statistics",
         "left out": ", ".join(
-            f"{n:,} {what.format('s' * (n > 1))}" for what, n in left_out.items() if n
+            f"{n:,} {what.format('s' if n > 1 else '')}" for what, n in left_out.items() if n
         ),
         "filled": _count(found["filled_values"], "gap") if found["filled_values"] else "",
         "filled from": _filling(metadata) if "filling" in found else "",
@@ -190,8 +189,9 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
     )
     units = sorted({str(x.attrs.get("units", "")) for x in metadata.grid.templates.values()})
     trend = f"a trend along {design.detrend} (in {design.trend_units(' or '.join(units))})"
-    terms = [removed, *[trend] * bool(design.detrend)]
-    terms += [_count(design.harmonics, "annual harmonic")] * bool(design.harmonics)
+    terms = [removed, trend] if design.detrend else [removed]
+    if design.harmonics:
+        terms.append(_count(design.harmonics, "annual harmonic"))
     terms += [f"the effect of {name}" for name in design.covariates]
     return {
         "source": metadata.source or "",
@@ -258,4 +258,4 @@ def _rounds(count: int, change: float, has_settled: bool) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

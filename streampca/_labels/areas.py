@@ -38,7 +38,7 @@ def area_of(field: xr.DataArray, variables: Mapping[Any, Any]) -> xr.DataArray:
         across = widths.mean() if is_even or lon is None else xr.Variable(lon.dims, widths)
         return xr.DataArray(heights * np.deg2rad(across) * RADIUS**2)
     measure = measure_name(field.attrs)
-    named = f" Its cell_measures names {measure!r}, which is in another file." * bool(measure)
+    named = f" Its cell_measures names {measure!r}, which is in another file." if measure else ""
     raise LayoutError(
         'feature_weights="area" needs cell_measures, bounds, or a regular or rotated grid of '
         f"latitudes and longitudes, and {field.name or 'the data'} has none.{named} Open the file "

@@ -101,7 +101,7 @@ class Design:
         for j in range(self.detrend is not None, len(terms)):
             if is_collinear[j]:
                 means = f"the means by {self.groupby}" if self.groupby else "the mean"
-                others = f"{listing(terms[:j])} and " * (j > 0)
+                others = f"{listing(terms[:j])} and " if j > 0 else ""
                 is_wave = j < len(terms) - len(self.covariates)
                 raise LayoutError(
                     f"The {'harmonic' if is_wave else 'covariate'} {terms[j]!r} is collinear with "

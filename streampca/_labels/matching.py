@@ -1,6 +1,5 @@
 """Match new data to a fitted grid by label. Nothing is ever joined or interpolated."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from streampca._errors import LayoutError, listing
+from streampca._errors import LayoutError, listing, warn
 from streampca._labels.areas import CELL_AREA
 from streampca._labels.geography import BAND_NAME, conflict, is_cyclic, latitudes, longitudes
 from streampca._labels.grid import Grid
@@ -69,10 +68,9 @@ def _warn_of_positions(grid: Grid, fields: dict[Hashable, xr.DataArray]) -> None
             {d for x in each.coords.values() for d in x.dims} for each in (fitted, fields[name])
         )
         if unlabelled := [dim for dim in fitted.dims if dim in ours - theirs]:
-            warnings.warn(
+            warn(
                 f"The data has no labels along {listing(unlabelled)}, so its features are taken to "
-                "be the model's, in the model's order.",
-                stacklevel=5,
+                "be the model's, in the model's order."
             )
 
 
@@ -86,9 +84,7 @@ def _with_fitted_columns(fitted: xr.DataArray, table: Table) -> Table:
     ):
         return table
     is_fitted = theirs.isin(ours)
-    warnings.warn(
-        f"Left out the columns {listing(theirs[~is_fitted])}, which the model lacks.", stacklevel=5
-    )
+    warn(f"Left out the columns {listing(theirs[~is_fitted])}, which the model lacks.")
     return cut(table, {"feature": Picked(len(theirs), np.flatnonzero(is_fitted), False)}, {})
 
 

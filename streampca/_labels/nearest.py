@@ -22,7 +22,7 @@ def distances(grid: Grid, labels: Mapping[str, Any]) -> tuple[Hashable, xr.Varia
     ]
     if not names:
         known = {name: None for x in grid.templates.values() for name in (*x.dims, *x.coords)}
-        variables = f", in the variables {listing(grid.templates)}" * grid.is_dataset
+        variables = f", in the variables {listing(grid.templates)}" if grid.is_dataset else ""
         raise LayoutError(
             f"orient finds no {'variable' if wanted is None else repr(wanted)} with "
             f"{listing(labels)}. The features have {listing(known)}{variables}."

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid, template
+from streampca._labels.label_json import tagged, untagged
 from streampca._labels.table import Picked
-from streampca._labels.tagging import tagged, untagged
 from streampca._labels.times import are_boxed_dates, calendar_of, label_values, unboxed
 
 PerFeature = Mapping[

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import xarray as xr
 
-from streampca._errors import LayoutError, listing, suggestion
+from streampca._errors import LayoutError, listing, suggestion, warn
 from streampca._labels import provenance, undecoded
 from streampca._labels.geography import latitudes, longitudes
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
@@ -122,7 +121,7 @@ def as_table(data: Any, options: FitOptions) -> Table:
     table = Table(varying, sample_dims, holder, isinstance(holder, xr.Dataset), is_bare, is_lazy)
     check_fields(table)
     for note in notes:
-        warnings.warn(note, stacklevel=6)
+        warn(note)
     table = replace(table, notes=[*_said_at_opening(varying.values()), *notes])
     return table.with_fields({name: undecoded.masked(x) for name, x in varying.items()})
 

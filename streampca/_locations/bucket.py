@@ -274,7 +274,7 @@ class Bucket(Location):
         return None
 
     def listing(self, prefix: str = "", splits: Sequence[str] = ()) -> dict[str, Stamp]:
-        folder = prefix + "/" * bool(prefix)
+        folder = f"{prefix}/" if prefix else ""
         # Azure cannot always start in the middle of a listing.
         edges = [folder + key for key in sorted(splits) if self.name.startswith(("s3", "gs"))]
         spans = pairwise([None, *edges, None])

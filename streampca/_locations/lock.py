@@ -9,13 +9,12 @@ while is over before whoever takes the lock can begin to write.
 
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from streampca._errors import PathExistsError, PlanError, StorageError
+from streampca._errors import PathExistsError, PlanError, StorageError, warn
 from streampca._locations.bucket import Bucket
 from streampca._locations.lease import Lease, is_alive, writer_of
 from streampca._locations.location import TEMPORARY, Folder, Location
@@ -53,10 +52,9 @@ def one_writer(
             _held[key] = stack.enter_context(_Lock(slot, location.name).held())
             stack.callback(_held.pop, key)
             if isinstance(slot, LockKey) and slot.lacks_conditional_put:
-                warnings.warn(
+                warn(
                     f"The store of {location.name} has no conditional PUT, so its lock is not "
-                    "atomic. Do not start two jobs that write there at the same moment.",
-                    stacklevel=2,
+                    "atomic. Do not start two jobs that write there at the same moment."
                 )
         yield
 

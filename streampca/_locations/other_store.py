@@ -75,7 +75,7 @@ class OtherStore(Location):
         self._call("write", lambda: self._store.set(key, buffer))
 
     def listing(self, prefix: str = "", splits: Sequence[str] = ()) -> dict[str, Stamp]:
-        folder = prefix + "/" * bool(prefix)
+        folder = f"{prefix}/" if prefix else ""
         keys = self._call("list", lambda: _collect(self._store.list_prefix(folder)))
         return without_desktop_files(
             {key.lstrip("/").removeprefix(folder): Stamp() for key in keys}

@@ -26,7 +26,7 @@ def as_complex(rows: Any, k: int) -> Any:
     return rows[:k] + 1j * rows[k : 2 * k]
 
 
-def turned(modes: Modes, order: Ints, k: int | None = None) -> Modes:
+def with_fixed_phase(modes: Modes, order: Ints, k: int | None = None) -> Modes:
     """Fix each mode's phase: its first near-largest entry in `order` becomes real and positive."""
     k = k or len(modes.variance) // 2
     for mode in range(k):  # One at a time and in place, as the maps may fill the memory.

@@ -19,12 +19,12 @@ from streampca._math.arrays import (
     to_host,
     widen,
 )
-from streampca._math.base import Base
 from streampca._math.baseline import Baseline
 from streampca._math.centring import Centred, centre
 from streampca._math.counts import Counts
 from streampca._math.fills import refuse_cancelled
 from streampca._math.precision import is_in_range, is_precise, is_single
+from streampca._math.reference import ReferenceBaseline
 from streampca._math.regression import Means, Regression
 from streampca._math.slab import Samples, Slab
 from streampca._math.statistic import Arrays, stored_as
@@ -45,7 +45,7 @@ class Features(NamedTuple):
         parts: "Sequence[FeatureMoments]",
         counts: Counts,
         n_groups: int,
-        base: Base | None = None,
+        base: ReferenceBaseline | None = None,
     ) -> "Features":
         """Finish the moments of neighbouring features."""
         regressions = [part.regression for part in parts]

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from streampca._math import products
 from streampca._math.arrays import Floats, Ints, Mask, shifted, spans, to_host
 from streampca._math.features import measure
+from streampca._math.partial_sums import PartialSums
 from streampca._math.slab import FITTED, Slab
 from streampca._math.statistic import Arrays, stored_as
 from streampca._math.surrogates import N_SURROGATES, Surrogates
-from streampca._math.totals import Totals
 
 EACH_SERIES = 1 + N_SURROGATES  # Columns of the operand.
 OPERAND_VALUES = 1 << 17  # That are laid out at a time,
@@ -127,9 +127,9 @@ class Products(NamedTuple):
 
 def moments_and_products(
     slabs: Iterable[Slab], *, subsets: Sequence[Subset], keeps_gaps: bool, refuses_gaps: bool
-) -> Totals:
+) -> PartialSums:
     """Add to the features' moments those of each subset that lacks samples, and its products."""
-    more = Totals()
+    more = PartialSums()
 
     def passing() -> Iterator[Slab]:
         for slab in slabs:
@@ -141,7 +141,9 @@ def moments_and_products(
     return products.feature_moments(passing(), refuses_gaps=refuses_gaps).merge(more)
 
 
-def _add_products(totals: Totals, slab: Slab, subsets: Sequence[Subset], keeps_gaps: bool) -> None:
+def _add_products(
+    totals: PartialSums, slab: Slab, subsets: Sequence[Subset], keeps_gaps: bool
+) -> None:
     values = to_host(slab.values())
     is_present = ~np.isnan(values)
     origin = values[is_present.argmax(axis=0), np.arange(values.shape[1])]
@@ -162,7 +164,7 @@ def _add_products(totals: Totals, slab: Slab, subsets: Sequence[Subset], keeps_g
 
 
 def _add_moments(
-    totals: Totals, slab: Slab, subsets: Sequence[Subset], is_partial: Sequence[bool]
+    totals: PartialSums, slab: Slab, subsets: Sequence[Subset], is_partial: Sequence[bool]
 ) -> None:
     found = {}  # Lags lose only the ends of a record, so most slabs are the same for them all.
     for number in np.flatnonzero(is_partial).tolist():

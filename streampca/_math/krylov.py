@@ -40,7 +40,7 @@ class Ritz(NamedTuple):
     def excess(self, k: int, tol: float | None) -> Floats:
         """Return the errors of the first k refined values, over what is allowed."""
         if tol is not None:
-            return (self.residuals**2 * self.is_rough)[:k] / tol**2
+            return (self.residuals**2 * self.is_unconverged)[:k] / tol**2
         return self._estimated_errors()[:k] / _EIGENVALUE_ERROR
 
     def errors(self, k: int) -> Floats:
@@ -54,37 +54,44 @@ class Ritz(NamedTuple):
         """Refining gains residual², and leaves at most that times outside / (1 - outside). A mode
         that is only now coming into view shows as a larger gain.
         """
-        squares = self.residuals**2 * self.is_rough
+        squares = self.residuals**2 * self.is_unconverged
         gain = (np.sort(self.nystrom()[0])[::-1] - self.values) / self._floored
         gain = np.where(gain > 4 * _EIGENVALUE_ERROR, gain, 0)
         outside = self.outside
         return np.maximum(squares, gain) * outside / (1 - outside)
 
     def worth_expanding(self, excess: Floats) -> Ints:
-        """Return the wanted pairs that are still rough, and the likeliest rivals to them.
+        """Return the wanted pairs that are still unconverged, and the likeliest rivals to them.
 
         The others stay in the space, where they keep their eigenvalues out of the way.
         """
         k, n_pairs = len(excess), len(self.values)
-        rough = np.flatnonzero(excess > 0.1)
+        unconverged = np.flatnonzero(excess > 0.1)
         rivals = k + np.argsort(-(self.values + self.norms)[k:])
         gain = (self.outside[:k] / (2 - self.outside[:k])) ** 2  # Of one step.
-        width = -(-(len(rough) + _SPARE_VECTORS) // 8) * 8
+        width = -(-(len(unconverged) + _SPARE_VECTORS) // 8) * 8
         if (excess * gain**2).max() > 1:  # The end is not near, and a wide block brings it nearer.
             return np.arange(n_pairs)
         width = width if (excess * gain).max() <= 1 else max(width, n_pairs // 16 * 8)
-        return np.concatenate([rough, rivals, np.flatnonzero(excess <= 0.1)[::-1]])[:width]
+        return np.concatenate([unconverged, rivals, np.flatnonzero(excess <= 0.1)[::-1]])[:width]
 
     def nystrom(self) -> tuple[Floats, Floats]:
         """Return the eigenvalues of Y(VᵀY)⁻¹Yᵀ, for Y = AV, which lie between the Ritz values and
         the true ones; and the combinations of V whose images are its eigenvectors.
         """
-        values, mixing, rough = self.values.copy(), np.eye(len(self.values)), self.is_rough
-        if rough.any():
-            block, root = np.ix_(rough, rough), np.sqrt(self.values[rough] / self.values[0])
+        values, mixing, unconverged = (
+            self.values.copy(),
+            np.eye(len(self.values)),
+            self.is_unconverged,
+        )
+        if unconverged.any():
+            block, root = (
+                np.ix_(unconverged, unconverged),
+                np.sqrt(self.values[unconverged] / self.values[0]),
+            )
             products = self.error_products[block] / self.values[0] ** 2
             found, rotation = of_small(np.diag(root**2) + products / np.outer(root, root))
-            values[rough] = found * self.values[0]
+            values[unconverged] = found * self.values[0]
             mixing[block] = np.sqrt(found)[:, None] * rotation / root
         return values, mixing
 
@@ -93,7 +100,7 @@ class Ritz(NamedTuple):
         return np.maximum(self.values, max(self.rounding * self.values[0], _TINY))
 
     @property
-    def is_rough(self) -> Mask:
+    def is_unconverged(self) -> Mask:
         """Whether a pair's error is more than rounding, so could still shrink."""
         level = 8 * self.rounding * self.values[0]
         return (self.norms > level) & (self.values > level)
@@ -102,19 +109,19 @@ class Ritz(NamedTuple):
 class Krylov:
     """An orthonormal basis and its images, restarted from the Ritz vectors when full.
 
-    The matrix's norm must be near 1. An image may be followed by `carried` more columns of any
+    The matrix's norm must be near 1. An image may be followed by `extra` more columns of any
     other linear map of its vector. Rows are stored as precisely as they were multiplied, and are
     combined in float64, a panel of columns at a time.
     """
 
     def __init__(
-        self, size: int, block: int, capacity: int, rounding: float, carried: int = 0
+        self, size: int, block: int, capacity: int, rounding: float, extra: int = 0
     ) -> None:
         self._size, self._block, self._rounding = size, block, rounding
         dtype = np.float32 if rounding > EPSILON else np.float64
         self._basis = np.empty((capacity, size), dtype)
         self._images = np.empty((capacity, size), dtype)
-        self._carried = np.empty((capacity, carried))  # In the data's units, so of any size.
+        self._extra = np.empty((capacity, extra))  # In the data's units, so of any size.
         self._projected = np.zeros((capacity, capacity))
         self._used = 0
 
@@ -127,7 +134,7 @@ class Krylov:
     def extend(self, images: Floats) -> Ritz:
         """Take the images of the rows last added, and return the leading Ritz pairs."""
         start, stop = self._used, self._used + len(images)
-        self._images[start:stop], self._carried[start:stop] = np.hsplit(images, [self._size])
+        self._images[start:stop], self._extra[start:stop] = np.hsplit(images, [self._size])
         self._used = stop
         self._projected[start:stop, :stop] = sum(
             images[:, panel] @ _double(self._basis[:stop, panel]).T for panel in self._panels()
@@ -141,14 +148,14 @@ class Krylov:
         return self._rows(np.zeros_like(ritz.rotation[:k]), ritz.rotation[:k])
 
     def refined(self, ritz: Ritz, k: int) -> tuple[Floats, Floats, Floats]:
-        """Return the values, and the first k vectors with what they carry, half a step on."""
+        """Return the values, and the first k vectors with their extra columns, half a step on."""
         values, mixing = ritz.nystrom()
         order = np.argsort(-values, kind="stable")
         values, mixing = values[order], mixing[order[:k]] @ ritz.rotation
-        is_rough = ritz.is_rough[order[:k], None]
-        steps = np.divide(mixing, values[:k, None], out=np.zeros_like(mixing), where=is_rough)
-        carried = mixing @ self._carried[: self._used]
-        return values, orthonormal_rows(self._rows(steps, mixing * ~is_rough)), carried
+        is_unconverged = ritz.is_unconverged[order[:k], None]
+        steps = np.divide(mixing, values[:k, None], out=np.zeros_like(mixing), where=is_unconverged)
+        extra = mixing @ self._extra[: self._used]
+        return values, orthonormal_rows(self._rows(steps, mixing * ~is_unconverged)), extra
 
     def next_vectors(self, ritz: Ritz, pairs: Ints | slice = slice(None)) -> Floats:
         """Return the rows that improve some pairs. There are none once the space is exhausted."""
@@ -160,7 +167,7 @@ class Krylov:
 
     def _restart(self, ritz: Ritz) -> None:
         kept = len(ritz.values)
-        for rows in (self._basis, self._images, self._carried):
+        for rows in (self._basis, self._images, self._extra):
             for panel in _panels(self._used, rows.shape[1]):
                 rows[:kept, panel] = ritz.rotation @ _double(rows[: self._used, panel])
         self._projected[:kept, :kept], self._used = np.diag(ritz.values), kept

@@ -189,7 +189,7 @@ class Solution(NamedTuple):
         constant = request.scaling.restoring(divisor)
         factor, to_variance = scale.factor * np.sqrt(constant), constant / divisor
         patterns = components / np.where(scale.used, factor, 1)
-        patterns[:, scale.light] = divide(on_scores, values[:, None] * np.sqrt(constant))
+        patterns[:, scale.low_weight] = divide(on_scores, values[:, None] * np.sqrt(constant))
 
         feature_variance = features.squares / divisor
         for array in (components, patterns, factor, feature_variance):
@@ -223,14 +223,14 @@ class Solution(NamedTuple):
     def of_nothing(cls, scale: Scale) -> "Solution":
         """Return the baseline and the scale, with modes that are all zero."""
         nothing = Eigenpairs(np.zeros(0), np.zeros((0, scale.used.sum())), np.zeros(0))
-        return cls.of(nothing, scale, np.zeros((0, scale.light.sum())))
+        return cls.of(nothing, scale, np.zeros((0, scale.low_weight.sum())))
 
     @classmethod
     def of_samples(cls, pairs: Eigenpairs, scale: Scale, loadings: Floats) -> "Solution":
         """Finish from eigenpairs U of ZZᵀ and the loadings UᵀC, of shape (k, n)."""
         k = min(len(loadings), int(scale.used.sum()))
         pairs, loadings = pairs.leading(k), loadings[:k]
-        on_scores = loadings[:, scale.light] * np.sqrt(np.maximum(pairs.values, 0))[:, None]
+        on_scores = loadings[:, scale.low_weight] * np.sqrt(np.maximum(pairs.values, 0))[:, None]
         rows = np.compress(scale.used, loadings, axis=1)
         rows *= scale.factor[scale.used]
         vectors = eigen.orthonormal_rows(rows) if k else rows

@@ -14,6 +14,7 @@ from streampca._math.centring import centre
 from streampca._math.counts import Counts
 from streampca._math.features import Features
 from streampca._math.fills import refuse_cancelled
+from streampca._math.partial_sums import PartialSums
 from streampca._math.precision import (
     has_large_copies,
     has_repeats,
@@ -22,13 +23,12 @@ from streampca._math.precision import (
     precisely,
 )
 from streampca._math.regression import Regression
-from streampca._math.scatter import Diagonal, Root, Scatter
+from streampca._math.scatter import Diagonal, RFactor, Scatter
 from streampca._math.sketch import Sketch, Sketching
 from streampca._math.slab import FITTED, IN_BASE, Slab
 from streampca._math.statistic import Arrays, stored_as
-from streampca._math.totals import Totals
 
-Form = type[Scatter] | type[Root] | type[Diagonal] | Sketching
+Form = type[Scatter] | type[RFactor] | type[Diagonal] | Sketching
 _PENDING_ROWS = 256  # Rows from merging, gathered before one product adds them,
 _PENDING_VALUES = 1 << 21  # unless they are very long.
 
@@ -39,7 +39,7 @@ class Moments(NamedTuple):
 
     counts: Counts
     regression: Regression
-    scatter: Any  # Of the regression's residuals: a `Scatter`, a `Root` or a `Sketch`.
+    scatter: Any  # Of the regression's residuals: a `Scatter`, a `RFactor` or a `Sketch`.
 
     @classmethod
     def of(
@@ -81,7 +81,7 @@ class Moments(NamedTuple):
         elif "scatter" in arrays:
             scatter = Scatter(arrays["scatter"], arrays.get("probes"))
         else:
-            scatter = Root(arrays["root"]) if "root" in arrays else Diagonal(arrays["diagonal"])
+            scatter = RFactor(arrays["root"]) if "root" in arrays else Diagonal(arrays["diagonal"])
         return cls(Counts.from_arrays(arrays), Regression.from_arrays(arrays), scatter)
 
     def within(self, counts: Counts) -> "Moments":
@@ -128,9 +128,9 @@ class Moments(NamedTuple):
         )
 
 
-def fitted_and_base(slabs: Iterable[Slab], form: Form, k: int | None) -> Totals:
+def fitted_and_base(slabs: Iterable[Slab], form: Form, k: int | None) -> PartialSums:
     """The moments of the fitted samples and of the base period, from one read of both."""
-    totals = Totals()
+    totals = PartialSums()
 
     def fitted() -> Iterator[Slab]:
         for slab in slabs:

@@ -15,20 +15,20 @@ from streampca._math.baseline import Baseline
 from streampca._math.centring import Centred
 from streampca._math.faults import GapsFound
 from streampca._math.features import FeatureMoments, measure
+from streampca._math.partial_sums import PartialSums
 from streampca._math.precision import is_single, precisely, sums_agree
 from streampca._math.scale import Scaling
 from streampca._math.scatter import Scatter
 from streampca._math.sketch import Sketch, Sketching
 from streampca._math.slab import Product, Slab
 from streampca._math.steps import RemoveBaseline, Weigh
-from streampca._math.totals import Totals
 
 
-def feature_moments(slabs: Iterable[Slab], *, refuses_gaps: bool) -> Totals:
+def feature_moments(slabs: Iterable[Slab], *, refuses_gaps: bool) -> PartialSums:
     """Each feature's moments, and the number of values in each sample, from any slabs."""
-    totals = Totals()
+    totals = PartialSums()
 
-    def add(slab: Slab) -> Totals | None:
+    def add(slab: Slab) -> PartialSums | None:
         measured = measure(slab)
         if measured:
             _record(refuses_gaps, totals, slab, *measured)
@@ -46,7 +46,7 @@ def feature_moments_and_gram(
     basis: Floats | Sketching | None,
     keeps_loadings: bool = False,
     baseline: Baseline | None = None,
-) -> Totals:
+) -> PartialSums:
     """`feature_moments` together with ZZᵀ, its sketch or ZZᵀ·basis."""
     return gram(slabs, scaling, partial(_record, refuses_gaps), basis, keeps_loadings, baseline)
 
@@ -54,19 +54,19 @@ def feature_moments_and_gram(
 def gram(
     slabs: Iterable[Slab],
     scaling: Scaling,
-    record: Callable[[Totals, Slab, FeatureMoments, Centred], None],
+    record: Callable[[PartialSums, Slab, FeatureMoments, Centred], None],
     basis: Floats | Sketching | None = None,
     keeps_loadings: bool = False,
     baseline: Baseline | None = None,
     needs_probes: probes.Need | None = None,
-) -> Totals:
+) -> PartialSums:
     """Slabs hold whole columns, and so all that their centring and scaling depend on.
 
     Any probes combine the features at unit length, so that none is too small to show in them.
     """
-    totals = Totals()
+    totals = PartialSums()
 
-    def add(slab: Slab) -> Totals | None:
+    def add(slab: Slab) -> PartialSums | None:
         if (measured := measure(slab)) is None:
             return None
         moments, centred = measured
@@ -117,7 +117,7 @@ def _about(slab: Slab, baseline: Baseline) -> Array:
 
 
 def _record(
-    refuses_gaps: bool, totals: Totals, slab: Slab, moments: FeatureMoments, centred: Centred
+    refuses_gaps: bool, totals: PartialSums, slab: Slab, moments: FeatureMoments, centred: Centred
 ) -> None:
     counts = centred.counts
     if refuses_gaps and counts.has_gaps:
@@ -129,34 +129,34 @@ def _record(
         totals.put("double", slice(0, 0), np.array([moments.squares.sum()]))
 
 
-def times(slabs: Iterable[Slab], *, matrix: Floats, product: Product = Slab.times) -> Totals:
+def times(slabs: Iterable[Slab], *, matrix: Floats, product: Product = Slab.times) -> PartialSums:
     """C·matrix, or another product that adds over features, from any slabs."""
-    totals = Totals()
+    totals = PartialSums()
     for c in slabs:
         totals.add("sum", c.rows, product(c, like(matrix[c.columns], c.stored)))
     return totals.on_host()
 
 
-def transpose_times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
+def transpose_times(slabs: Iterable[Slab], *, matrix: Floats) -> PartialSums:
     """Cᵀ·matrix, from any slabs."""
-    totals = Totals()
+    totals = PartialSums()
     for c in slabs:
         totals.add("sum", c.columns, c.transpose_times(like(matrix[c.rows], c.stored)))
     return totals.on_host()
 
 
-def probed(slabs: Iterable[Slab], *, count: int) -> Totals:
+def probed(slabs: Iterable[Slab], *, count: int) -> PartialSums:
     """Cᵀ times `count` random vectors, from any slabs."""
-    totals = Totals()
+    totals = PartialSums()
     for c in slabs:
         weights = like(probes.weights(c.rows, count), c.stored)
         totals.add("sum", c.columns, c.transpose_times(weights))
     return totals.on_host()
 
 
-def scatter_times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
+def scatter_times(slabs: Iterable[Slab], *, matrix: Floats) -> PartialSums:
     """CᵀC·matrix, from slabs of whole rows."""
-    totals = Totals()
+    totals = PartialSums()
     for c, operand in _with_operand(slabs, matrix):
         totals.add("sum", c.columns, c.transpose_times(c.times(operand)))
     return totals.on_host()
@@ -164,16 +164,16 @@ def scatter_times(slabs: Iterable[Slab], *, matrix: Floats) -> Totals:
 
 def gram_times(
     slabs: Iterable[Slab], *, factor: Floats, matrix: Floats, keeps_loadings: bool = False
-) -> Totals:
+) -> PartialSums:
     """ZZᵀ·matrix, from slabs of whole columns. The loadings, Cᵀ·matrix, are found on the way."""
-    totals = Totals()
+    totals = PartialSums()
     for c, operand in _with_operand(slabs, matrix):
         _add_gram_product(totals, c, factor[c.columns], operand, keeps_loadings)
     return totals.on_host()
 
 
 def _add_gram_product(
-    totals: Totals, c: Slab, factor: Floats, matrix: Array, keeps_loadings: bool
+    totals: PartialSums, c: Slab, factor: Floats, matrix: Array, keeps_loadings: bool
 ) -> None:
     loadings, scale = c.transpose_times(matrix), like(factor[:, None], matrix)
     totals.add("sum", c.rows, c.times(loadings * scale * scale))

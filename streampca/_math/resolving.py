@@ -19,7 +19,7 @@ _CHANCE = 5  # By chance, eight probes overstate a sum of squares this much 3 ti
 _LARGEST_LEAK = 3e-11  # Of a feature's variance: the most that is put down to an inexact basis.
 
 
-class _Root(NamedTuple):
+class _CholeskyFactor(NamedTuple):
     """The Cholesky factor of a scatter with a unit diagonal, as far as that can be trusted.
 
     Its first r columns are triangular. The features after them depend on those.
@@ -32,7 +32,7 @@ class _Root(NamedTuple):
     is_whole: bool = False  # Whether what is left is only rounding.
 
     @classmethod
-    def of(cls, scatter: Floats, least: float) -> "_Root":
+    def of(cls, scatter: Floats, least: float) -> "_CholeskyFactor":
         """The scatter is overwritten. `least` is the smallest share that counts as resolved."""
         norms = np.sqrt(scatter.diagonal())
         scatter /= norms
@@ -42,7 +42,9 @@ class _Root(NamedTuple):
             factor[column + 1 : r, column] = 0
         return cls(factor[:r], pivots - 1, np.full(len(norms) - r, least), np.arange(len(norms)))
 
-    def measured(self, probes: Floats, norms: Floats, floor: Floats, rounding: float) -> "_Root":
+    def measured(
+        self, probes: Floats, norms: Floats, floor: Floats, rounding: float
+    ) -> "_CholeskyFactor":
         """Measure what is left. `floor` is the share of each feature that may be rounding."""
         r, norms, floor = len(self.matrix), norms[self.order], floor[self.order]
         probes, weights = probes[:, self.order] / norms, self._solve(self.matrix[:, r:])
@@ -70,7 +72,7 @@ class _Root(NamedTuple):
         allowed += _CHANCE * (floor[r:] + floor[:r] @ weights**2)
         allowed += (np.sqrt(floor[:r]) @ abs(weights) / 4) ** 2  # A sample's total is rounded too.
         is_whole = bool((left <= allowed).all())
-        return _Root(
+        return _CholeskyFactor(
             self.matrix, self.order, left * ~is_copy, np.append(np.arange(r), original), is_whole
         )
 
@@ -111,7 +113,7 @@ def of_scatter(
         return pairs
     squares, rounding = scatter.diagonal()[kept], scale.request.product_rounding
     sizes, level = scale.sizes, eigen.product_noise(rounding, len(squares))
-    root = _Root.of(scatter[np.ix_(kept, kept)], eigen.MARGIN * level)
+    root = _CholeskyFactor.of(scatter[np.ix_(kept, kept)], eigen.MARGIN * level)
     if probes is not None and len(root.left):
         floor = scale.floor[scale.used] / sizes
         root = root.measured(probes[:, kept], np.sqrt(squares), floor, rounding)

@@ -7,13 +7,13 @@ import numpy as np
 
 from streampca._math import eigen, precision
 from streampca._math.arrays import Floats, Ints, Mask, divide
-from streampca._math.base import Base
 from streampca._math.faults import InfinityFound, WeightMissing
 from streampca._math.features import Features
 from streampca._math.gaps import GapPolicy
+from streampca._math.reference import ReferenceBaseline
 
 # Below this weight, relative to the largest, dividing a component by it would magnify error.
-_LIGHT_WEIGHT = 1e-6
+_LOW_WEIGHT = 1e-6
 _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 
 
@@ -83,7 +83,9 @@ class Request(NamedTuple):
     seed: int
     tol: float | None
     max_passes: int
-    base: Base | None = None  # Without one, the baseline is fitted to the samples themselves.
+    base: ReferenceBaseline | None = (
+        None  # Without one, the baseline is fitted to the samples themselves.
+    )
     constraints: int = 0  # With one, the rank that the anomalies are known to lack.
     has_long_integers: bool = False
     spare_bytes: float = 0  # Memory that the plan leaves free, for modes that are in doubt.
@@ -120,9 +122,9 @@ class Scale:
         self.factor = scaling.by_field(squares).factor(squares, seen)
         self.used: Mask = self.factor > 0
         # The patterns of these come from their regression on the scores.
-        self.light: Mask = np.zeros_like(self.used)
+        self.low_weight: Mask = np.zeros_like(self.used)
         if scaling.weights is not None:
-            self.light = (squares > 0) & (scaling.weights < _LIGHT_WEIGHT)
+            self.low_weight = (squares > 0) & (scaling.weights < _LOW_WEIGHT)
         self.total = float(self.factor**2 @ squares)  # The trace of ZᵀZ.
         self.n_modes = min(request.n_components, n_samples, int(seen.sum()))
         own = len(features.groups) + len(features.baseline.slope)
@@ -152,8 +154,8 @@ class Scale:
         is_null = values <= np.minimum(floor, eigen.LARGEST_NULL * values[0])
         return np.logical_and.accumulate(is_null[::-1])[::-1]  # Keep the order descending.
 
-    def as_base(self) -> Base:
-        return Base(self.features.baseline, self.features.groups, self.n_samples)
+    def as_base(self) -> ReferenceBaseline:
+        return ReferenceBaseline(self.features.baseline, self.features.groups, self.n_samples)
 
     def kept(self, values: Floats) -> int:
         """Return how many of these leading eigenvalues the request keeps."""

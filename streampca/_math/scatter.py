@@ -102,38 +102,38 @@ class Scatter(NamedTuple):
         return None if self.probes is None else probes.of(rows)
 
 
-class Root(NamedTuple):
+class RFactor(NamedTuple):
     matrix: Array  # (any, n)
 
     @classmethod
-    def of(cls, rows: Array, seen: Mask | None = None) -> "Root":
+    def of(cls, rows: Array, seen: Mask | None = None) -> "RFactor":
         return cls(rows)
 
     def to_arrays(self) -> dict[str, Floats]:
         return {"root": self.matrix}
 
-    def emptied(self, n: int) -> "Root":
-        return Root(np.zeros((0, n)))
+    def emptied(self, n: int) -> "RFactor":
+        return RFactor(np.zeros((0, n)))
 
-    def add(self, *others: "Root") -> "Root":
+    def add(self, *others: "RFactor") -> "RFactor":
         rows = [self.matrix, *(other.matrix for other in others)]
-        return Root(triangular_factor(namespace(self.matrix).concat(rows, axis=0)))
+        return RFactor(triangular_factor(namespace(self.matrix).concat(rows, axis=0)))
 
-    def add_rows(self, rows: Floats) -> "Root":
-        return self.add(Root(like(rows, self.matrix)))
+    def add_rows(self, rows: Floats) -> "RFactor":
+        return self.add(RFactor(like(rows, self.matrix)))
 
-    def pooled(self, rows: Floats, *others: "Root") -> "Root":
-        return Root(rows).add(self, *others)
+    def pooled(self, rows: Floats, *others: "RFactor") -> "RFactor":
+        return RFactor(rows).add(self, *others)
 
-    def on_host(self) -> "Root":
+    def on_host(self) -> "RFactor":
         height, width = self.matrix.shape
-        return Root(to_host((self.add() if height > width else self).matrix))
+        return RFactor(to_host((self.add() if height > width else self).matrix))
 
     def diagonal(self) -> Floats:
         return np.einsum("ij,ij->j", self.matrix, self.matrix)
 
-    def take(self, features: Ints) -> "Root":
-        return Root(self.matrix[:, features])
+    def take(self, features: Ints) -> "RFactor":
+        return RFactor(self.matrix[:, features])
 
     def times(self, rows: Floats, features: Mask) -> Floats:
         return (rows @ self.matrix.T) @ self.matrix[:, features]

@@ -14,11 +14,11 @@ from streampca._math.arrays import Floats, Ints, Mask, divide, spans
 from streampca._math.baseline import Baseline
 from streampca._math.features import Features
 from streampca._math.index_products import EACH_SERIES, Gaps, Products, Series, Subset
+from streampca._math.partial_sums import PartialSums
 from streampca._math.residuals import BaselineFit, indicators
 from streampca._math.scale import Scale
 from streampca._math.slab import Samples
 from streampca._math.surrogates import N_SURROGATES
-from streampca._math.totals import Totals
 
 RESULTS = ("slope", "correlation", "standard_error", "p_value")
 FEWEST_SPARE_SAMPLES = 8  # Beyond the terms of the baseline and the slope.
@@ -66,7 +66,7 @@ class _Spread(NamedTuple):
 
 
 def finished(
-    totals: Totals,
+    totals: PartialSums,
     number: int,
     subset: Subset,
     scale: Scale,

@@ -84,13 +84,15 @@ class Matrix:
 
     def run_beside(self, main: "Matrix", derived: Derived) -> "Matrix":
         """Return the matrix ready for passes on any slabs, among those planned for another."""
-        cut, (tallest, _) = main.passes.schedule.free_cut, self.problem.largest_chunk
-        step = max(cut.row_step * main.problem.largest_chunk[0] // tallest, 1)
+        partition, (tallest, _) = main.passes.schedule.free_partition, self.problem.largest_chunk
+        step = max(partition.row_step * main.problem.largest_chunk[0] // tallest, 1)
         regions = -(-len(self.grid.rows) // step) * len(self.grid.widths)
-        cut = cut._replace(row_step=step, regions=regions, tasks=min(regions, max(cut.tasks, 8)))
+        partition = partition._replace(
+            row_step=step, regions=regions, tasks=min(regions, max(partition.tasks, 8))
+        )
         if not self.problem.is_direct:  # Dask computes all of a task's chunks at once.
-            cut = cut._replace(tasks=regions)
-        return self.run_by(main.passes.aside(cut), derived)
+            partition = partition._replace(tasks=regions)
+        return self.run_by(main.passes.aside(partition), derived)
 
     def reduce(
         self, label: str, statistic: Statistic, whole: str | None = None, check: Check | None = None
@@ -98,14 +100,16 @@ class Matrix:
         """Read once, and merge the statistic of all slabs, which hold whole "rows" or "columns"."""
         schedule = self.passes.schedule
         assert whole in (None, schedule.whole)
-        cut = schedule.whole_cut if whole or self._whole else schedule.free_cut
+        partition = schedule.whole_partition if whole or self._whole else schedule.free_partition
         loader = Loader(self._stored_grid, schedule.ahead_bytes, self.passes.caches.token)
         graph: Callable[[], Mapping[Any, Any]] = self._derived.graph
         gathered: list[Any] = []
         # Few tasks that need whole columns would each load much of the data, one after another.
-        is_uneven = cut.reads > 1 or (schedule.cached_bytes and cut.tasks < schedule.free_cut.tasks)
-        if self.grid.sources and schedule.is_read_once and cut.slab_axis == 1 and is_uneven:
-            gathered, loads = loader.gathering(schedule.free_cut)
+        is_uneven = partition.reads > 1 or (
+            schedule.cached_bytes and partition.tasks < schedule.free_partition.tasks
+        )
+        if self.grid.sources and schedule.is_read_once and partition.slab_axis == 1 and is_uneven:
+            gathered, loads = loader.gathering(schedule.free_partition)
             graph = loads.copy
         how = (
             self.precision,
@@ -115,7 +119,7 @@ class Matrix:
             self._to_gpu,
             self.passes.window,
         )
-        reading = Reading(loader, cut, *how, tuple(gathered))
+        reading = Reading(loader, partition, *how, tuple(gathered))
         return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 
     def project(self, operand: Floats, product: Product = Slab.times, width: int = 0) -> da.Array:

@@ -13,7 +13,7 @@ from streampca._math.steps import Step
 from streampca._matrix.loading import Loader, Region
 from streampca._matrix.slabs import slabs_of
 from streampca._run import gpu
-from streampca._run.plan import Cut
+from streampca._run.plan import Partition
 
 Statistic = Callable[[Iterable[Slab]], Any]  # Its result has `merge`, or is None if empty.
 
@@ -21,7 +21,7 @@ Statistic = Callable[[Iterable[Slab]], Any]  # Its result has `merge`, or is Non
 @dataclass(frozen=True)
 class Reading:
     loader: Loader
-    cut: Cut
+    partition: Partition
     precision: str
     kernel: Kernel
     steps: tuple[Step, ...]
@@ -62,9 +62,13 @@ class Reading:
                 for row in rows
             ]
 
-        grid, cut, mapped = self.loader.grid, self.cut, gpu.one_ahead if self.to_gpu else map
+        grid, partition, mapped = (
+            self.loader.grid,
+            self.partition,
+            gpu.one_ahead if self.to_gpu else map,
+        )
         is_shared = bool(ready)  # Then the chunks stay in memory in any case.
-        with self.loader.loading(cut, task, ready) as regions:
+        with self.loader.loading(partition, task, ready) as regions:
             for region, chunks in mapped(as_matrices, regions):  # type: ignore[operator]
                 rows = slice(int(grid.row_edges[region.rows.start]), None)
                 whole = Slab(None, self.precision, grid.samples(region.rows), rows, region.kept)
@@ -73,12 +77,14 @@ class Reading:
                     found = self.window.pieces_of(chunks, rows.start, region.kept.start)
                     for place, piece in found.items():
                         pieces[place] = self.kernel.values(whole._replace(stored=piece))
-                yield from slabs_of(chunks, whole, cut.slab_axis, cut.slab_length, self.steps)
+                yield from slabs_of(
+                    chunks, whole, partition.slab_axis, partition.slab_length, self.steps
+                )
                 del chunks  # Free this region before the next is read.
 
     def _chunk(self, block: Any, j: int, kept: slice, is_shared: bool) -> Array:
         grid = self.loader.grid
-        if self.cut.reads == 1:
+        if self.partition.reads == 1:
             chunk = grid.ravelled(block, j)
         else:
             left = int(grid.column_edges[j])
@@ -89,5 +95,5 @@ class Reading:
         return gpu.upload(chunk) if self.to_gpu else chunk
 
     def _indices(self, task: int) -> Iterator[tuple[int, int]]:
-        regions = self.loader.regions(self.cut, task)
+        regions = self.loader.regions(self.partition, task)
         return ((i, j) for each in regions for i in each.rows for j in each.columns)

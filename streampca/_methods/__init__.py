@@ -1,1 +1,1 @@
-"""One short file for each other analysis. Each is a small problem on a `Reduction`."""
+"""One short file for each other analysis. Each is a small problem on a `PCBasis`."""

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from streampca._api.pc_basis import PCBasis
 from streampca._api.redoing import Imprecise
-from streampca._api.reduction import Reduction
 from streampca._errors import PlanError
 from streampca._labels.keywords import JobOptions
 from streampca._options import FitOptions, checked, integer, refuse_unknown
@@ -62,7 +62,7 @@ def shares_kept(shares: Sequence[float]) -> dict[str, Any]:
     return {"variance_kept": [1.0 if x > 1 - 1e-5 else float(x) for x in shares], "warnings": []}
 
 
-def precisely(analyse: Callable[..., Result], *fields: Reduction) -> Result:
+def precisely(analyse: Callable[..., Result], *fields: PCBasis) -> Result:
     """Run an analysis; and again, on better reductions, if rounding has spoiled its modes."""
     while True:
         try:

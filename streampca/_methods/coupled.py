@@ -8,10 +8,9 @@ from typing import Any, Unpack
 import numpy as np
 import xarray as xr
 
-from streampca._api import cautions
-from streampca._api.reducing import Wanted
-from streampca._api.reduction import Reduction
-from streampca._errors import PlanError
+from streampca._api.basis_planning import Wanted
+from streampca._api.pc_basis import PCBasis
+from streampca._errors import PlanError, warn
 from streampca._labels.keywords import (
     AnalysisOptions,
     Data,
@@ -126,7 +125,7 @@ def _analysed(kind: str, k: int | None, n_pcs: list[int] | None, pair: Pair) -> 
         if isinstance(found, CoupledModel):
             return found
         pair = found
-        cautions.warn(pair.notes[-1:])
+        warn(*pair.notes[-1:])
 
 
 def _coupled(
@@ -134,8 +133,8 @@ def _coupled(
     k: int | None,
     n_pcs: list[int] | None,
     pair: Pair,
-    a: Reduction,
-    b: Reduction,
+    a: PCBasis,
+    b: PCBasis,
 ) -> CoupledModel | Pair:
     pair = pair._replace(a=a, b=b)
     rows = pair.rows()
@@ -183,7 +182,7 @@ def _coupled(
         "p_values": p_values,
     }
     untold = _untold(p_values, a.model.n_samples)
-    cautions.warn(untold)
+    warn(*untold)
     for field in (a, b):
         field.model._metadata.findings["reads"] += field.earlier_reads
     kept = [x.variance[: len(w)].sum() / x.model.total_variance for x, w in ((a, p), (b, q))]
@@ -202,7 +201,7 @@ def _untold(p_values: Floats, n_samples: int) -> list[str]:
     ]
 
 
-def _side(field: Reduction, weights: Floats, with_other: Floats, other_variance: Floats) -> Any:
+def _side(field: PCBasis, weights: Floats, with_other: Floats, other_variance: Floats) -> Any:
     """Map the weights, then the covariances with its own and with the other field's scores."""
     variance = weights**2 @ field.variance
     own, other = np.sqrt(variance)[:, None], np.sqrt(other_variance)[:, None]
@@ -210,7 +209,7 @@ def _side(field: Reduction, weights: Floats, with_other: Floats, other_variance:
     return field.mapped(rows, np.tile(variance, 3)), own[:, 0]
 
 
-def _padded(weights: Floats, field: Reduction) -> Floats:
+def _padded(weights: Floats, field: PCBasis) -> Floats:
     return np.pad(weights, [(0, 0), (0, len(field.variance) - weights.shape[1])])
 
 
@@ -241,17 +240,17 @@ def _fields(
     option = "n_pcs" if k is None and None not in n_combined else "n_components"
     k = min(n_combined) if option == "n_pcs" else mode_count(k)
     wanted = [Wanted(k, 3, *each, modes_option=option) for each in zip(n_pcs, n_combined)]
-    a = Reduction(x, options[0], wanted[0], shared, "left")
+    a = PCBasis(x, options[0], wanted[0], shared, "left")
     if options[1].sample_weights is not None:
         options[1] = replace(options[1], sample_weights=_weights_on(y, options[1], a, match))
-    pair = Pair(a, Reduction(y, options[1], wanted[1], shared, "right"), match).on_overlap()
+    pair = Pair(a, PCBasis(y, options[1], wanted[1], shared, "right"), match).on_overlap()
     m = pair.a.shape[0]
     a.room.require(48 * m, f"The pairing and the tests of {m:,} samples", "select fewer")
-    cautions.warn(pair.notes)
+    warn(*pair.notes)
     return pair
 
 
-def _weights_on(y: Any, options: FitOptions, a: Reduction, match: str | None) -> Any:
+def _weights_on(y: Any, options: FitOptions, a: PCBasis, match: str | None) -> Any:
     """The first field's weights serve both."""
     given, whole = options.sample_weights, a.analysis.whole
     if not match:
@@ -267,7 +266,7 @@ def _weights_on(y: Any, options: FitOptions, a: Reduction, match: str | None) ->
     return found
 
 
-def _require_freedom(a: Reduction, b: Reduction, n_pcs: list[int], m: int) -> None:
+def _require_freedom(a: PCBasis, b: PCBasis, n_pcs: list[int], m: int) -> None:
     free = m - max(a.n_baseline_terms, b.n_baseline_terms)
     if sum(min(n, x.shape[1]) for n, x in zip(n_pcs, (a, b))) >= free:
         raise PlanError(

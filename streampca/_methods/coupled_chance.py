@@ -6,7 +6,7 @@ from typing import Any
 import dask
 import numpy as np
 
-from streampca._api.reduction import Reduction, rows_of
+from streampca._api.pc_basis import PCBasis, rows_of
 from streampca._labels.steps import circle_of, seasons_of, time_coord
 from streampca._math import coupling
 from streampca._math.arrays import Floats, Ints
@@ -21,7 +21,7 @@ _LONG_MEMBER = 512  # Steps. Such members are cut into blocks together, as they 
 class Chance:
     """Making one takes the cross-covariance too, so that lazy scores are read once for both."""
 
-    def __init__(self, a: Reduction, b: Reduction, rows: Ints, p: Floats, q: Floats) -> None:
+    def __init__(self, a: PCBasis, b: PCBasis, rows: Ints, p: Floats, q: Floats) -> None:
         """`rows` are the second field's for each of the first's. `p` and `q` scale the modes of
         each that are combined.
         """
@@ -99,7 +99,7 @@ class Chance:
             yield np.column_stack(pair)
 
 
-def _design(field: Reduction, rows: Ints) -> Floats:
+def _design(field: PCBasis, rows: Ints) -> Floats:
     """Return the terms of a field's baseline at some rows, as columns."""
     samples = field.analysis.fitted.in_rows().take(rows)
     columns = [indicators(samples.group, len(rows), samples.n_groups).toarray().T]

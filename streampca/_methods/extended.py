@@ -7,8 +7,8 @@ from typing import Any, Unpack
 import dask
 import numpy as np
 
-from streampca._api.reducing import Wanted
-from streampca._api.reduction import Reduction, rows_of
+from streampca._api.basis_planning import Wanted
+from streampca._api.pc_basis import PCBasis, rows_of
 from streampca._errors import PlanError
 from streampca._labels.keywords import (
     AnalysisOptions,
@@ -62,7 +62,7 @@ def extended(
     """
     lags, settings = checked_lags(lags), options_of(options)
     k, n_lags = mode_count(n_components), len(lags)
-    field = Reduction(data, settings, Wanted(k, 1, n_pcs, n_lags=n_lags), options)
+    field = PCBasis(data, settings, Wanted(k, 1, n_pcs, n_lags=n_lags), options)
     dim, r = field.time_dim("extended"), field.most_modes
     field.room.require(16 * field.shape[0] * n_lags, f"The windows of {n_lags:,} lags", "use fewer")
     field.is_used = np.ones(field.shape[0], bool)
@@ -78,7 +78,7 @@ def _extended(
     lags: list[int],
     n_components: int | None,
     settings: FitOptions,
-    field: Reduction,
+    field: PCBasis,
 ) -> ExtendedModel:
     with field.read():
         field.require(field.variance_up_to(-(-mode_count(n_components) // len(lags))))
@@ -115,7 +115,7 @@ def _extended(
     return ExtendedModel("extended", [(modes, field.model._metadata)], found, facts)
 
 
-def _windows(field: Reduction, dim: Any, lags: list[int], ddof: int) -> list[Ints]:
+def _windows(field: PCBasis, dim: Any, lags: list[int], ddof: int) -> list[Ints]:
     windows = field.runs(dim).windows([min(lag, field.shape[0]) for lag in lags])
     if len(windows[0]) < max(2, ddof + 1):
         raise PlanError(

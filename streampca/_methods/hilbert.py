@@ -6,14 +6,14 @@ from typing import Any, Unpack
 import numpy as np
 import scipy.linalg
 
-from streampca._api.reducing import Wanted
-from streampca._api.reduction import Reduction
+from streampca._api.basis_planning import Wanted
+from streampca._api.pc_basis import PCBasis
 from streampca._labels.keywords import (
     AnalysisOptions,
     Data,
 )
 from streampca._math import eigen
-from streampca._math.analytic import analytic_signal, turned
+from streampca._math.analytic import analytic_signal, with_fixed_phase
 from streampca._math.arrays import Floats
 from streampca._methods.common import mode_count, options_of, precisely, shares_kept
 from streampca._models.evolving import HilbertModel
@@ -54,7 +54,7 @@ def hilbert(
     1.0
     """
     padding, settings = checked("padding", integer(0, MOST_PADDING), padding), options_of(options)
-    field = Reduction(data, settings, Wanted(mode_count(n_components), 2, n_pcs), options)
+    field = PCBasis(data, settings, Wanted(mode_count(n_components), 2, n_pcs), options)
     dim, (m, _), r = field.time_dim("hilbert"), field.shape, field.most_modes
     mode_count(n_components, r)
     field.room.require(
@@ -68,7 +68,7 @@ def hilbert(
     return precisely(partial(_hilbert, dim, n_components, padding), field)
 
 
-def _hilbert(dim: Any, n_components: int | None, padding: int, field: Reduction) -> HilbertModel:
+def _hilbert(dim: Any, n_components: int | None, padding: int, field: PCBasis) -> HilbertModel:
     with field.read():
         field.require(field.variance_up_to(mode_count(n_components)))
         # The transform is linear and acts along time, so it may act on the scores instead.
@@ -89,7 +89,7 @@ def _hilbert(dim: Any, n_components: int | None, padding: int, field: Reduction)
         "explained_variance_ratio": variance / covariance.trace().real * field.kept,
     }
     metadata, facts = field.model._metadata, shares_kept([field.kept])
-    modes = turned(modes, metadata.grid.canonical_order())
+    modes = with_fixed_phase(modes, metadata.grid.canonical_order())
     return HilbertModel("hilbert", [(modes, metadata)], found, facts | {"padding": padding})
 
 
@@ -97,7 +97,7 @@ def _as_real(matrix: Any) -> Floats:
     return np.block([[matrix.real, -matrix.imag], [matrix.imag, matrix.real]])
 
 
-def _from_root(signal: Any, k: int, field: Reduction) -> tuple[Floats, Any]:
+def _from_root(signal: Any, k: int, field: PCBasis) -> tuple[Floats, Any]:
     """Solve without squaring. As a real problem, each mode comes twice."""
     pairs = field.modes_of_root(_as_real(np.linalg.qr(signal.conj(), mode="r")), 2 * k, each=2)
     real, imaginary = np.hsplit(pairs.vectors, 2)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from streampca._api.reduction import Reduction
+from streampca._api.pc_basis import PCBasis
 from streampca._errors import LayoutError, MissingDataError
 from streampca._labels.pairing import Side, paired
 from streampca._labels.table import Table
@@ -13,8 +13,8 @@ from streampca._math.arrays import Ints
 
 
 class Pair(NamedTuple):
-    a: Reduction
-    b: Reduction
+    a: PCBasis
+    b: PCBasis
     match: str | None
     notes: tuple[str, ...] = ()  # What has been left out.
 

@@ -6,14 +6,14 @@ from typing import Any, Unpack
 import dask
 import numpy as np
 
-from streampca._api.reducing import Wanted
-from streampca._api.reduction import Reduction, rows_of
+from streampca._api.basis_planning import Wanted
+from streampca._api.pc_basis import PCBasis, rows_of
 from streampca._errors import PlanError
 from streampca._labels.keywords import (
     AnalysisOptions,
     Data,
 )
-from streampca._math.analytic import turned
+from streampca._math.analytic import with_fixed_phase
 from streampca._methods.common import options_of, precisely, shares_kept
 from streampca._models.evolving import POPModel
 from streampca._options import checked, integer
@@ -46,11 +46,11 @@ def pop(data: Data, *, n_pcs: int, **options: Unpack[AnalysisOptions]) -> POPMod
     n_pcs, settings = checked("n_pcs", integer(1), n_pcs), options_of(options)
     if settings.n_components:
         raise PlanError("pop has one mode for each of its n_pcs, so takes no n_components.")
-    field = Reduction(data, settings, Wanted(n_pcs, 4, n_pcs, modes_option="n_pcs"), options)
+    field = PCBasis(data, settings, Wanted(n_pcs, 4, n_pcs, modes_option="n_pcs"), options)
     return precisely(partial(_pop, field.time_dim("pop")), field)
 
 
-def _pop(dim: Any, field: Reduction) -> POPModel:
+def _pop(dim: Any, field: PCBasis) -> POPModel:
     with field.read():
         field.require(field.variance_up_to(field.most_modes))
         pairs = field.runs(dim).windows([0, 1])
@@ -79,5 +79,5 @@ def _pop(dim: Any, field: Reduction) -> POPModel:
             "damping_times": -1 / np.log(abs(values)),
         }
     metadata = field.model._metadata
-    modes = turned(modes, metadata.grid.canonical_order(), len(values))
+    modes = with_fixed_phase(modes, metadata.grid.canonical_order(), len(values))
     return POPModel("pop", [(modes, metadata)], found, shares_kept([field.kept]))

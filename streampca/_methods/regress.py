@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 import xarray as xr
 
-from streampca._api import cautions
 from streampca._api.fitting import as_model
 from streampca._api.job import Job
 from streampca._api.modelling import request_of
 from streampca._api.resuming import checkpoint_of
-from streampca._errors import MissingDataError, PlanError
+from streampca._errors import MissingDataError, PlanError, warn
 from streampca._labels.analysis import Analysis
 from streampca._labels.grid import Grid
 from streampca._labels.index import Index
@@ -113,7 +112,7 @@ def regressed(
     except PlanError as refusal:
         job, takes_gaps, no_room = _job(regressors, options, False, checkpoint), False, refusal
     notes = regressors.notes + analysis.notes
-    cautions.warn(notes)
+    warn(*notes)
     with job.running(given.get("progress")) as x:
         try:
             found, scale = _read(job, x, regressors, takes_gaps, stops_at_gaps=bool(no_room))
@@ -122,7 +121,7 @@ def regressed(
                 raise
             raise PlanError(f"The field has gaps, which take more memory. {no_room}") from None
         untold = list(_untold(found, scale))
-        cautions.warn(untold)
+        warn(*untold)
         notes = [*analysis.whole.notes, *notes, *untold]
         model = as_model(job, x, Solution.of_nothing(scale), options, notes)
         found = found[..., np.argsort(x.grid.column_positions())]

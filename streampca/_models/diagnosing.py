@@ -1,13 +1,12 @@
 """How far samples lie from a model's modes and along them, and how far is too far."""
 
-import warnings
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from streampca._errors import PlanError
+from streampca._errors import PlanError, warn
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import coords_on
 from streampca._math import control_limits
@@ -62,7 +61,7 @@ def limits(modes: Modes, metadata: Metadata, level: float) -> xr.Dataset:
         try:
             found[name] = ((), limit(spectrum, level), attrs)
         except Untold as reason:
-            warnings.warn(f"The limit of {name} is NaN. {reason}", stacklevel=3)
+            warn(f"The limit of {name} is NaN. {reason}")
             found[name] = ((), np.nan, attrs | {"reason": str(reason)})
     return found
 

@@ -16,10 +16,10 @@ from streampca._math.arrays import Floats, Ints
 from streampca._math.baseline import Baseline
 from streampca._math.gap_sums import GapSums
 from streampca._math.least_squares import Prior
+from streampca._math.model_array import ModelArray
 from streampca._math.modes import Modes
 from streampca._math.slab import Samples
-from streampca._math.stack import Stack
-from streampca._matrix import stacks
+from streampca._matrix import model_arrays
 from streampca._matrix.fields import cut_alike
 from streampca._matrix.gappy import Scoring, finished_rows, within_memory
 from streampca._matrix.matrix import precision_for
@@ -43,20 +43,20 @@ class LazyDecomposition(Decomposition):
         self._held, self._watch = held, watch
 
     def maps(self) -> Mapping[str, list[da.Array]]:
-        held = self._stacks()
+        held = self._arrays()
         maps = {key: [each[rows] for each in held] for key, rows in self._stack.rows.items()}
         maps["components"] = [x * factor for x, factor in zip(maps["patterns"], maps["factor"])]
         return maps
 
     def select(self, positions: Ints) -> Self:
         selected, stack = super().select(positions), self._stack
-        selected._held = [x[np.r_[positions, stack.k : stack.height]] for x in self._stacks()]
+        selected._held = [x[np.r_[positions, stack.k : stack.height]] for x in self._arrays()]
         return selected
 
     def signed(self, signs: Floats) -> Self:
         flipped = super().signed(signs)
         rows = np.append(signs, np.ones(self._stack.height - len(signs)))
-        flipped._held = [(each.T * rows).T for each in self._stacks()]
+        flipped._held = [(each.T * rows).T for each in self._arrays()]
         return flipped
 
     def to_dataset(self) -> xr.Dataset:
@@ -66,10 +66,12 @@ class LazyDecomposition(Decomposition):
         write_result(self.to_dataset(), target, overwrite, None, "model")
 
     @property
-    def _stack(self) -> Stack:
-        return Stack(len(self.numbers), self.metadata.design.n_groups, self.modes.baseline.origin)
+    def _stack(self) -> ModelArray:
+        return ModelArray(
+            len(self.numbers), self.metadata.design.n_groups, self.modes.baseline.origin
+        )
 
-    def _stacks(self) -> list[da.Array]:
+    def _arrays(self) -> list[da.Array]:
         """It lists the input, so a caller asks once."""
         if self._watch:
             self._watch.check()
@@ -84,20 +86,22 @@ class LazyDecomposition(Decomposition):
     ) -> list[da.Array]:
         spread = np.eye(self._stack.k)[positions] * sizes[:, None]
         scores = scores @ spread.astype(precision_for([scores.dtype], False))
-        return [stacks.expand(scores, each, samples, self._stack) for each in self._stacks()]
+        return [model_arrays.expand(scores, each, samples, self._stack) for each in self._arrays()]
 
     def _rebuild(self, data: Any, usage: Usage) -> tuple[Table, list[da.Array]]:
         labels, stack, held, scores = self._matched_and_scored(data, usage)
-        return labels.table, [stacks.expand(scores, each, labels.samples, stack) for each in held]
+        return labels.table, [
+            model_arrays.expand(scores, each, labels.samples, stack) for each in held
+        ]
 
     def _matched_and_scored(
         self, data: Any, usage: Usage
-    ) -> tuple[Labels, Stack, list[da.Array], da.Array]:
-        """Return the data's labels, the stacks in its order with their rows, and its scores."""
+    ) -> tuple[Labels, ModelArray, list[da.Array], da.Array]:
+        """Return the data's labels, the model arrays' rows, those in its order, and its scores."""
         if usage.device != "cpu":
             raise PlanError('Components too large for memory are applied with device="cpu" only.')
         grid, options, k = self.metadata.grid, self.metadata.options, self._stack.k
-        labels, fitted, held = Labels.of(self.metadata, data, usage), self._stacks(), []
+        labels, fitted, held = Labels.of(self.metadata, data, usage), self._arrays(), []
         table, stack = labels.table, self._stack
         for (name, each), own in zip(grid.templates.items(), fitted):
             picked = positions(each, table.fields[name], "The data is not on the model's grid")
@@ -112,7 +116,7 @@ class LazyDecomposition(Decomposition):
         layout, of_sums = GapSums(k, None), precision
         if usage.missing == "least_squares":
             layout, of_sums = within_memory(GapSums.with_triangles(k), fields[0]), "float64"
-        sums = stacks.project(fields, held, labels.samples, stack, of_sums, layout)
+        sums = model_arrays.project(fields, held, labels.samples, stack, of_sums, layout)
         scoring = Scoring(
             layout, usage.missing, Prior.of(self.modes.variance, self.modes.n_samples)
         )
@@ -120,8 +124,8 @@ class LazyDecomposition(Decomposition):
 
 
 def _with_baseline(
-    stack: Stack, held: list[da.Array], own: Baseline | None
-) -> tuple[Stack, list[da.Array]]:
+    stack: ModelArray, held: list[da.Array], own: Baseline | None
+) -> tuple[ModelArray, list[da.Array]]:
     """Put the data's own baseline, or else zero, in place of the model's."""
     changed, start = [], 0
     for values in held:
@@ -132,4 +136,4 @@ def _with_baseline(
             rows, start = rows + da.from_array(terms, (-1, *rows.chunks[1:])), start + rows.size
         changed.append(da.concatenate([values[: stack.k], rows, values[-2:]]))
     own = own or Baseline.zero(0)
-    return Stack(stack.k, len(own.mean), own.origin), changed
+    return ModelArray(stack.k, len(own.mean), own.origin), changed

@@ -1,13 +1,12 @@
 """baseline="own": fit the terms of a model's baseline to new data, in one read."""
 
-import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from streampca._errors import LayoutError, MissingDataError, PlanError, listing, size_text
+from streampca._errors import LayoutError, MissingDataError, PlanError, listing, size_text, warn
 from streampca._labels.analysis import Analysis
 from streampca._labels.design import Design
 from streampca._labels.faults import in_labels
@@ -82,10 +81,9 @@ def _options(table: Table, metadata: Metadata, groupby: Any) -> FitOptions:
         raise LayoutError("The model was fitted with no groups, so takes no groupby.")
     weights = fitted["sample_weights"]
     if weights and weights not in {*table.holder.coords, *getattr(table.holder, "data_vars", ())}:
-        warnings.warn(
+        warn(
             f"The model's samples were weighted by {weights}, which this data does not carry, so "
-            "its own baseline weighs them equally.",
-            stacklevel=6,
+            "its own baseline weighs them equally."
         )
         weights = None
     return FitOptions(
@@ -121,8 +119,10 @@ def _planned(x: Matrix) -> Matrix:
             'pass baseline="none".'
         )
     scheduler.check_workers(x.identity.local_paths)
-    cut = free_pass(budget, 0).cut
-    schedule = Schedule(None, cut, cut, resources.threads, False, ahead_bytes=budget.ahead_bytes)
+    partition = free_pass(budget, 0).partition
+    schedule = Schedule(
+        None, partition, partition, resources.threads, False, ahead_bytes=budget.ahead_bytes
+    )
     passes = Passes(schedule, None, None)
     arrays = [field.array for field in x.fields]
     return x.run_by(passes, Derived(arrays, resources.memory, is_in_segments=False))

@@ -1,12 +1,11 @@
 """Which modes are real, and how sure their variances are. No data is read."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from streampca._errors import LayoutError, PlanError
+from streampca._errors import LayoutError, PlanError, warn
 from streampca._labels.metadata import Metadata
 from streampca._math import bootstrap, rule_n, sampling
 from streampca._math.arrays import Floats, Mask
@@ -95,7 +94,7 @@ def rule_n_shares(modes: Modes, metadata: Metadata, given: Any, level: float) ->
     shares = _per_mode(values / (modes.total_variance or 1), "rule_n")
     if doubt:
         shares.attrs["reason"] = f"Rule N cannot tell: {doubt}."
-        warnings.warn(shares.attrs["reason"], stacklevel=3)
+        warn(shares.attrs["reason"])
     return shares.assign_coords(significant=("mode", significant))
 
 
@@ -147,7 +146,7 @@ def resample(
             f"scores persist so long that the record holds under {bootstrap.FEWEST_SAMPLES} "
             "independent samples. Use a longer record, or remove a trend or a cycle in the fit."
         )
-        warnings.warn(attrs["reason"], stacklevel=3)
+        warn(attrs["reason"])
     dims = ("member", "mode")
     return xr.Dataset(
         {"explained_variance": (dims, variances), "congruence": (dims, congruence)},

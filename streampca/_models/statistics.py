@@ -20,7 +20,7 @@ from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math import precision, probes
 from streampca._math.faults import GapsFound
 from streampca._math.moments import Moments
-from streampca._math.scatter import Root, Scatter
+from streampca._math.scatter import RFactor, Scatter
 from streampca._math.sketch import Sketch
 from streampca._options import checked, integer
 from streampca._run.advice import STATISTICS
@@ -207,7 +207,7 @@ def _as_scatter(moments: Moments) -> Moments:
             "A sketch does not hold the covariance, and merges only with other sketches. "
             "Accumulate every part with the same solver."
         )
-    if not isinstance(moments.scatter, Root):
+    if not isinstance(moments.scatter, RFactor):
         return moments
     root = moments.scatter.matrix
     return moments._replace(scatter=Scatter(Scatter.of(root).matrix, probes.of(root)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from streampca._kernels.csr import DENSE_ENOUGH
 from streampca._math.gaps import GapPolicy
 from streampca._run import distance
-from streampca._run.plan import Cut, Problem, Resources, Schedule
+from streampca._run.plan import Partition, Problem, Resources, Schedule
 
 MIB = 1 << 20
 # Rates of one core with AVX2, on zstd chunks. Mostly they rank choices.
@@ -61,7 +61,7 @@ class Budget(NamedTuple):
 
 
 class PassCost(NamedTuple):
-    cut: Cut
+    partition: Partition
     task_bytes: float
     process_bytes: float
     seconds: float  # Apart from reading.
@@ -127,13 +127,15 @@ def total_cost(
     process = max(run.process_bytes for run, _ in runs) + held
     process = max(process, first.process_bytes if first else 0) + always
     # Tasks move between workers. To gather whole columns, each needs all the chunks.
-    is_gathered = main[0].cut.reads > 1
+    is_gathered = main[0].partition.reads > 1
     cached_share = budget.caches * (1 if is_gathered else min(2 / max(workers, 1), 1))
     cached = m * n * problem.cached_bytes * cached_share
 
     runs += [(first, 1)] if first else []
     usual = [(main[0], likely or main[1]), *runs[1:]]
-    passes, likely_passes = (sum(run.cut.reads * t for run, t in each) for each in (runs, usual))
+    passes, likely_passes = (
+        sum(run.partition.reads * t for run, t in each) for each in (runs, usual)
+    )
     reading = read_seconds(problem)
     seconds = sum(run.seconds * times for run, times in usual)
     if budget.caches:
@@ -141,14 +143,14 @@ def total_cost(
         if problem.cached_bytes < problem.value_bytes:
             unpacking = sum(t for _, t in usual) * problem.n_bytes * _SECONDS_PER_BYTE_CENTRED
             # Each region of a gathering visits every chunk, and the first ones need fresh memory.
-            visits = (main[0].cut.reads - 1) * len(problem.heights)
-            fresh = main[0].task_bytes * main[0].threads * (main[0].cut.slab_axis == 1)
+            visits = (main[0].partition.reads - 1) * len(problem.heights)
+            fresh = main[0].task_bytes * main[0].threads * (main[0].partition.slab_axis == 1)
             unpacking += visits * _SECONDS_PER_CHUNK_UNPACKED + 2 * fresh * _SECONDS_PER_BYTE_CACHED
         reading += m * n * problem.cached_bytes * _SECONDS_PER_BYTE_CACHED + unpacking
         seconds += reading / (budget.threads * max(workers, 1))
         seconds += cached * _SECONDS_PER_BYTE_SENT if workers and is_gathered else 0
     else:
-        seconds += sum(reading * run.cut.reads * times / run.threads for run, times in usual)
+        seconds += sum(reading * run.partition.reads * times / run.threads for run, times in usual)
         seconds += reading * problem.reads_after / main[0].threads
 
     on_disk = 0.0
@@ -157,8 +159,8 @@ def total_cost(
     rereads = 0 if budget.caches else likely_passes + problem.reads_after - 1
     copies = 1.0
     if workers and on_disk:  # Each worker has its own disk, and passes may use other workers.
-        idle = max(1 - main[0].cut.tasks / workers, 0) * (len(runs) > 1)
-        copies = min(workers, main[0].cut.reads) + idle
+        idle = max(1 - main[0].partition.tasks / workers, 0) * (len(runs) > 1)
+        copies = min(workers, main[0].partition.reads) + idle
     fetches = problem.reads_before + max(1 + rereads * (1 - on_disk), copies)
     seconds += (
         distance.processor_seconds(problem.traffic, fetches, rereads * on_disk) / main[0].threads
@@ -168,13 +170,18 @@ def total_cost(
     price = again * distance.PRICE_PER_BYTE_FETCHED_AGAIN / (budget.threads * max(workers, 1))
     seconds += flops / DRIVER_FLOPS
 
-    schedule = Schedule(whole, main[0].cut, free[0].cut, budget.threads, budget.holds_segments)
+    schedule = Schedule(
+        whole, main[0].partition, free[0].partition, budget.threads, budget.holds_segments
+    )
     schedule = schedule._replace(
         cached_bytes=math.ceil(cached), ahead_bytes=budget.ahead_bytes, share_on_disk=on_disk
     )
     if on_disk and workers:
-        cuts = {x: getattr(schedule, x)._replace(is_placed=True) for x in ("whole_cut", "free_cut")}
-        schedule = schedule._replace(**cuts)
+        partitions = {
+            x: getattr(schedule, x)._replace(is_placed=True)
+            for x in ("whole_partition", "free_partition")
+        }
+        schedule = schedule._replace(**partitions)
     if budget.caches:
         method += "; the data stays in memory after one read"
     elif on_disk:
@@ -187,7 +194,7 @@ def total_cost(
         reads=problem.reads_before + (1 if schedule.is_read_once else int(passes)),
         likely_passes=problem.reads_before + likely_passes,
         likely_reads=problem.reads_before + (1 if schedule.is_read_once else likely_passes),
-        tasks=sum(run.cut.all_tasks * times for run, times in runs),
+        tasks=sum(run.partition.all_tasks * times for run, times in runs),
         task_bytes=max(run.task_bytes for run, _ in runs),
         driver_bytes=driver + always,
         peak_bytes=cached + (process if workers else max(process, driver + always)),
@@ -208,7 +215,7 @@ def _waiting(
     wire = distance.wire_seconds(traffic, latency, budget.ahead_bytes, budget.threads, processes)
     if not traffic.is_fetched_ahead:
         return fetches * wire
-    starts = math.ceil(run.cut.tasks / run.threads) * distance.first_wait(traffic, latency)
+    starts = math.ceil(run.partition.tasks / run.threads) * distance.first_wait(traffic, latency)
     return fetches * (starts + max(wire - pass_seconds, 0))
 
 
@@ -291,7 +298,7 @@ def one_pass(
     if not problem.is_direct:
         at_once = max(_COMPUTED_BYTES, min(result * budget.shrink, _TASK_BYTES)) / budget.shrink
         tasks = max(tasks, math.ceil(regions / max(at_once // region_bytes, 1)))
-    tasks = min(resources.partition.tasks or tasks, regions)
+    tasks = min(resources.settings.tasks or tasks, regions)
     segment = threads if budget.holds_segments else segment
     # Dask deals tasks out in turn, so every merge would fetch a result from another worker.
     is_placed = bool(resources.workers) and problem.is_direct
@@ -299,7 +306,7 @@ def one_pass(
     is_placed &= is_costly or budget.caches  # Passes that are cut otherwise must find their chunks.
     if is_placed and not (problem.has_checkpoint or budget.holds_segments):
         segment = tasks
-    segment = resources.partition.segment_tasks or segment
+    segment = resources.settings.segment_tasks or segment
     # A worker's threads finish their results together in any case.
     fan_in = _MOST_FAN_IN if result < MIB else budget.threads * bool(resources.workers)
     fan_in = min(max(fan_in, 2), _MOST_FAN_IN)
@@ -325,7 +332,7 @@ def one_pass(
     waiting = min(levels + (tasks > segment) + bool(resources.workers) * budget.threads, tasks - 1)
     process_bytes = min(budget.threads, tasks) * task_bytes + waiting * result
     axis = int(whole == "columns")
-    cut = Cut(
+    partition = Partition(
         row_step, column_step, reads, axis, slab_length, regions, tasks, segment, fan_in, is_placed
     )
     busy = min(threads, tasks)
@@ -333,7 +340,7 @@ def one_pass(
         seconds * math.ceil(tasks / busy) / tasks
         + (tasks - 1) * result * _SECONDS_PER_BYTE_MERGED / busy
     )
-    return PassCost(cut, task_bytes, process_bytes, seconds, busy)
+    return PassCost(partition, task_bytes, process_bytes, seconds, busy)
 
 
 def _region(
@@ -355,7 +362,7 @@ def _region(
         length = min(length, 2048)  # With gaps, centring builds a rows × groups matrix.
     length = max(length // budget.shrink, 1)
 
-    if n_slabs := budget.resources.partition.slabs_per_chunk:
+    if n_slabs := budget.resources.settings.slabs_per_chunk:
         length = min(length, max((widest if whole == "columns" else tallest) // n_slabs, 2))
 
     # Small chunks are gathered until they fill a slab, but not so far that threads lack work.

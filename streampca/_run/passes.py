@@ -13,7 +13,7 @@ from streampca._math.arrays import Floats
 from streampca._math.excerpt import Excerpted, Pieces, Window
 from streampca._run.caching import JobCaches
 from streampca._run.execution import Segment, Work, run
-from streampca._run.plan import Cut, Schedule
+from streampca._run.plan import Partition, Schedule
 from streampca._run.progress import progress_bar
 from streampca._run.scheduler import current_client
 from streampca._run.tree import Check, Reading, Tree, merge
@@ -78,10 +78,12 @@ class Passes:
         if not (recalled and np.array_equal(recalled[1], operand)):
             self._journal.record("operand", number, 0, operand)
 
-    def aside(self, cut: Cut) -> "Passes":
+    def aside(self, partition: Partition) -> "Passes":
         """Return passes over other data, which share the journal and are counted apart."""
         other = copy(self)
-        other.schedule = self.schedule._replace(free_cut=cut, cached_bytes=0, share_on_disk=0)
+        other.schedule = self.schedule._replace(
+            free_partition=partition, cached_bytes=0, share_on_disk=0
+        )
         other.reads, other.window, other.caches = 0, None, JobCaches()
         return other
 
@@ -98,21 +100,23 @@ class Passes:
         chunk_graph: Callable[[], Mapping[Any, Any]],
         check: Check | None,
     ) -> Any:
-        number, cut, journal = next(self._numbers), reading.cut, self._journal
+        number, partition, journal = next(self._numbers), reading.partition, self._journal
         self.count += 1
-        self.reads += (not self._has_read) if self.schedule.is_read_once else cut.reads
+        self.reads += (not self._has_read) if self.schedule.is_read_once else partition.reads
         self._has_read = True
         done, total = (journal and journal.recall("pass", number)) or (0, None)
         if self.window is not None:
             check = check and partial(_check_result, check)
             if total is not None and not isinstance(total, Excerpted):
                 total = Excerpted(total, {})  # A checkpoint need not hold an excerpt.
-        share = n_bytes * cut.reads // cut.tasks
+        share = n_bytes * partition.reads // partition.tasks
         # Dask would compute the chunks of every segment at once, as nothing holds those back.
-        overlaps = not reading.keys(0) and _WORTH_OVERLAPPING <= cut.segment_tasks < cut.tasks
+        overlaps = (
+            not reading.keys(0) and _WORTH_OVERLAPPING <= partition.segment_tasks < partition.tasks
+        )
         overlaps &= bool(journal or current_client())  # Workers may die, and lose what they hold.
         is_stepwise = self.schedule.holds_segments or (journal and not overlaps)
-        step, arrived = cut.segment_tasks if is_stepwise else cut.tasks, {}
+        step, arrived = partition.segment_tasks if is_stepwise else partition.tasks, {}
 
         def receive(leaves: list[Any], part: Any) -> None:
             nonlocal done, total
@@ -123,9 +127,9 @@ class Passes:
                 if journal:
                     journal.record("pass", number, done, total)
 
-        with progress_bar(label, share * cut.tasks, share * done, self._progress) as bar:
-            for first in range(done, cut.tasks, step):
-                tree = Tree(reading, range(first, min(first + step, cut.tasks)), check)
+        with progress_bar(label, share * partition.tasks, share * done, self._progress) as bar:
+            for first in range(done, partition.tasks, step):
+                tree = Tree(reading, range(first, min(first + step, partition.tasks)), check)
                 keys = [] if overlaps else [tree.join_roots()]
                 work = self._work(tree, reading, chunk_graph)._replace(
                     keys=keys,
@@ -156,11 +160,11 @@ class Passes:
         if fresh := [key for key in needed if key not in self._persisted]:
             graph |= cull(chunk_graph(), fresh)[0]
         kept = fresh if self.schedule.cached_bytes and not reading.gathered else []
-        places = dict(tree.places) if reading.cut.is_placed else {}
+        places = dict(tree.places) if reading.partition.is_placed else {}
         places |= {key: (i + 0.5) / len(reading.gathered) for i, key in enumerate(reading.gathered)}
         # A task returns to the worker that has its data.
         ran = self.caches.open()
-        homes = {key: ran.get((reading.cut, key[1])) for key in tree.leaves}
+        homes = {key: ran.get((reading.partition, key[1])) for key in tree.leaves}
         return Work(graph, kept=kept, places=places, homes=homes, threads=self.schedule.threads)
 
 

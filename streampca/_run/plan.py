@@ -71,7 +71,7 @@ class Problem:
         return self.n_groups > 1 or self.n_covariates > 0 or self.is_weighted
 
 
-class Partition(NamedTuple):
+class PartitionSettings(NamedTuple):
     """The Dask settings, under `streampca`, that overrule the planner."""
 
     tasks: int | None = None  # In a pass, if there are chunks enough.
@@ -87,14 +87,14 @@ class Resources(NamedTuple):
     driver_memory: int
     threads: int  # In each process that runs tasks.
     workers: int = 0
-    partition: Partition = Partition()
+    settings: PartitionSettings = PartitionSettings()
 
     @property
     def all_threads(self) -> int:
         return self.threads * max(self.workers, 1)
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     """How one pass is cut. A task reads regions of chunks, one at a time, in slabs."""
 
     row_step: int  # Chunks in a region, down.
@@ -127,8 +127,8 @@ class Schedule(NamedTuple):
     """How a plan's passes are run. It fixes the order of every sum."""
 
     whole: str | None  # What the solver's slabs hold whole: "rows" or "columns".
-    whole_cut: Cut
-    free_cut: Cut  # For a pass that takes slabs of any shape.
+    whole_partition: Partition
+    free_partition: Partition  # For a pass that takes slabs of any shape.
     threads: int
     holds_segments: bool  # Whether to finish a segment before starting the next, to save memory.
     block: int = 0  # For iteration: vectors multiplied in a pass,
@@ -207,13 +207,15 @@ class Plan:
         return {"version": 1, **{name: getattr(self, name) for name in shown}}
 
     def __str__(self) -> str:
-        bound = "at most " * (0 < self.likely_passes < self.passes)
+        bound = "at most " if 0 < self.likely_passes < self.passes else ""
         samples = "an unknown number of" if self.n_samples is None else f"{self.n_samples:,}"
         rows = {
             "data": f"{samples} samples × {self.n_features:,} features",
             "solver": f"{self.solver}: {self.reason}",
             "modes": f"{self.n_components:,}",
-            "passes": f"likely {self.likely_passes}, " * bool(bound) + f"{bound}{self.passes}",
+            "passes": f"likely {self.likely_passes}, {bound}{self.passes}"
+            if bound
+            else self.passes,
             "bytes read": bound + size_text(self.bytes_read),
             "fetched": f"{size_text(self.bytes_fetched)} in about {self.requests:,} requests",
             "time": f"about {timedelta(seconds=max(round(float(f'{self.seconds:.2g}')), 1))}",

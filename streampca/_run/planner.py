@@ -190,7 +190,7 @@ def _best(solver: Solver, budget: Budget, *, streams: bool) -> _Choice | None:
             if cost.peak_bytes <= resources.memory and cost.driver_bytes <= resources.driver_memory
         ]
         for cost in fits:
-            holds_much = streams and cost.schedule.whole_cut.regions < 4
+            holds_much = streams and cost.schedule.whole_partition.regions < 4
             holds_much &= is_large or not solver.is_exact
             reads = cost.reads
             if not solver.is_exact:
@@ -213,7 +213,7 @@ def _is_sound(cost: Cost, solver: Solver, budget: Budget) -> bool:
 def _memory_levels(budget: Budget) -> Iterator[Budget]:
     """Yield ways to run, from the quickest to the most frugal."""
     threads, may_cache = budget.resources.threads, _may_cache(budget.problem)
-    may_cache &= budget.resources.partition.memory_cache and fast_paths_are_on()
+    may_cache &= budget.resources.settings.memory_cache and fast_paths_are_on()
     while threads:
         for shrink, holds, caches in product((1, 4, 16, 256), (False, True), (True, False)):
             if not caches or (shrink <= 4 and threads == budget.resources.threads and may_cache):

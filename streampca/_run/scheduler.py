@@ -15,7 +15,7 @@ from distributed.system import MEMORY_LIMIT
 
 from streampca._errors import PlanError, StorageError, listing
 from streampca._run import gpu
-from streampca._run.plan import Partition, Resources
+from streampca._run.plan import PartitionSettings, Resources
 from streampca._version import VERSION
 
 _SHARE_OF_MACHINE = 0.6  # MEMORY_LIMIT already allows for containers and batch jobs.
@@ -29,8 +29,10 @@ def current_client() -> Client | None:
 
 def resources(memory_limit: int | None, on_gpu: bool = False) -> Resources:
     here = int(MEMORY_LIMIT * _SHARE_OF_MACHINE)
-    defaults = Partition()._asdict().items()
-    partition = Partition._make(dask.config.get(f"streampca.{key}", x) for key, x in defaults)
+    defaults = PartitionSettings()._asdict().items()
+    partition = PartitionSettings._make(
+        dask.config.get(f"streampca.{key}", x) for key, x in defaults
+    )
     client = current_client()
     if client is None:
         is_serial = get_scheduler() is dask.local.get_sync

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from dask.task_spec import DataNode, Task, TaskRef
 
 from streampca._run.blas import in_task
-from streampca._run.plan import Cut
+from streampca._run.plan import Partition
 
 Check = Callable[[Any], None]  # Raises as soon as a partial result dooms the job.
 
@@ -17,7 +17,7 @@ class Reading(Protocol):
     """One read of the data. It is a single node of the graph, which every task refers to."""
 
     @property
-    def cut(self) -> Cut: ...
+    def partition(self) -> Partition: ...
 
     @property
     def gathered(self) -> tuple[Any, ...]:
@@ -34,7 +34,7 @@ class Tree:
     """Each segment has a root. The order of all merges is fixed by the cut."""
 
     def __init__(self, reading: Reading, tasks: range, check: Check | None) -> None:
-        self._token, self._fan_in = uuid.uuid4().hex, reading.cut.fan_in
+        self._token, self._fan_in = uuid.uuid4().hex, reading.partition.fan_in
         # Dask queues a group of tasks, and so spares a slow worker, only if the groups that it
         # waits for are small. A tuple's first item names its group; strings would be lumped.
         shared, self._check = (TaskRef((f"{name}-{self._token}", 0)) for name in ("pass", "check"))
@@ -42,7 +42,7 @@ class Tree:
             shared.key: DataNode(shared.key, reading),
             self._check.key: DataNode(self._check.key, check),
         }
-        size = reading.cut.segment_tasks
+        size = reading.partition.segment_tasks
         self.leaves = [(f"read-{self._token}", i) for i in tasks]
         self.roots: dict[Any, list[Any]] = {}  # With the leaves of each.
         self.places: dict[Any, float] = {}  # How far through its segment each task lies.

@@ -39,7 +39,7 @@ def modes_of(scatter: Any, scale: Scale) -> Solution:
         pairs = resolving.of_scatter(scatter.matrix, scatter.probes, pairs, scale)
 
     # Features of almost no weight get their patterns by regression on the scores.
-    on_scores = scatter.times(widen(pairs.vectors, factor > 0) * factor, scale.light[seen])
+    on_scores = scatter.times(widen(pairs.vectors, factor > 0) * factor, scale.low_weight[seen])
     if is_sketch:
         solution = Solution.of(pairs, scale, on_scores, scatter.error_bound(factor))
         return solution.with_further(found.values / total)

@@ -11,9 +11,9 @@ from streampca._math.arrays import Floats, Ints, namespace, shifted, spans, to_h
 from streampca._math.fill_gaps import FillGaps
 from streampca._math.holding_out import HoldOut
 from streampca._math.least_squares import PANEL_VALUES
+from streampca._math.partial_sums import PartialSums
 from streampca._math.slab import Slab
 from streampca._math.steps import MarkPresent
-from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 
 
@@ -71,15 +71,17 @@ def read_misses(x: Matrix, hold_out: HoldOut, fill: FillGaps) -> Floats:
     return x.reduce("errors", partial(_misses, hold_out, fill)).matrix((x.shape[1], 2))
 
 
-def _equations(fill: FillGaps, slabs: Iterable[Slab]) -> Totals:
-    totals = Totals()
+def _equations(fill: FillGaps, slabs: Iterable[Slab]) -> PartialSums:
+    totals = PartialSums()
     for slab in _short_runs(slabs, filling.width(len(fill.penalty))):
         totals.add("sum", slab.rows, fill.equations(slab))
     return totals.on_host()
 
 
-def _tested(hold_out: HoldOut, fill: FillGaps, is_whole: bool, slabs: Iterable[Slab]) -> Totals:
-    totals, width = Totals(), 2 * filling.width(len(fill.penalty))
+def _tested(
+    hold_out: HoldOut, fill: FillGaps, is_whole: bool, slabs: Iterable[Slab]
+) -> PartialSums:
+    totals, width = PartialSums(), 2 * filling.width(len(fill.penalty))
     for slab in _short_runs(slabs, width):
         values, is_hidden = slab.values(), hold_out.mask(slab)
         xp = namespace(values)
@@ -105,8 +107,8 @@ def _short_runs(slabs: Iterable[Slab], width: int) -> Iterator[Slab]:
             )
 
 
-def _misses(hold_out: HoldOut, fill: FillGaps, slabs: Iterable[Slab]) -> Totals:
-    totals = Totals()
+def _misses(hold_out: HoldOut, fill: FillGaps, slabs: Iterable[Slab]) -> PartialSums:
+    totals = PartialSums()
     for slab in slabs:
         values = slab.values()
         xp = namespace(values)

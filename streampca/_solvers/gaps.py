@@ -9,14 +9,14 @@ import numpy as np
 from streampca._errors import MissingDataError
 from streampca._math import products
 from streampca._math.arrays import Ints, Mask
-from streampca._math.base import Base
 from streampca._math.counts import Counts
 from streampca._math.faults import GapsFound, NoFeatureComplete
 from streampca._math.features import Features
 from streampca._math.gaps import GapPolicy
+from streampca._math.partial_sums import PartialSums
+from streampca._math.reference import ReferenceBaseline
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.steps import RemoveBaseline, Weigh
-from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 
 # Up to this size a pass runs on past a gap, so that the error can count them all.
@@ -55,18 +55,19 @@ def require_weight(counts: Counts, ddof: int) -> None:
 def require_samples(count: int, ddof: int) -> None:
     if count < max(2, ddof + 1):
         need = f"ddof={ddof} needs more than {ddof}" if count >= 2 else "PCA needs at least two"
+        noun = "sample" if count == 1 else "samples"
         raise MissingDataError(
-            f"The data has {count} sample{'s' * (count != 1)} with values, and {need}. "
+            f"The data has {count} {noun} with values, and {need}. "
             "Check sample_dims, or add samples."
         )
 
 
-def read_features(x: Matrix, request: Request) -> Totals:
+def read_features(x: Matrix, request: Request) -> PartialSums:
     refuses_gaps = stops_at_gaps(x, request.gaps)
     return x.reduce("means", partial(products.feature_moments, refuses_gaps=refuses_gaps))
 
 
-def complete_samples(x: Matrix, totals: Totals, request: Request) -> tuple[Matrix, Counts]:
+def complete_samples(x: Matrix, totals: PartialSums, request: Request) -> tuple[Matrix, Counts]:
     """Return the matrix without the samples that have gaps, and its counts with them."""
     counts, has_gap = _count(x, totals, request)
     if counts.has_gaps and counts.n_complete < max(2, request.ddof + 1):
@@ -82,12 +83,12 @@ def read_anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
     return anomalies(x, totals, request, offered)
 
 
-def read_base(x: Matrix, request: Request) -> Base:
+def read_base(x: Matrix, request: Request) -> ReferenceBaseline:
     return read_anomalies(x, request._replace(scaling=Scaling(), ddof=0))[1].as_base()
 
 
 def anomalies(
-    x: Matrix, totals: Totals, request: Request, offered: Counts | None = None
+    x: Matrix, totals: PartialSums, request: Request, offered: Counts | None = None
 ) -> tuple[Matrix, Scale]:
     """Return x less the baseline that a read has found, with any gaps at zero, and its scale.
 
@@ -118,14 +119,14 @@ def without_baseline(
     return x.select(columns=kept).map(remove).map(Weigh())
 
 
-def values_per_sample(x: Matrix, totals: Totals) -> Ints:
+def values_per_sample(x: Matrix, totals: PartialSums) -> Ints:
     found = np.zeros(x.shape[0], np.min_scalar_type(x.shape[1]))
     for rows, n_values in totals.parts("values"):
         found[rows] = n_values
     return found
 
 
-def _count(x: Matrix, totals: Totals, request: Request) -> tuple[Counts, Mask]:
+def _count(x: Matrix, totals: PartialSums, request: Request) -> tuple[Counts, Mask]:
     """Return the counts, and which samples have a gap."""
     present = np.concatenate([part.present for _, part in totals.parts("features")])
     n_values = values_per_sample(x, totals)

@@ -11,10 +11,10 @@ from streampca._math import eigen, probes, products, resolving, symmetric
 from streampca._math.arrays import Floats, widen
 from streampca._math.eigen import Eigenpairs
 from streampca._math.modes import Solution
+from streampca._math.partial_sums import PartialSums
 from streampca._math.scale import Request, Scale
-from streampca._math.scatter import Root, squared_norm
+from streampca._math.scatter import RFactor, squared_norm
 from streampca._math.sketch import Sketching
-from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._run.costs import Budget, Cost, Solver, free_pass, one_pass, total_cost
 from streampca._solvers import gaps
@@ -77,7 +77,7 @@ def _refined(x: Matrix, request: Request) -> Solution | None:
 
 def read_gram(
     x: Matrix, request: Request, basis: Floats | Sketching | None = None
-) -> tuple[Matrix, Scale, Totals]:
+) -> tuple[Matrix, Scale, PartialSums]:
     """Find the baseline, and ZZᵀ, its sketch or ZZᵀ·basis, in one read of whole columns."""
     offered, scaling = None, request.scaling.relative()
     if is_one_field := scaling.fields is not None and not scaling.fields.any():
@@ -103,7 +103,9 @@ def read_gram(
         totals = x.reduce("gram", again, whole="columns")
     if is_one_field:  # Its one number can wait until the end.
         total = float(scaling.factor(squares := scale.features.squares, counts.seen) ** 2 @ squares)
-        totals = Totals({k: x / (total or 1) if k[0] == "sum" else x for k, x in totals.items()})
+        totals = PartialSums(
+            {k: x / (total or 1) if k[0] == "sum" else x for k, x in totals.items()}
+        )
     return anomalies, scale, totals
 
 
@@ -137,7 +139,9 @@ def read_components(
 def _of_root(root: Floats, scale: Scale, k: int) -> Solution:
     scaled = root[:, scale.used] * scale.factor[scale.used]
     pairs = eigen.of_root(scaled, k + 1, scale.request.product_rounding).leading(k)
-    on_scores = Root(root).times(widen(pairs.vectors, scale.used) * scale.factor, scale.light)
+    on_scores = RFactor(root).times(
+        widen(pairs.vectors, scale.used) * scale.factor, scale.low_weight
+    )
     return Solution.of(pairs, scale, on_scores)
 
 
@@ -184,7 +188,7 @@ def costs(budget: Budget) -> Iterator[Cost]:
             slab_copies=3,
             reads=reads,
         )
-        gathered = f", gathered in {reads} reads" * (reads > 1 and not budget.caches)
+        gathered = f", gathered in {reads} reads" if reads > 1 and not budget.caches else ""
         method = f"it builds one {m:,} × {m:,} matrix from whole features{gathered}"
         held = 4 * n * 8 * (budget.k + _SPARE_MODES) if refines else modes
         cost = total_cost(

@@ -18,13 +18,13 @@ from streampca._math.centring import Centred
 from streampca._math.eigen import Eigenpairs
 from streampca._math.faults import GapFound
 from streampca._math.features import FeatureMoments
+from streampca._math.model_array import ModelArray
+from streampca._math.partial_sums import PartialSums
 from streampca._math.scale import Request, Scaling
 from streampca._math.slab import Slab
-from streampca._math.stack import Stack
-from streampca._math.totals import Totals
 from streampca._matrix.chunks import ColumnValues
 from streampca._matrix.matrix import Matrix
-from streampca._matrix.stacks import stack_of
+from streampca._matrix.model_arrays import model_array_of
 from streampca._run.costs import Budget, Cost, Solver, one_pass, total_cost
 from streampca._solvers.gaps import require_samples
 
@@ -37,7 +37,7 @@ class LazySolution(NamedTuple):
     n_values: int  # and those values.
     n_resolved: int
     has_far_features: bool  # Whether any is too far from zero to be made in float32.
-    stack: Stack
+    stack: ModelArray
     stacks: list[da.Array]
 
 
@@ -71,14 +71,14 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
         if covariates is None
         else covariates.reshape(-1, x.samples.n_covariates).mean(0)
     )
-    stack = Stack(k, x.samples.n_groups, origin)
+    stack = ModelArray(k, x.samples.n_groups, origin)
     how = {
         "to_patterns": divide(vectors.T, lengths),
         "standardize": standardize,
         "divisor": divisor,
     }
     stacks = [
-        stack_of(field, own, x.samples, stack, x.precision, **how)
+        model_array_of(field, own, x.samples, stack, x.precision, **how)
         for field, own in zip(x.fields, weights or [None] * len(x.fields))  # type: ignore[list-item]
     ]
     scores = np.where(has_values[order, None], vectors.T * lengths, np.nan)
@@ -87,7 +87,9 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
     return LazySolution(values / divisor, total / divisor, scores, *counts, is_far, stack, stacks)
 
 
-def _settled(pairs: Eigenpairs, x: Matrix, totals: Totals, has_values: Mask, n: int) -> Eigenpairs:
+def _settled(
+    pairs: Eigenpairs, x: Matrix, totals: PartialSums, has_values: Mask, n: int
+) -> Eigenpairs:
     """Zero the modes that the baseline has used up, and those that the probes show to be null."""
     group = x.samples.group
     groups = [0] if group is None else np.unique(x.grid.rows.ravelled(group)[has_values])
@@ -100,12 +102,12 @@ def _settled(pairs: Eigenpairs, x: Matrix, totals: Totals, has_values: Mask, n: 
     return pairs
 
 
-def _total(totals: Totals, kind: str) -> float:
+def _total(totals: PartialSums, kind: str) -> float:
     return float(totals.matrix((1, 1), kind)[0, 0])
 
 
-def _gram(request: Request, slabs: Iterable[Slab]) -> Totals:
-    def record(totals: Totals, slab: Slab, moments: FeatureMoments, centred: Centred) -> None:
+def _gram(request: Request, slabs: Iterable[Slab]) -> PartialSums:
+    def record(totals: PartialSums, slab: Slab, moments: FeatureMoments, centred: Centred) -> None:
         counts, regression, squares = centred.counts, moments.regression, moments.varying_squares()
         if request.gaps.refuses and counts.has_gaps:
             is_gappy = counts.seen & (counts.present < counts.n_rows)

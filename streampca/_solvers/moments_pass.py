@@ -7,9 +7,9 @@ from streampca._math.baseline import Baseline
 from streampca._math.faults import GapsFound
 from streampca._math.gaps import FILL_MEAN, GapPolicy
 from streampca._math.moments import Moments, fitted_and_base
+from streampca._math.partial_sums import PartialSums
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.sketch import Sketch, Sketching
-from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._solvers import gaps
 
@@ -72,8 +72,8 @@ def scatter_of(anomalies: Matrix, scaling: Scaling, form: Any, k: int | None = N
     return moments.about(Baseline.zero(anomalies.shape[1]))
 
 
-def _check(scaling: Scaling, refuses_gaps: bool, found: Moments | Totals) -> None:
-    for moments in found.values() if isinstance(found, Totals) else [found]:
+def _check(scaling: Scaling, refuses_gaps: bool, found: Moments | PartialSums) -> None:
+    for moments in found.values() if isinstance(found, PartialSums) else [found]:
         scaling.check(moments.counts.seen)
         if refuses_gaps and moments.counts.has_gaps:
             raise GapsFound(moments.counts, False)

@@ -13,9 +13,9 @@ from streampca._math.arrays import Floats, Mask
 from streampca._math.eigen import Eigenpairs
 from streampca._math.krylov import Krylov, orthonormalise
 from streampca._math.modes import Solution
+from streampca._math.partial_sums import PartialSums
 from streampca._math.scale import Request, Scale, Scaling
 from streampca._math.sketch import Sketch, Sketching
-from streampca._math.totals import Totals
 from streampca._matrix.matrix import Matrix
 from streampca._run import costs as cost_of
 from streampca._run.costs import Budget, Cost, Solver
@@ -48,26 +48,33 @@ class _Product(NamedTuple):
         return _is_on_samples(self.c.passes.schedule.whole, *self.c.shape)
 
     @property
-    def n_carried(self) -> int:
+    def n_extra(self) -> int:
         keeps_loadings = self.c.passes.schedule.keeps_loadings
-        return self.c.shape[1] * keeps_loadings if self.on_samples else int(self.scale.light.sum())
+        return (
+            self.c.shape[1] * keeps_loadings
+            if self.on_samples
+            else int(self.scale.low_weight.sum())
+        )
 
     def __call__(self, rows: Floats) -> Floats:
         norm = np.sqrt(self.scale.total)
         factor = self.scale.factor[self.features] / norm
         if self.on_samples:
             return _over_samples(self.c, factor, rows)
-        product, light = _over_features(self.c, factor, rows), self.scale.light[self.features]
-        # Each image is followed by CᵀZv for the light features.
-        carried = product[:, light] * norm
+        product, low_weight = (
+            _over_features(self.c, factor, rows),
+            self.scale.low_weight[self.features],
+        )
+        # Each image is followed by CᵀZv for the features of low weight.
+        extra = product[:, low_weight] * norm
         product *= factor
-        return np.hstack([product, carried]) if light.any() else product
+        return np.hstack([product, extra]) if low_weight.any() else product
 
 
 class _Found(NamedTuple):
     values: Floats
     vectors: Floats
-    carried: Floats
+    extra: Floats
     residuals: Floats
     unconverged: Mask
     errors: Floats  # Estimated, as a share of each value.
@@ -82,7 +89,7 @@ def solve(x: Matrix, request: Request) -> Solution:
     if found is None:  # Nothing varies.
         return _with_residuals(Solution.of_nothing(scale), [])
 
-    values, vectors, carried, residuals, unconverged, errors = found
+    values, vectors, extra, residuals, unconverged, errors = found
     k, level = len(unconverged), request.product_rounding * values[0]
     # A residual within eight times the rounding level is taken as converged, whatever its mode.
     noise = np.clip(residuals * values, 2 * level, 8 * level)
@@ -92,10 +99,10 @@ def solve(x: Matrix, request: Request) -> Solution:
     if reads_again:
         solution = gram.read_components(times.c, scale, pairs, is_exact=False)
     elif times.on_samples:
-        solution = Solution.of_samples(pairs, scale, carried)
+        solution = Solution.of_samples(pairs, scale, extra)
     else:
         pairs = pairs._replace(vectors=vectors[:, scale.used[times.features]])
-        solution = Solution.of(pairs, scale, carried)
+        solution = Solution.of(pairs, scale, extra)
     late = tuple(int(mode) + 1 for mode in np.flatnonzero(unconverged))
     error = float(errors[unconverged].max(initial=0))
     solution = _with_residuals(solution.with_further(values), residuals[:k])
@@ -119,7 +126,7 @@ def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, _F
     if scale.total == 0:
         return times, None
     size, rounding = vectors.shape[1], request.product_rounding
-    krylov = Krylov(size, schedule.block, schedule.capacity, rounding, times.n_carried)
+    krylov = Krylov(size, schedule.block, schedule.capacity, rounding, times.n_extra)
     for step in count():
         vectors = krylov.add(vectors)  # As stored, so that no other copy waits through the pass.
         ritz = krylov.extend(times(vectors) if images is None else images)
@@ -224,12 +231,12 @@ def _over_samples(c: Matrix, factor: Floats, rows: Floats) -> Floats:
     return _read(c, products.times, operand).matrix((m, len(rows))).T
 
 
-def _read(c: Matrix, product: Callable[..., Totals], operand: Floats) -> Totals:
+def _read(c: Matrix, product: Callable[..., PartialSums], operand: Floats) -> PartialSums:
     statistic = partial(product, matrix=operand)
     return c.reduce(f"pass {c.passes.count + 1}", statistic, c.passes.schedule.whole)
 
 
-def _gram_images(c: Matrix, totals: Totals, width: int, factor: float) -> Floats:
+def _gram_images(c: Matrix, totals: PartialSums, width: int, factor: float) -> Floats:
     """Return rows of ZZᵀv, each followed by Cᵀv if the pass kept that."""
     images = totals.matrix((c.shape[0], width)).T * factor
     if not c.passes.schedule.keeps_loadings:
@@ -332,7 +339,7 @@ def _cost(budget: Budget, whole: str | None, space: _Space, keeps_loadings: bool
     most = max((budget.max_passes - problem.reads_before - others - space.sketches) // step, 1)
     basis = 2 * problem.product_bytes * size * capacity + 16 * capacity**2
     # The images and two copies of the operand; then a running total, or copies by other ways.
-    has_total = problem.has_checkpoint or main.cut.tasks > main.cut.segment_tasks
+    has_total = problem.has_checkpoint or main.partition.tasks > main.partition.segment_tasks
     copies = (1.25 + problem.product_bytes / 4) if whole == "rows" and not has_total else 6
     copies = copies * vectors + min(16 * size * capacity, 48 * cost_of.MIB)
     used = min(space.products * block, size)

@@ -6,7 +6,7 @@ It never squares the condition number, at several times the cost.
 from collections.abc import Iterator
 from functools import partial
 
-from streampca._math.scatter import Root
+from streampca._math.scatter import RFactor
 from streampca._run.costs import Budget, Cost, Solver
 from streampca._solvers import covariance
 
@@ -24,5 +24,5 @@ def costs(budget: Budget) -> Iterator[Cost]:
     )
 
 
-solve = partial(covariance.solve, form=Root)
-SVD = Solver("svd", solve, costs, 23_000, "rows", is_automatic=False, is_double=True, form=Root)
+solve = partial(covariance.solve, form=RFactor)
+SVD = Solver("svd", solve, costs, 23_000, "rows", is_automatic=False, is_double=True, form=RFactor)

@@ -109,10 +109,10 @@ def _catalog(file: File, path: str, settings: dict[str, str]) -> Catalog:
     for field in fields:
         is_repeated = sum(other.name == field.name for other in fields) > 1
         name = f"{field.name}/{field.attrs['GRIB_typeOfLevel']}" if is_repeated else field.name
-        name += f"/{field.attrs['GRIB_stepType']}" * (name in arrays)
+        name += f"/{field.attrs['GRIB_stepType']}" if name in arrays else ""
         attrs = {key: value for key, value in field.attrs.items() if not key.startswith("GRIB_")}
         coords = {key: x.variable.to_base_variable().compute() for key, x in field.coords.items()}
-        name += f"/{len(arrays)}" * (name in arrays)
+        name += f"/{len(arrays)}" if name in arrays else ""
         kind = {key: field.attrs[f"GRIB_{key}"] for key in _KIND if f"GRIB_{key}" in field.attrs}
         stored = cfgrib.open_file(path, filter_by_keys=kind, **settings).variables[field.name].data
         source = _Field(file, field, stored, ends)

@@ -1,7 +1,6 @@
 """`open_data`: find the files, choose the variables, decode them, and join a series."""
 
 import os
-import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -12,7 +11,7 @@ from urllib.parse import unquote
 import numpy as np
 import xarray as xr
 
-from streampca._errors import LayoutError, PlanError, listing
+from streampca._errors import LayoutError, PlanError, listing, warn
 from streampca._labels import periods, provenance
 from streampca._labels.areas import CELL_AREA
 from streampca._labels.inputs import combined, require_numbers
@@ -27,11 +26,11 @@ from streampca._options import InputOptions
 from streampca._run.progress import file_counter
 from streampca._sources import cf
 from streampca._sources.catalog import Catalog, Stored
+from streampca._sources.cell_areas import cell_area
 from streampca._sources.failures import reading
 from streampca._sources.files import File
 from streampca._sources.finding import expand
 from streampca._sources.holes import WithHoles, note_on
-from streampca._sources.measures import cell_area
 from streampca._sources.parquet import refuse_versioned_table
 from streampca._sources.readers import PARQUET, Format, StoreFormat, with_formats
 from streampca._sources.series import Opened, join
@@ -132,7 +131,7 @@ def open_data(
             "id_column, exclude and csv_options are for tables. Use variables or select."
         )
     for note in notes:
-        warnings.warn(note, stacklevel=2)
+        warn(note)
     names = [name for each in series for name in each]
     is_one = len(names) == 1 and (is_table or variables is None or isinstance(variables, str))
     result = dataset[names[0]] if is_one else dataset
@@ -150,7 +149,7 @@ def _as_dataset(opened: Opened, options: InputOptions, notes: list[str]) -> xr.D
         options.csv_options,
         not options.valid_range,
     ]
-    said = [options.nodata, *[later] * any(later)]
+    said = [options.nodata, later] if any(later) else [options.nodata]
     fields = {}
     for name, x in opened.fields.items():
         x.source.notes = notes

@@ -50,7 +50,7 @@ class _Joined(Source):
     def __init__(self, parts: Sequence[Source], axis: int, is_new: bool) -> None:
         self._parts, self._axis, self._is_new = parts, axis, is_new
         self._edges = np.cumsum([0, *(1 if is_new else part.shape[axis] for part in parts)])
-        shape = [1] * is_new + list(parts[0].shape)
+        shape = [1, *parts[0].shape] if is_new else list(parts[0].shape)
         shape[axis] = int(self._edges[-1])
         super().__init__(shape, np.result_type(*(part.dtype for part in parts)), is_fixed=True)
         self.inputs = tuple(parts)
@@ -65,7 +65,8 @@ class _Joined(Source):
             for axis in reversed(range(self.ndim - self._is_new))
             if self._is_new or axis != self._axis
         ]
-        order += [self._axis] * (not self._is_new)
+        if not self._is_new:
+            order.append(self._axis)
         each = [((1,),) * self._is_new + part.chunks(order) for part in self._parts]
         chunks = list(each[0])
         across = math.prod(max(along) for axis, along in enumerate(chunks) if axis != self._axis)

@@ -93,10 +93,9 @@ class ZarrMetadata:
         old = {} if new else self.document(".zmetadata").get("metadata", {})
         names = [*new, *(key.removesuffix("/.zarray") for key in old if key.endswith("/.zarray"))]
         if not names:
-            advice = " Name the arrays with variables= (--variable)." * bool(
-                any(self._fetched.values())
-            )
-            raise type(found)(f"{found}{advice}")
+            if not any(self._fetched.values()):
+                raise found
+            raise type(found)(f"{found} Name the arrays with variables= (--variable).")
         return names
 
     def _folders(self, path: str) -> list[str] | StorageError:

@@ -16,13 +16,13 @@ from streampca._math.digest import digest
 from streampca._math.excerpt import Excerpted
 from streampca._math.features import FeatureMoments
 from streampca._math.moments import Moments
+from streampca._math.partial_sums import PartialSums
 from streampca._math.regression import Means, Regression
 from streampca._math.sketch import Sketch
 from streampca._math.statistic import STORED_NAMES, Arrays, Statistic
-from streampca._math.totals import Totals
 from streampca._matrix.identity import Identity
 from streampca._matrix.zarr_reader import ZarrReader
-from streampca._run.plan import Cut, Plan, Schedule
+from streampca._run.plan import Partition, Plan, Schedule
 from streampca._store.formats import moments_from_arrays, without_trend
 
 _EXCERPT = "excerpt/"
@@ -30,30 +30,35 @@ _PLAN = (
     *("solver", "reason", "n_samples", "n_features", "n_components", "passes", "bytes_read"),
     *("tasks", "peak_task_bytes", "peak_driver_bytes", "peak_bytes", "memory_limit"),
 )
-_CUT = (
+_PARTITION = (
     *("row_step", "column_step", "reads", "slab_axis", "slab_length"),
     *("regions", "tasks", "segment_tasks", "fan_in", "is_placed"),
 )
+_PARTITIONS = {"whole_cut": "whole_partition", "free_cut": "free_partition"}
 _SCHEDULE = (
-    *("whole_cut", "free_cut", "whole", "threads", "holds_segments"),
+    *("whole", "threads", "holds_segments"),
     *("block", "capacity", "keeps_loadings", "sketches", "cached_bytes", "refines"),
 )
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
     schedule = {name: getattr(plan._schedule, name) for name in _SCHEDULE}
-    for name in _SCHEDULE[:2]:
-        schedule[name] = {key: getattr(schedule[name], key) for key in _CUT}
+    for stored, name in _PARTITIONS.items():
+        schedule[stored] = {key: getattr(getattr(plan._schedule, name), key) for key in _PARTITION}
     return {name: getattr(plan, name) for name in _PLAN} | {"schedule": schedule}
 
 
 def plan_from_json(stored: dict[str, Any]) -> Plan:
     if "_strategy" in stored:  # Format 1 has lists.
-        *cuts, whole = stored["_strategy"][:3]
-        values = [*(dict(zip(_CUT, cut)) for cut in cuts), None if whole == "neither" else whole]
-        stored = stored | {"schedule": dict(zip(_SCHEDULE, values + stored["_strategy"][3:]))}
-    cuts = {name: Cut(**stored["schedule"][name]) for name in _SCHEDULE[:2]}  # type: ignore[assignment]
-    schedule = Schedule(**stored["schedule"] | cuts)
+        whole_cut, free_cut, whole, *rest = stored["_strategy"]
+        values: Any = dict(zip(_SCHEDULE, [None if whole == "neither" else whole, *rest]))
+        for name, each in zip(_PARTITIONS, (whole_cut, free_cut)):
+            values[name] = dict(zip(_PARTITION, each))
+    else:
+        values = dict(stored["schedule"])
+    for stored_name, name in _PARTITIONS.items():
+        values[name] = Partition(**values.pop(stored_name))
+    schedule = Schedule(**values)
     return Plan(**{name: stored[name] for name in _PLAN}, _schedule=schedule)
 
 
@@ -98,7 +103,7 @@ def result_from_arrays(arrays: Arrays) -> Any:
     if not parts or parts.keys() & {"operand", "moments"}:
         return next(iter(parts.values()), None)
     spans = ((name.split("/"), part) for name, part in parts.items())
-    return Totals({(kind, int(start), int(stop)): part for (kind, start, stop), part in spans})
+    return PartialSums({(kind, int(start), int(stop)): part for (kind, start, stop), part in spans})
 
 
 def _statistic(arrays: Arrays) -> Statistic:

@@ -24,7 +24,7 @@ from streampca._math.modes import Filling, Modes, Rotation
 from streampca._math.moments import Moments
 from streampca._math.regression import Means, Regression
 from streampca._math.sampling import Sampling
-from streampca._math.scatter import Root, Scatter
+from streampca._math.scatter import RFactor, Scatter
 from streampca._math.sketch import Sketch
 from streampca._math.statistic import Arrays
 from streampca._matrix.graph import with_zarr_readers
@@ -180,9 +180,9 @@ def statistics_to_dataset(
         arrays = moments.scatter.to_arrays()
         variables |= {name: (_SKETCH[name], values) for name, values in arrays.items()}
     elif "trend" in variables:
-        name = "residual_root" if isinstance(moments.scatter, Root) else "residual_scatter"
+        name = "residual_root" if isinstance(moments.scatter, RFactor) else "residual_scatter"
         variables[name] = (("residual_row", "residual_column"), matrix)
-    elif isinstance(moments.scatter, Root):
+    elif isinstance(moments.scatter, RFactor):
         variables["root"] = (("row", "column"), np.vstack([top, np.pad(matrix, [(0, 0), (p, 0)])]))
     else:
         variables["scatter"] = (
@@ -216,10 +216,13 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
     arrays |= {str(k): v.values for k, v in dataset.data_vars.items() if v.dims in ours}
     arrays |= {name: dataset[name].values for name in ("n_rows", "count", "origin", "offset")}
     if dataset.attrs["format_version"] > 1:
-        is_sketch = metadata.options["solver"] == "sketch"
-        names = ["trend", *[*_SKETCH] * is_sketch]
-        names += ["n_complete"] * _is_format_2(metadata)
-        names += ["weight_sums"] * bool(metadata.options["sample_weights"])
+        names = ["trend"]
+        if metadata.options["solver"] == "sketch":
+            names += _SKETCH
+        if _is_format_2(metadata):
+            names.append("n_complete")
+        if metadata.options["sample_weights"]:
+            names.append("weight_sums")
         arrays |= {name: dataset[name].values for name in names}
     arrays["drops_features"] = np.array(metadata.options["missing"] == "drop_features")
     coverage, runs = [], dataset["coverage"].values
@@ -251,14 +254,14 @@ def moments_from_arrays(arrays: Arrays) -> Moments:
         if "sketch" in arrays:
             return Moments(counts, regression, Sketch.from_arrays(arrays))
         if "residual_root" in arrays:
-            return Moments(counts, regression, Root(arrays["residual_root"]))
+            return Moments(counts, regression, RFactor(arrays["residual_root"]))
         return Moments(
             counts, regression, Scatter(arrays["residual_scatter"], arrays.get("probes"))
         )
     if "root" in arrays:
         root = arrays["root"]
         regression, root = Regression.of(groups, means, root[:, :p].T[..., None], root[:, p:])
-        return Moments(counts, regression, Root(root))
+        return Moments(counts, regression, RFactor(root))
     scatter = arrays["scatter"]
     top = divide(scatter[:p], np.sqrt(scatter[:p, :1]))
     regression = Regression(groups, means, top[:, :p, None], top[:, p:])

@@ -6,7 +6,6 @@ that exist are the record of what is done. Metadata is held back until they all 
 
 import json
 import uuid
-import warnings
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import nullcontext
@@ -20,7 +19,7 @@ from dask.optimization import cull
 from dask.task_spec import DataNode, Task, TaskRef
 from zarr.codecs import ZstdCodec
 
-from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError, listing
+from streampca._errors import LayoutError, PathExistsError, PlanError, StorageError, listing, warn
 from streampca._locations.bucket import Bucket
 from streampca._locations.location import Folder, Location
 from streampca._locations.lock import guarded, one_writer
@@ -182,7 +181,7 @@ def _start(draft: Draft, job: str, overwrite: bool, is_lazy: bool) -> bool:
         )
     if is_lazy and earlier == "" == job:
         text = f"{draft.work.name} is written afresh: nothing shows that its input is unchanged."
-        warnings.warn(text, stacklevel=4)
+        warn(text)
     if job and earlier == job and draft.work.is_atomic:
         draft.protect()
         return True

@@ -18,8 +18,8 @@ import pandas as pd
 import xarray as xr
 
 from streampca._api import redoing
+from streampca._api.basis_planning import Room, Wanted, basis_job
 from streampca._api.fitting import as_model, fit_data, request_for, solved
-from streampca._api.reducing import Room, Wanted, reducing_job
 from streampca._api.resuming import checkpoint_of
 from streampca._api.streams import is_stream
 from streampca._errors import MissingDataError, PlanError
@@ -39,7 +39,7 @@ from streampca._run import scheduler
 from streampca._solvers import gaps, gram
 
 
-class Reduction:
+class PCBasis:
     """z ≈ scores @ components, with each sample's row times the root of its weight.
 
     At first its small modes may be spoiled by rounding, which is no loss while they are idle.
@@ -120,7 +120,7 @@ class Reduction:
         self.falls_short = True
         raise redoing.Unresolved(n_resolved)
 
-    def redone(self, found: redoing.Imprecise) -> "Reduction":
+    def redone(self, found: redoing.Imprecise) -> "PCBasis":
         """Return one in float64, with every mode right or null if there is room for that."""
         better, earlier = copy(self), self._job
         better.falls_short, better.noise = False, 0.0
@@ -140,7 +140,7 @@ class Reduction:
             "pass standardize=True if the features are in different units, or raise memory_limit."
         )
 
-    def narrowed(self, kept: xr.Variable, *, in_base_too: bool = False) -> "Reduction":
+    def narrowed(self, kept: xr.Variable, *, in_base_too: bool = False) -> "PCBasis":
         """Return one, yet to be read, of the samples that a mask on some sample dims keeps."""
         narrow = copy(self)
         narrow._narrowings = [*self._narrowings, (kept, in_base_too)]
@@ -173,7 +173,7 @@ class Reduction:
     def _plan_for(self, analysis: Analysis, options: FitOptions) -> None:
         self.analysis, self.options = analysis, options
         stage = f"{self._side}{len(self._narrowings)}{'strict' if self._is_strict else ''}"
-        self._job, self._is_wide = reducing_job(
+        self._job, self._is_wide = basis_job(
             analysis, options, self._wanted, self.room, self._is_strict, self._checkpoint, stage
         )
         self.table = analysis.fitted.table
@@ -185,7 +185,7 @@ class Reduction:
         return min(float(self.variance.sum()) / (self.model.total_variance or 1), 1)
 
     @contextmanager
-    def read(self) -> Iterator["Reduction"]:
+    def read(self) -> Iterator["PCBasis"]:
         with ExitStack() as stack:
             if self._is_wide:
                 self._read_gram(stack.enter_context(self._job.running(self._progress)))

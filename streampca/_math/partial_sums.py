@@ -10,12 +10,12 @@ from streampca._math.arrays import Array, Floats, as_float, to_host
 from streampca._math.sketch import Sketch
 
 
-class Totals(dict[tuple[str, int, int], Any]):
+class PartialSums(dict[tuple[str, int, int], Any]):
     """Keys are (kind, start, stop). A part is an array, which adds, or has a `merge` method."""
 
-    def merge(self, other: "Totals") -> "Totals":
+    def merge(self, other: "PartialSums") -> "PartialSums":
         """Return the totals of two disjoint parts of the data. Neither is modified."""
-        merged = Totals(self)
+        merged = PartialSums(self)
         for (kind, start, stop), part in other.items():
             merged.put(kind, slice(start, stop), part)
         return merged
@@ -35,13 +35,13 @@ class Totals(dict[tuple[str, int, int], Any]):
         else:
             self[key] = as_float(product, "float64")
 
-    def on_host(self) -> "Totals":
+    def on_host(self) -> "PartialSums":
         def moved(part: Any) -> Any:
             if isinstance(part, Sketch):
                 return part.on_host()
             return part if isinstance(part, tuple) else to_host(part)
 
-        return Totals({key: moved(part) for key, part in self.items()})
+        return PartialSums({key: moved(part) for key, part in self.items()})
 
     def parts(self, kind: str) -> Iterator[tuple[slice, Any]]:
         """Yield the spans of one kind with their parts, in order."""

@@ -10,13 +10,13 @@ from streampca._math.counts import Counts
 from streampca._math.faults import BaseMissing, GroupMissing
 
 
-class Base(NamedTuple):
+class ReferenceBaseline(NamedTuple):
     baseline: Baseline
     groups: Ints  # Those that it has a mean for.
     n_samples: int = 0  # That it was fitted to.
 
     @classmethod
-    def zero(cls, n: int) -> "Base":
+    def zero(cls, n: int) -> "ReferenceBaseline":
         return cls(Baseline.zero(n), np.array([0]))
 
     def checked(self, counts: Counts, groups: Ints, drops_features: bool) -> Counts:

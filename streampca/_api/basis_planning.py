@@ -45,7 +45,7 @@ class Room(NamedTuple):
         )
 
 
-def reducing_job(
+def basis_job(
     analysis: Analysis,
     options: FitOptions,
     wanted: Wanted,

@@ -1,4 +1,4 @@
-"""A stack: all that a model knows of some features, as rows of one array that can stay lazy."""
+"""All that a model knows of some features, as the rows of one array that can stay lazy."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from streampca._math.scale import Scaling
 from streampca._math.slab import Slab
 
 
-class Stack(NamedTuple):
+class ModelArray(NamedTuple):
     """The rows are k patterns, the groups' means, the slopes, the factor and the variance."""
 
     k: int

@@ -1,4 +1,4 @@
-"""Make and apply stacks chunk by chunk, for models that no one process could hold."""
+"""Make and apply model arrays chunk by chunk, for models that no one process could hold."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import numpy as np
 from streampca._math import gap_sums
 from streampca._math.arrays import Array, Floats
 from streampca._math.gap_sums import GapSums
+from streampca._math.model_array import ModelArray
 from streampca._math.scale import Scaling
 from streampca._math.slab import Samples, Slab
-from streampca._math.stack import Stack
 from streampca._math.steps import RemoveBaseline, Step
 from streampca._matrix.axis import Axis
 from streampca._matrix.fields import Field, in_whole_columns, ravel_chunk
@@ -25,8 +25,13 @@ _ROW, _MODE = -1, -2  # Indices for Dask, beside the numbers of the data's axes.
 _SLAB_VALUES = 1 << 22
 
 
-def stack_of(
-    field: Field, weights: Floats | None, samples: Samples, stack: Stack, precision: str, **how: Any
+def model_array_of(
+    field: Field,
+    weights: Floats | None,
+    samples: Samples,
+    stack: ModelArray,
+    precision: str,
+    **how: Any,
 ) -> da.Array:
     """Return the (rows, *features) stack of a field. `weights` broadcast against its features."""
     chunks = field.chunks(field.feature_axes)
@@ -58,7 +63,7 @@ def _stack_of_chunk(
     *,
     axes: Any,
     whole: Slab,
-    stack: Stack,
+    stack: ModelArray,
     standardize: bool,
     **how: Any,
 ) -> Floats:
@@ -74,7 +79,7 @@ def project(
     fields: Sequence[Field],
     stacks: Sequence[da.Array],
     samples: Samples,
-    stack: Stack,
+    stack: ModelArray,
     precision: str,
     layout: GapSums,
 ) -> da.Array:
@@ -109,7 +114,7 @@ def _project_chunk(
     samples: Samples | None = None,
     *,
     axes: Any,
-    stack: Stack,
+    stack: ModelArray,
     precision: str,
     layout: GapSums,
 ) -> Floats:
@@ -121,7 +126,7 @@ def _project_chunk(
     return project_chunk(chunk, (steps, operand), samples, axes=axes, **how).astype(float)
 
 
-def expand(scores: da.Array, values: da.Array, samples: Samples, stack: Stack) -> da.Array:
+def expand(scores: da.Array, values: da.Array, samples: Samples, stack: ModelArray) -> da.Array:
     """Return the (*samples, *features) data that scores stand for."""
     sample_axes = tuple(range(scores.ndim - 1))
     feature_axes = tuple(range(len(sample_axes), len(sample_axes) + values.ndim - 1))
@@ -141,7 +146,7 @@ def expand(scores: da.Array, values: da.Array, samples: Samples, stack: Stack) -
 
 
 def _expand_chunk(
-    scores: list[Array], held: list[Floats], samples: Samples | None = None, *, stack: Stack
+    scores: list[Array], held: list[Floats], samples: Samples | None = None, *, stack: ModelArray
 ) -> Array:
     values = held[0].reshape(stack.height, -1)
     patterns = values[: stack.k].astype(scores[0].dtype)
