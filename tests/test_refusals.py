@@ -100,7 +100,7 @@ def test_integers_that_float64_rounds_are_refused(call, start):
 
 
 def test_iteration_that_is_far_off_is_refused_unless_its_limit_was_given(monkeypatch):
-    x, options = noise(900, 900), {"n_components": 3, "solver": "randomized"}
+    x, options = noise(1300, 1300), {"n_components": 3, "solver": "randomized"}
     with pytest.warns(ConvergenceWarning, match="not converged"):
         model = fit(x, **options, max_passes=2)
     assert abs(model.explained_variance / svd_pca(x)[0][:3] - 1).max() > 0.01
@@ -110,7 +110,7 @@ def test_iteration_that_is_far_off_is_refused_unless_its_limit_was_given(monkeyp
 
 
 def test_iteration_that_only_warns_by_default_is_within_1_percent(monkeypatch):
-    x = decaying(300, 300, power=0.5)
+    x = decaying(900, 900, power=0.25)
     monkeypatch.setattr(_options.FitOptions, "most_passes", 2)
     with pytest.warns(ConvergenceWarning, match="not converged"):
         model = fit(x, n_components=3, solver="randomized")

@@ -22,6 +22,8 @@ from streampca._locations import lock
 from streampca._locations.locate import locate
 from streampca._locations.overlap import overlap
 
+pytestmark = pytest.mark.slow
+
 DATA = field()
 MODEL = fit(DATA, sample_dims="time", n_components=3)
 SCORES = MODEL.transform(DATA.chunk(time=10))
@@ -29,8 +31,6 @@ SCORES = MODEL.transform(DATA.chunk(time=10))
 STALLING = """
 import pathlib, sys, time, numpy, dask.array as da, xarray, streampca
 from streampca._locations import lock
-
-pytestmark = pytest.mark.slow
 lock._RENEWAL_SECONDS = 0.2
 def stall(block):
     pathlib.Path("started").touch()
