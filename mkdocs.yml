@@ -18,6 +18,7 @@ plugins:
             members_order: source
             heading_level: 3
             separate_signature: true
+            show_overloads: false
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
