@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from streampca import fit
 from streampca._math import moments as moments_module
 from streampca._math.baseline import Baseline
+from streampca._math.eigen import eigh
 from streampca._math.features import FeatureMoments, measure
 from streampca._math.moments import Moments
 from streampca._math.regression import Regression
@@ -126,3 +127,15 @@ def test_tiny_slabs_reach_the_merges_within_and_between_tasks(monkeypatch):
     data = field().chunk(time=9)
     fit(data, sample_dims="time", groupby="time.season", detrend="time", solver="covariance")
     assert len(tasks) == 5 and len(between) == 4 and len(within) > 12
+
+
+@given(seed=st.integers(0, 999), is_complex=st.booleans(), k=st.sampled_from([None, 2]))
+def test_eigh_solves_generalised_and_complex_problems(seed, is_complex, k):
+    real, imaginary = np.random.default_rng(seed).standard_normal((2, 2, 5, 9))
+    roots = real + 1j * imaginary if is_complex else real
+    a, b = roots @ roots.conj().mT
+    values, vectors = eigh(np.tril(a), np.tril(b), k)
+    expected = np.sort(np.linalg.eigvals(np.linalg.solve(b, a)).real)[::-1]
+    assert_allclose(values, expected[:k], rtol=1e-9)
+    assert_allclose(a @ vectors.T, b @ vectors.T * values, atol=1e-9 * values[0])
+    assert_allclose(vectors.conj() @ b @ vectors.T, np.eye(len(values)), atol=1e-9)

@@ -255,7 +255,7 @@ class PCBasis:
         self._anomalies, scale, totals = gram.read_gram(x, request)
         solution = Solution.of_nothing(scale)
         matrix = totals.matrix((m, m))
-        values, vectors = eigen.of_small(matrix)
+        values, vectors = eigen.eigh(matrix)
         to_variance = request.scaling.restoring(scale.divisor) / scale.divisor
         noise = eigen.product_noise(request.product_rounding, m) * matrix.diagonal().max()
         self._rank = min(scale.rank, self.most_modes)

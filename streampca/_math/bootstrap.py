@@ -3,6 +3,7 @@
 import numpy as np
 
 from streampca._math.arrays import Floats, divide
+from streampca._math.eigen import eigh
 from streampca._math.modes import Modes
 from streampca._math.persistence import Persistence
 
@@ -21,8 +22,8 @@ def resampled(
         w = np.bincount(rows, minlength=m) * weight
         z = scores - center * (w @ scores) / w.sum()
         divisor = w.sum() - ddof * (w @ weight) / w.sum()
-        values, vectors = np.linalg.eigh((z.T * w) @ z / divisor)
-        found[:, member] = values[::-1].clip(0), abs(vectors[:, ::-1].diagonal())
+        values, vectors = eigh((z.T * w) @ z / divisor)
+        found[:, member] = values.clip(0), abs(vectors.diagonal())
     return found
 
 

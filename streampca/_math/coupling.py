@@ -15,6 +15,7 @@ import scipy.linalg
 from scipy.sparse.linalg import LinearOperator, cg
 
 from streampca._math.arrays import Floats, Ints, divide
+from streampca._math.eigen import eigh
 from streampca._math.surrogates import Circle, seasonal_deviations
 
 LONGEST_SHORT = 640  # Samples. Each mode of a short record costs an eigenproblem of that order.
@@ -83,8 +84,8 @@ def by_frequency(
             return
         gram = _without(gram, basis)
         covariance = _stationary(gram, basis, _deviations(gram, basis, record), lags)
-        vectors = np.linalg.eigh(covariance)[1]
-        x, y = (vectors.T @ (each - basis @ (basis.T @ each)) for each in (a, b))
+        vectors = eigh(covariance)[1][::-1]
+        x, y = (vectors @ (each - basis @ (basis.T @ each)) for each in (a, b))
         yield Terms(len(x), partial(_signed_product, x, y, x.T @ y), _MARGIN_BY_FREQUENCY)
 
 

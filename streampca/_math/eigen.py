@@ -1,7 +1,8 @@
 """The eigenproblems that the exact solvers end in."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -112,13 +113,29 @@ def graded_svd(matrix: Floats) -> tuple[Floats, Floats, Floats]:
     return (v, singular, u.T) if is_wide else (u, singular, v.T)
 
 
-def of_small(matrix: Floats) -> tuple[Floats, Floats]:
-    """Return all eigenvalues, largest first, and their vectors as rows, from the lower triangle."""
-    matrix = mirrored(matrix.T.copy())
-    values, vectors = np.linalg.eigh(matrix)
+def eigh(a: Any, b: Any = None, k: int | None = None) -> tuple[Floats, Any]:
+    """Solve av = λbv, real or complex, from the lower triangles. The answer is checked.
+
+    Return the k largest values, or all, and their vectors as rows, which are orthonormal under b.
+    """
+    if b is not None:  # With b = LLᴴ, it is the plain problem of L⁻¹aL⁻ᴴ.
+        solve = partial(scipy.linalg.solve_triangular, np.linalg.cholesky(b), lower=True)
+        values, vectors = eigh(solve(solve(_hermitian(a)).conj().T), k=k)
+        return values, solve(vectors.T, trans="C").T
+    a = _hermitian(a)
+    if k is None:
+        values, vectors = np.linalg.eigh(a)
+    else:
+        values, vectors = scipy.linalg.eigh(a, subset_by_index=(len(a) - k, len(a) - 1))
     values, vectors = values[::-1], vectors.T[::-1].copy()
-    check(lambda rows: rows @ matrix, values, vectors)
+    check(lambda rows: rows @ a.T, values, vectors)
     return values, vectors
+
+
+def _hermitian(lower: Any) -> Any:
+    if np.iscomplexobj(lower):
+        return np.tril(lower) + np.tril(lower, -1).conj().T
+    return mirrored(lower.T.copy())
 
 
 def check(
@@ -127,7 +144,7 @@ def check(
     """Measure every residual, and orthonormality along a probe. LAPACK can fail in silence."""
     size = np.abs(values).max(initial=np.finfo(float).tiny)
     probe = np.cos(np.arange(len(values)))
-    errors = [np.abs(vectors @ (probe @ vectors) - probe).max(initial=0) / 1e3]
+    errors = [np.abs(vectors @ (probe @ vectors).conj() - probe).max(initial=0) / 1e3]
     for modes in spans(len(values), 64):
         residuals = times(vectors[modes]) - values[modes, None] * vectors[modes]
         errors.append(np.linalg.norm(residuals / size, axis=1).max())

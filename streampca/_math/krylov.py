@@ -1,11 +1,12 @@
 """Block Krylov iteration for the leading eigenpairs of a matrix known only by its products."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from streampca._math.arrays import EPSILON, Array, Floats, Ints, Mask, spans
-from streampca._math.eigen import of_small, orthonormal_rows
+from streampca._math.eigen import eigh, orthonormal_rows
 
 _EIGENVALUE_ERROR = 8e-7  # The share of an eigenvalue that its error is held to, by default.
 _SPARE_VECTORS = 10  # Multiplied beside those of the wanted modes, in a narrow step.
@@ -90,7 +91,7 @@ class Ritz(NamedTuple):
                 np.sqrt(self.values[unconverged] / self.values[0]),
             )
             products = self.error_products[block] / self.values[0] ** 2
-            found, rotation = of_small(np.diag(root**2) + products / np.outer(root, root))
+            found, rotation = eigh(np.diag(root**2) + products / np.outer(root, root))
             values[unconverged] = found * self.values[0]
             mixing[block] = np.sqrt(found)[:, None] * rotation / root
         return values, mixing
@@ -125,21 +126,35 @@ class Krylov:
         self._projected = np.zeros((capacity, capacity))
         self._used = 0
 
-    def add(self, vectors: Floats) -> Array:
-        """Store orthonormal rows, whose images must follow, and return them as stored."""
-        stored = self._basis[self._used : self._used + len(vectors)]
-        stored[...] = vectors
-        return stored
+    def steps(
+        self,
+        times: Callable[[Array], Floats],
+        vectors: Floats,
+        images: Floats | None = None,
+        choose: Callable[[Ritz], Ints | slice] = lambda _: slice(None),
+        keep: Callable[[Floats], Floats] = lambda rows: rows,
+    ) -> Iterator[Ritz]:
+        """Yield the leading Ritz pairs after each product, until the space is exhausted.
 
-    def extend(self, images: Floats) -> Ritz:
-        """Take the images of the rows last added, and return the leading Ritz pairs."""
+        It starts from orthonormal rows, whose images may be known. `choose` gives the pairs to
+        improve next, and `keep` may exchange the new rows for those of an earlier run.
+        """
+        while len(vectors):
+            stored = self._basis[self._used : self._used + len(vectors)]
+            stored[...] = vectors
+            del vectors  # So that no other copy waits through the product.
+            ritz, images = self._extend(times(stored) if images is None else images), None
+            yield ritz
+            vectors = keep(self._next_vectors(ritz, choose(ritz)))
+
+    def _extend(self, images: Floats) -> Ritz:
         start, stop = self._used, self._used + len(images)
         self._images[start:stop], self._extra[start:stop] = np.hsplit(images, [self._size])
         self._used = stop
         self._projected[start:stop, :stop] = sum(
             images[:, panel] @ _double(self._basis[:stop, panel]).T for panel in self._panels()
         )
-        values, rotation = (x[: self._block] for x in of_small(self._projected[:stop, :stop]))
+        values, rotation = (x[: self._block] for x in eigh(self._projected[:stop, :stop]))
         errors = (self._combined(rotation, -values[:, None] * rotation, x) for x in self._panels())
         products = sum((each @ each.T for each in errors), np.zeros((len(values),) * 2))
         return Ritz(values, rotation, products, self._rounding)
@@ -157,7 +172,7 @@ class Krylov:
         extra = mixing @ self._extra[: self._used]
         return values, orthonormal_rows(self._rows(steps, mixing * ~is_unconverged)), extra
 
-    def next_vectors(self, ritz: Ritz, pairs: Ints | slice = slice(None)) -> Floats:
+    def _next_vectors(self, ritz: Ritz, pairs: Ints | slice) -> Floats:
         """Return the rows that improve some pairs. There are none once the space is exhausted."""
         rotation, capacity = ritz.rotation[pairs], len(self._basis)
         errors = self._rows(rotation, -ritz.values[pairs, None] * rotation)
@@ -200,7 +215,7 @@ def orthonormalise(rows: Floats, against: Array | None = None) -> Floats:
             along = sum(rows[:, panel] @ _double(against[:, panel]).T for panel in panels)
             for panel in panels:
                 rows[:, panel] -= along @ _double(against[:, panel])
-        values, rotation = of_small(rows @ rows.T)
+        values, rotation = eigh(rows @ rows.T)
         keep = values > least
         mixing = rotation[keep] / np.sqrt(values[keep, None])
         for panel in panels:

@@ -147,7 +147,7 @@ def has_rank(rows: Floats, r: int, scale: Scale, are_random: bool = False) -> bo
     floor = scale.floor[scale.used] / scale.factor[scale.used] ** 2
     rows = rows / np.sqrt(floor + (4 * scale.request.product_rounding) ** 2 * squares)
     if are_random:  # Any r of them would span it, but obliquely.
-        rows = eigen.of_small(rows @ rows.T)[1] @ rows
+        rows = eigen.eigh(rows @ rows.T)[1] @ rows
     basis, rest = rows[:r], rows[r:]
     basis /= np.linalg.norm(basis, axis=1, keepdims=True).clip(np.finfo(float).tiny)
     try:

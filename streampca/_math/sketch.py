@@ -151,7 +151,7 @@ class Sketch(NamedTuple):
 
     def leading(self, factor: Floats, k: int, rounding: float) -> Eigenpairs:
         root = self.matrix[:, factor > 0] * factor[factor > 0]
-        values, rotation = (x[: min(k, root.shape[1])] for x in eigen.of_small(root @ root.T))
+        values, rotation = (x[: min(k, root.shape[1])] for x in eigen.eigh(root @ root.T))
         vectors = eigen.orthonormal_rows(rotation @ root) if len(values) else root[:0]
         # The error bound allows for these zeros, and is all that a sketch promises.
         values = np.where(values > 4 * rounding * values[:1], values, 0)
@@ -197,7 +197,7 @@ def _leading_rows(blocks: list[Array], scale: Array, size: int) -> tuple[Array, 
     if xp is not np:
         rows = xp.concat(blocks, axis=0)
         scaled = rows * scale
-        values, rotation = eigen.of_small(to_host(scaled @ scaled.T).astype(float))
+        values, rotation = eigen.eigh(to_host(scaled @ scaled.T).astype(float))
         return like(rotation[:size], scale) @ rows, float(values[size:].max(initial=0))
 
     # On the host the rows are stacked a panel at a time, in memory that is used again.
@@ -213,7 +213,7 @@ def _leading_rows(blocks: list[Array], scale: Array, size: int) -> tuple[Array, 
         scaled = stacked(panel)
         scaled *= scale[panel]
         gram += scaled @ scaled.T
-    values, rotation = eigen.of_small(gram)
+    values, rotation = eigen.eigh(gram)
     mixing = like(rotation[:size], scale)
     kept = np.empty((len(mixing), n), scale.dtype)
     for panel in panels:

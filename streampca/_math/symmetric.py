@@ -8,7 +8,7 @@ import scipy.linalg
 from streampca._debugging import fast_paths_are_on
 from streampca._errors import SolverError
 from streampca._math.arrays import EPSILON, Floats, mirrored
-from streampca._math.eigen import Eigenpairs, check, of_small, product_noise
+from streampca._math.eigen import Eigenpairs, check, eigh, product_noise
 from streampca._math.krylov import Krylov, orthonormalise
 from streampca._math.lapack import largest_eigenpairs, takes_short_integers
 
@@ -71,17 +71,13 @@ def _iterated(
     """Return None unless every residual falls to the level of the matrix's own rounding."""
     krylov = Krylov(order, _block(k), _BLOCKS_KEPT * _block(k), EPSILON)
     vectors = orthonormalise(np.random.default_rng(0).standard_normal((_block(k), order)))
-    for step in range(_most_steps(order, k)):
-        ritz = krylov.extend(times(krylov.add(vectors)))
+    for step, ritz in zip(range(_most_steps(order, k)), krylov.steps(times, vectors)):
         values = ritz.values[:k]
         allowed = np.maximum(rounding * values, 1e-14 * values[0])
         if step > 2 and (ritz.norms[:k] <= allowed).all():
             vectors = krylov.vectors(ritz, k)
             check(times, values, vectors, 2 * rounding)  # With products made afresh.
             return values, vectors
-        vectors = krylov.next_vectors(ritz)
-        if len(vectors) == 0:
-            break
     return None
 
 
@@ -103,5 +99,5 @@ def _by_lapack(matrix: Floats, k: int) -> tuple[Floats, Floats]:
     except SolverError:  # Inverse iteration can lose its way among many values near zero.
         if order > _LARGEST_SOLVED_WHOLE:
             raise
-        values, vectors = (each[:k].copy() for each in of_small(matrix))
+        values, vectors = (each[:k].copy() for each in eigh(matrix))
     return values, vectors

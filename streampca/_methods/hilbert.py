@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
-import scipy.linalg
 
 from streampca._api.basis_planning import Wanted
 from streampca._api.pc_basis import PCBasis
@@ -74,13 +73,9 @@ def _hilbert(dim: Any, n_components: int | None, padding: int, field: PCBasis) -
         # The transform is linear and acts along time, so it may act on the scores instead.
         signal = analytic_signal(np.asarray(field.scores), field.runs(dim).each(), padding)
         covariance = signal.T @ signal.conj() / field.divisor
-        r, k = len(covariance), mode_count(n_components, len(covariance))
-        values, vectors = scipy.linalg.eigh(covariance, subset_by_index=(r - k, r - 1))
-        variance, vectors = values[::-1], vectors.T[::-1]
-        if variance[-1] >= field.smallest_squared * variance[0]:
-            as_real = _as_real(covariance)
-            eigen.check(lambda rows: rows @ as_real, variance, np.c_[vectors.real, vectors.imag])
-        else:
+        k = mode_count(n_components, len(covariance))
+        variance, vectors = eigen.eigh(covariance, k=k)
+        if variance[-1] < field.smallest_squared * variance[0]:
             variance, vectors = _from_root(signal, k, field)
         field.require(variance / 2)
         modes = field.mapped(np.vstack([vectors.real, vectors.imag]), np.tile(variance, 2))

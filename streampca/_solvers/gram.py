@@ -61,7 +61,7 @@ def _refined(x: Matrix, request: Request) -> Solution | None:
     basis = x.passes.keep(rough.vectors.T.copy())
     _, scale, totals = read_gram(x, request, basis)
     images = totals.matrix(basis.shape)
-    values, rotation = eigen.of_small(basis.T @ images)
+    values, rotation = eigen.eigh(basis.T @ images)
     vectors, k = rotation @ basis.T, scale.kept(values)
     residuals = np.linalg.norm(rotation @ images.T - values[:, None] * vectors, axis=1)
     apart = values[:k] - values[-1] - 2 * residuals.max()

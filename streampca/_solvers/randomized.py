@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +55,7 @@ class _Product(NamedTuple):
             else int(self.scale.low_weight.sum())
         )
 
-    def __call__(self, rows: Floats) -> Floats:
+    def of(self, rows: Floats) -> Floats:
         norm = np.sqrt(self.scale.total)
         factor = self.scale.factor[self.features] / norm
         if self.on_samples:
@@ -127,22 +126,18 @@ def _iterate(x: Matrix, request: Request, last_start: int) -> tuple[_Product, _F
         return times, None
     size, rounding = vectors.shape[1], request.product_rounding
     krylov = Krylov(size, schedule.block, schedule.capacity, rounding, times.n_extra)
-    for step in count():
-        vectors = krylov.add(vectors)  # As stored, so that no other copy waits through the pass.
-        ritz = krylov.extend(times(vectors) if images is None else images)
-        k, images = scale.kept(ritz.values * scale.total), None
+    pairs: Any = slice(None)
+    steps = krylov.steps(times.of, vectors, images, lambda _: pairs, passes.keep)
+    del vectors, images
+    for step, ritz in enumerate(steps):
+        k = scale.kept(ritz.values * scale.total)
         excess = ritz.excess(k, request.tol)
         # One product hardly shows a mode that stands just above a flat spectrum.
         is_clear = step > 0 or (schedule.sketches and ritz.outside[k - 1] < 0.5)
         if (is_clear and excess.max() <= 1) or passes.count > last_start:
             break
-        # Sparse products are compiled for one width.
-        pairs = (
-            ritz.worth_expanding(excess) if is_clear and not x.problem.is_sparse else slice(None)
-        )
-        vectors = passes.keep(krylov.next_vectors(ritz, pairs))
-        if len(vectors) == 0:
-            break
+        if is_clear and not x.problem.is_sparse:  # Sparse products are compiled for one width.
+            pairs = ritz.worth_expanding(excess)
     return times, _Found(*krylov.refined(ritz, k), ritz.residuals, excess > 1, ritz.errors(k))
 
 
