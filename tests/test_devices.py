@@ -13,15 +13,15 @@ from helpers import ROOT, SOLVERS, assert_variances, decaying, svd_pca
 from numpy.testing import assert_allclose
 
 from streampca import MissingDataError, PlanError, fit
+from streampca._kernels import gpu
 from streampca._math import products
 from streampca._math.baseline import Baseline
 from streampca._math.moments import Moments
 from streampca._math.scale import Scaling
 from streampca._math.scatter import RFactor
-from streampca._math.slab import Samples, Slab
+from streampca._math.slab import Kernel, Samples, Slab
 from streampca._math.steps import EmptyRows, MarkPresent, RemoveBaseline, TakeColumns
 from streampca._matrix.slabs import slabs_of
-from streampca._run import gpu
 from streampca._store.checkpoint_formats import result_to_arrays
 
 RNG = np.random.default_rng(0)
@@ -77,7 +77,7 @@ def test_asking_for_an_absent_gpu_is_an_error():
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_threads_take_turns_on_the_device_and_a_failure_ends_a_turn(solver, monkeypatch):
-    monkeypatch.setattr(gpu, "is_cupy_array", lambda block: True)
+    monkeypatch.setattr(Kernel, "turn", gpu.GPUKernel.turn)
     values, had_turn = Slab.values, []
     monkeypatch.setattr(
         Slab, "values", lambda slab: had_turn.append(gpu._lock.locked()) or values(slab)

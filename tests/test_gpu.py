@@ -9,7 +9,10 @@ from helpers import SOLVERS, assert_variances, decaying, field, partition, svd_p
 from numpy.testing import assert_allclose
 
 from streampca import MissingDataError, fit, open_data, write
-from streampca._run import costs, gpu
+from streampca._kernels import gpu
+from streampca._math.moments import Moments
+from streampca._math.slab import Slab
+from streampca._run import costs
 
 if gpu.absence() is not None:
     pytest.skip("needs a GPU and CuPy", allow_module_level=True)
@@ -53,6 +56,16 @@ def test_cupy_blocks_stay_on_the_device(solver, dtype, tol, shape):
         assert isinstance(scores, cupy.ndarray) and isinstance(rebuilt, cupy.ndarray)
         assert_allclose(scores.get(), model.transform(x), atol=100 * tol)
         assert_allclose(rebuilt.get(), model.reconstruct(x), rtol=tol)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_the_kernel_agrees_with_numpy_and_leaves_gaps_to_the_dense_one(dtype):
+    x, kernel = decaying(700, 5, offset=50, dtype=dtype), gpu.GPUKernel()
+    slab = Slab(kernel.placed(x), kernel=kernel)
+    assert kernel.centred(slab) is not None
+    assert_allclose(Moments.of([slab]).scatter.matrix, np.cov(x.T.astype(float)) * 699, rtol=1e-10)
+    x[3, 3] = np.nan
+    assert kernel.centred(Slab(kernel.placed(x), kernel=kernel)) is None
 
 
 def test_no_block_is_copied_to_the_host(monkeypatch):

@@ -154,5 +154,5 @@ def test_one_setting_turns_the_fast_paths_off(kernel, make, tmp_path, caplog, mo
 def test_verbose_tells_each_choice(cli):
     np.save("x.npy", counts(200, 9).astype("f4"))
     told = cli("fit", "x.npy", "model.zarr", "--verbose").err
-    assert re.search("(?s)Solver: covariance.*Kernel: dense.*Precision: float32.*Cache: 0 B", told)
+    assert re.search("(?s)Solver: covariance.*Kernel: dense, in float32.*Cache: 0 B", told)
     assert "Solver" not in cli("fit", "x.npy", "model.zarr", "--overwrite").err

@@ -207,8 +207,7 @@ class Job:
         if cause := self._metadata.findings.get("redone"):
             log.info("The fit is redone %s.", cause)
         log.info("Solver: %s (%s).", self.plan.solver, self.plan.reason)
-        device = "GPU" if x.problem.on_gpu else "CPU"
-        log.info("Kernel: %s, on the %s. Precision: %s.", x.kernel.name, device, x.precision)
+        log.info("Kernel: %s, in %s.", x.kernel.name, x.precision)
         reader = "each task itself" if x.problem.is_direct else "Dask"
         in_memory = size_text(schedule.cached_bytes)
         text = "Chunks are read by %s. Cache: %s in memory, and %.0f%% of the data on disk."

@@ -16,7 +16,7 @@ Mask = NDArray[np.bool_]
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 EPSILON = float(np.finfo(np.float64).eps)
-_RUN = 256  # Terms summed in the block's own precision before float64 takes over.
+RUN = 256  # Terms summed in the block's own precision before float64 takes over.
 _CACHED_VALUES = 1 << 19
 _SMALL_PRODUCT = 500  # Up to this many results, matmul keeps the GIL, however long it takes.
 
@@ -80,41 +80,30 @@ def column_sums(block: Array) -> Array:
     """Sum each column to float64, at the speed of BLAS."""
     xp = namespace(block)
     n_rows, n_columns = block.shape
-    whole = n_rows - n_rows % _RUN
+    whole = n_rows - n_rows % RUN
     if _is_by_columns(block):  # Its runs of rows could not be laid out without a copy.
-        runs = block.T[:, :whole].reshape(n_columns, whole // _RUN, _RUN) @ np.ones(
-            _RUN, block.dtype
-        )
+        runs = block.T[:, :whole].reshape(n_columns, whole // RUN, RUN) @ np.ones(RUN, block.dtype)
         return (runs.sum(axis=1, dtype=float) + block[whole:].sum(axis=0, dtype=float))[None]
-    ones = xp.ones((1, _RUN), dtype=block.dtype)
+    ones = xp.ones((1, RUN), dtype=block.dtype)
     total = 0
     if whole < n_rows:
         total = as_float(ones[:, : n_rows - whole] @ block[whole:, :], "float64")
     if whole:
-        runs = ones @ xp.reshape(block[:whole, :], (whole // _RUN, _RUN, n_columns))
+        runs = ones @ xp.reshape(block[:whole, :], (whole // RUN, RUN, n_columns))
         total = total + xp.sum(as_float(runs, "float64"), axis=0)
     return total
-
-
-def widened_sums(block: Array) -> Array:
-    """Sum each column in float64. Runs come first, as a GPU needs many sums to keep busy."""
-    xp, (n_rows, n_columns) = namespace(block), block.shape
-    whole = n_rows - n_rows % _RUN
-    runs = xp.reshape(block[:whole, :], (whole // _RUN, _RUN, n_columns))
-    total = xp.sum(xp.sum(runs, axis=1, dtype=xp.float64), axis=0, keepdims=True)
-    return total if whole == n_rows else total + xp.sum(block[whole:, :], axis=0, dtype=xp.float64)
 
 
 def column_squares(block: Array) -> Array:
     """Sum the squares of each column to float64."""
     n_rows, n_columns = block.shape
-    if n_rows % _RUN == 0 and _is_by_columns(block):
-        runs = block.T.reshape(n_columns, -1, _RUN)
+    if n_rows % RUN == 0 and _is_by_columns(block):
+        runs = block.T.reshape(n_columns, -1, RUN)
         return np.vecdot(runs, runs).sum(axis=1, dtype=float)[None]
     if not (isinstance(block, np.ndarray) and block.flags.c_contiguous):
         return column_sums(block * block)
-    whole = n_rows - n_rows % _RUN
-    runs, rest = block[:whole].reshape(whole // _RUN, _RUN, n_columns), block[whole:]
+    whole = n_rows - n_rows % RUN
+    runs, rest = block[:whole].reshape(whole // RUN, RUN, n_columns), block[whole:]
     total = np.einsum("rij,rij->rj", runs, runs).sum(axis=0, dtype=np.float64, keepdims=True)
     return total + np.einsum("ij,ij->j", rest, rest)
 

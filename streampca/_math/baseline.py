@@ -71,8 +71,8 @@ class Baseline(NamedTuple):
             slab = Baseline(self.mean, self.slope[:0], self.origin[:0]).remove(slab)
             return Baseline(self.low, self.slope, self.origin).remove(slab)
         is_one_row = slab.samples.group is None and not len(self.slope)
-        if is_one_row and slab.is_widened_on_device:
-            return slab.holding(slab.stored - namespace(slab.stored).asarray(self.mean))
+        if is_one_row and (anomalies := slab.kernel.less(slab, self.mean)) is not None:
+            return slab.holding(anomalies)
         values = slab.values()
         is_ours = slab.is_copy or values is not slab.stored
         if is_one_row:

@@ -21,7 +21,6 @@ from streampca._math.arrays import (
     spans,
     take,
     to_host,
-    widened_sums,
 )
 from streampca._math.counts import Counts
 from streampca._math.faults import InfinityFound
@@ -45,14 +44,15 @@ class Centred(NamedTuple):
 
 def centre(slab: Slab) -> Centred:
     """NaN, infinity and fill values show in the means, so a clean slab is never scanned."""
-    is_widened = slab.is_widened_on_device and slab.samples.are_alike
-    values = slab.stored if is_widened else slab.values()
+    if centred := slab.kernel.centred(slab):
+        return centred
+    values = slab.values()
     xp = namespace(values)
     n_rows, n_columns = values.shape
-    if is_widened or not bool(xp.any(xp.isnan(values[0, :]))):  # There, each look is a wait.
+    if not bool(xp.any(xp.isnan(values[0, :]))):
         regression, residuals = _regress(values, slab)
         if _is_finite(regression):
-            if not _is_below(regression, _LARGEST_UNSCANNED):
+            if not is_ordinary(regression):
                 refuse_fill(values, slab.columns.start)
             full = Counts.full(n_rows, n_columns).weighing(slab.samples.weight)
             return Centred(full, np.array([n_columns]), regression, residuals)
@@ -71,7 +71,7 @@ def centre(slab: Slab) -> Centred:
         empty = Regression.empty(slab.samples.n_covariates, part.shape[1])
         return Centred(counts, per_row, empty, as_float(part, slab.precision))
     regression, residuals = _regress(part, slab)
-    if not _is_below(regression, _LARGEST_UNSCANNED):
+    if not is_ordinary(regression):
         _refuse_huge(values, slab.columns.start)
     if not _is_finite(regression):
         del residuals
@@ -103,22 +103,11 @@ def _regress(values: Array, slab: Slab) -> tuple[Regression, Array]:
     """
     if not slab.samples.are_alike:
         return _regress_on_design(values, slab)
-    if slab.is_widened_on_device and values.dtype == slab.stored.dtype:
-        return _regress_widening(values)
     n_rows, first = values.shape[0], values[:1, :]
     residuals = minus_row(values, first, slab.empty)
     offset = column_sums(residuals) / n_rows
     residuals = minus_row(residuals, namespace(values).astype(offset, values.dtype), None)
     return mean_only(n_rows, to_host(first).astype(float), to_host(offset)), residuals
-
-
-def _regress_widening(values: Array) -> tuple[Regression, Array]:
-    """float64 sums nearby short floats exactly, so one subtraction both widens and centres them."""
-    n_rows, sums = values.shape[0], widened_sums(values)
-    on_host = to_host(sums)
-    origin = (on_host / n_rows).astype(values.dtype).astype(float)
-    regression = mean_only(n_rows, origin, (on_host - n_rows * origin) / n_rows)
-    return regression, values - sums / n_rows if _is_finite(regression) else values
 
 
 def _regress_on_design(values: Array, slab: Slab) -> tuple[Regression, Array]:
@@ -190,6 +179,11 @@ def _refuse_huge(values: Array, first_feature: int) -> None:
     if bool(xp.any(xp.abs(values) >= SMALLEST_FILL)):
         refuse_infinity(values, first_feature)
         refuse_fill(values, first_feature)
+
+
+def is_ordinary(regression: Regression) -> bool:
+    """Whether the means show that the values hold no NaN, infinity or fill value."""
+    return _is_below(regression, _LARGEST_UNSCANNED)
 
 
 def _is_finite(regression: Regression) -> bool:

@@ -1,11 +1,11 @@
 """A slab: the rectangle of the matrix that one BLAS call multiplies, and how it does that."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import scipy.sparse
-from array_api_compat import is_cupy_array
 
 from streampca._math.arrays import (
     Allocator,
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from streampca._math.probes import Need
 
 FITTED, IN_BASE = 1, 2
+Item = TypeVar("Item")
+Loaded = TypeVar("Loaded")
 
 
 class Samples(NamedTuple):
@@ -69,7 +71,7 @@ class Samples(NamedTuple):
 
 
 class Kernel:
-    """The arithmetic on dense floats, on the host or a GPU. Other encodings have subclasses.
+    """The arithmetic on dense floats. Other encodings, and the GPU, have subclasses.
 
     Those may answer with None for any slab, which then has its dense `values` centred and
     multiplied. So each need only know the cases in which it is quicker.
@@ -77,9 +79,27 @@ class Kernel:
 
     name = "dense"
 
+    def placed(self, chunk: Array) -> Array:
+        """Return a chunk in the memory where it is multiplied."""
+        return chunk
+
+    def loading(self, load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
+        return map(load, items)
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """Return what a thread holds while it multiplies."""
+        return nullcontext()
+
     def values(self, slab: "Slab") -> Array:
         """Return what is stored, dense and in the slab's precision, with NaN in any gaps."""
         return as_float(dense(slab.stored), slab.precision)
+
+    def centred(self, slab: "Slab") -> "Centred | None":
+        return None
+
+    def less(self, slab: "Slab", mean: Floats) -> Array | None:
+        """Return a new array of the values less a (1, n) mean."""
+        return None
 
     def column_moments(self, slab: "Slab") -> "tuple[FeatureMoments, Centred] | None":
         return None
@@ -136,12 +156,6 @@ class Slab(NamedTuple):
         """Return the slab dense, in the precision of the products. Do not modify it."""
         values = self.kernel.values(self)
         return values if self.shift is None else values - self.shift
-
-    @property
-    def is_widened_on_device(self) -> bool:
-        """If so, the first operation can widen the values, which saves a sweep of the memory."""
-        stored, is_double = self.stored, self.precision == "float64" and self.shift is None
-        return is_double and is_cupy_array(stored) and stored.dtype in (np.float16, np.float32)
 
     def holding(self, values: Array, shift: Array | None = None) -> "Slab":
         """Return the slab with new values, which nothing else refers to."""

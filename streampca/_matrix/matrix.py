@@ -13,6 +13,7 @@ from array_api_compat import is_cupy_array
 
 from streampca._debugging import fast_paths_are_on
 from streampca._kernels.csr import CSRKernel
+from streampca._kernels.gpu import GPUKernel
 from streampca._kernels.half import HalfKernel
 from streampca._kernels.integers import IntegerKernel
 from streampca._math.arrays import Floats, Mask, is_short_integer
@@ -111,14 +112,7 @@ class Matrix:
         if self.grid.sources and schedule.is_read_once and partition.slab_axis == 1 and is_uneven:
             gathered, loads = loader.gathering(schedule.free_partition)
             graph = loads.copy
-        how = (
-            self.precision,
-            self.kernel,
-            self._steps,
-            statistic,
-            self._to_gpu,
-            self.passes.window,
-        )
+        how = (self.precision, self.kernel, self._steps, statistic, self.passes.window)
         reading = Reading(loader, partition, *how, tuple(gathered))
         return self.passes.run(label, reading, self.problem.n_bytes, graph, check)
 
@@ -171,7 +165,9 @@ class Matrix:
     def _kernel_and_grid(self) -> tuple[Kernel, ChunkGrid]:
         """Return the kernel of every pass, and the grid that gives the slabs which it takes."""
         grid, dtypes = self.grid, [field.array.dtype for field in self.fields]
-        if self._on_gpu or not fast_paths_are_on():
+        if self._on_gpu:
+            return GPUKernel(), grid
+        if not fast_paths_are_on():
             return DENSE, grid
         has_sparse_source = any(source.density is not None for source in grid.sources)
         if has_sparse_source or any(scipy.sparse.issparse(field.meta) for field in self.fields):

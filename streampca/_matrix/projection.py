@@ -15,12 +15,13 @@ from array_api_compat import is_cupy_array
 from streampca._debugging import fast_paths_are_on
 from streampca._errors import MissingDataError
 from streampca._kernels.csr import CSRKernel
+from streampca._kernels.gpu import GPUKernel
 from streampca._math.arrays import Array, Floats, Ints, as_float, dense, like, namespace, to_host
 from streampca._math.baseline import Baseline
 from streampca._math.centring import refuse_infinity
 from streampca._math.faults import FillFound, InfinityFound
 from streampca._math.fills import fill_text, refuse_fill
-from streampca._math.slab import Product, Samples, Slab
+from streampca._math.slab import DENSE, Kernel, Product, Samples, Slab
 from streampca._math.steps import Step
 from streampca._matrix.axis import Axis
 from streampca._matrix.chunks import ChunkGrid
@@ -29,7 +30,6 @@ from streampca._matrix.graph import nodes, plain_origin
 from streampca._matrix.long_tasks import summed_over_features
 from streampca._matrix.slabs import slabs_of
 from streampca._matrix.source import Box, Chunks, Source, unmasked
-from streampca._run import gpu
 from streampca._run.blas import in_task
 from streampca._run.scheduler import warn_driver
 
@@ -186,10 +186,9 @@ def project_chunk(
     n, k, precision = len(matrix), width or matrix.shape[1], matrix.dtype.name
     chunk = ravel_chunk(chunk, *axes)
     moves = to_gpu and not is_cupy_array(chunk)
-    chunk = gpu.upload(chunk) if moves else chunk
-    xp, whole = namespace(chunk), Slab(None, precision, samples or Samples())
-    if scipy.sparse.issparse(chunk) and fast_paths_are_on():
-        whole = whole._replace(kernel=CSRKernel())
+    kernel = GPUKernel() if to_gpu else _kernel_of(chunk)
+    chunk = kernel.placed(chunk)
+    xp, whole = namespace(chunk), Slab(None, precision, samples or Samples(), kernel=kernel)
     result = xp.zeros((chunk.shape[0], k), dtype=precision)
     length = max(_SLAB_VALUES // max(n, 1), 1024 if scipy.sparse.issparse(chunk) else 64)
     with in_task(), closing(slabs_of([[chunk]], whole, 0, length, steps)) as slabs:
@@ -198,6 +197,13 @@ def project_chunk(
             if not (abs(result[slab.rows]) < _HUGE_SCORE).all():
                 _check_lost(dense(chunk[slab.rows]), result[slab.rows])
     return (to_host(result) if moves else result).reshape(*shape, *[1] * len(axes[1]), k)
+
+
+def _kernel_of(chunk: Array) -> Kernel:
+    """Dask has decoded these chunks, so none holds packed codes."""
+    if is_cupy_array(chunk):
+        return GPUKernel()
+    return CSRKernel() if scipy.sparse.issparse(chunk) and fast_paths_are_on() else DENSE
 
 
 def _check_lost(values: Array, scores: Array) -> None:
@@ -231,7 +237,7 @@ def expand_chunk(
 ) -> Array:
     [scores], (baseline, patterns, feature_shape) = chunks, share
     *shape, k = scores.shape
-    with in_task(), gpu.device_lock(scores):
+    with in_task(), _kernel_of(scores).turn():
         scores = as_float(scores.reshape(math.prod(shape), k), patterns.dtype.name)
         values = baseline.restore(scores @ like(patterns, scores), samples or Samples())
     return values.reshape(*shape, *feature_shape)

@@ -12,7 +12,6 @@ from streampca._math.slab import Kernel, Slab
 from streampca._math.steps import Step
 from streampca._matrix.loading import Loader, Region
 from streampca._matrix.slabs import slabs_of
-from streampca._run import gpu
 from streampca._run.plan import Partition
 
 Statistic = Callable[[Iterable[Slab]], Any]  # Its result has `merge`, or is None if empty.
@@ -26,7 +25,6 @@ class Reading:
     kernel: Kernel
     steps: tuple[Step, ...]
     statistic: Statistic
-    to_gpu: bool
     window: Window | None = None  # Of an excerpt to return with the result.
     gathered: tuple[Any, ...] = ()  # The keys of tasks that load all the chunks for this pass.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -62,14 +60,10 @@ class Reading:
                 for row in rows
             ]
 
-        grid, partition, mapped = (
-            self.loader.grid,
-            self.partition,
-            gpu.one_ahead if self.to_gpu else map,
-        )
+        grid, partition = self.loader.grid, self.partition
         is_shared = bool(ready)  # Then the chunks stay in memory in any case.
         with self.loader.loading(partition, task, ready) as regions:
-            for region, chunks in mapped(as_matrices, regions):  # type: ignore[operator]
+            for region, chunks in self.kernel.loading(as_matrices, regions):
                 rows = slice(int(grid.row_edges[region.rows.start]), None)
                 whole = Slab(None, self.precision, grid.samples(region.rows), rows, region.kept)
                 whole = whole._replace(kernel=self.kernel)
@@ -92,7 +86,7 @@ class Reading:
             chunk = grid.ravelled(block, j, columns)
             if not is_shared:
                 chunk = chunk.copy()  # A view would keep the rest in memory.
-        return gpu.upload(chunk) if self.to_gpu else chunk
+        return self.kernel.placed(chunk)
 
     def _indices(self, task: int) -> Iterator[tuple[int, int]]:
         regions = self.loader.regions(self.partition, task)

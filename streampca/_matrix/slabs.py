@@ -8,7 +8,6 @@ import scipy.sparse
 from streampca._math.arrays import Array, Ints, dense, namespace, shifted, spans
 from streampca._math.slab import Slab
 from streampca._math.steps import Step
-from streampca._run import gpu
 from streampca._run.buffers import empty_slab
 
 
@@ -38,7 +37,7 @@ def slabs_of(
             is_copy=len(pieces) * len(pieces[0]) > 1,
             empty=empty_slab,
         )
-        with gpu.device_lock(slab.stored):
+        with whole.kernel.turn():
             for step in steps:
                 slab = step(slab)
             yield slab

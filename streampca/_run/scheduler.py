@@ -14,7 +14,7 @@ from distributed import Client, get_worker, warn
 from distributed.system import MEMORY_LIMIT
 
 from streampca._errors import PlanError, StorageError, listing
-from streampca._run import gpu
+from streampca._kernels import gpu
 from streampca._run.plan import PartitionSettings, Resources
 from streampca._version import VERSION
 
