@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import re
 import subprocess
 import sys
 
@@ -64,6 +65,13 @@ def test_imports_point_downward():
 def test_other_libraries_are_used_through_public_modules():
     for layer, module in imports():
         assert module.startswith("streampca") or "._" not in module, (layer, module)
+
+
+def test_only_the_planner_makes_or_changes_a_plan():
+    making = re.compile(r"\bPlan\(|replace\(\s*(plan|self\.plan|job\.plan)\b")
+    files = (ROOT / "streampca").rglob("*.py")
+    found = {file.name for file in files if making.search(file.read_text(encoding="utf-8"))}
+    assert found == {"planner.py", "replanning.py", "checkpoint_formats.py"}
 
 
 def test_help_loads_nothing_heavy():

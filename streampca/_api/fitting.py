@@ -33,7 +33,7 @@ from streampca._matrix.matrix import Matrix
 from streampca._models.pca_model import PCAModel
 from streampca._models.statistics import Statistics
 from streampca._options import OF_THE_READ, FitOptions
-from streampca._run import advice, scheduler
+from streampca._run import advice, replanning, scheduler
 from streampca._run.plan import Plan
 from streampca._run.planner import modes_wanted
 from streampca._solvers import SOLVERS, covariance, iterate, moments_pass
@@ -237,8 +237,7 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
             raise PlanError(f"This sketch keeps {sketch.size:,} modes, not {k:,}. Ask for fewer.")
         k = min(k, sketch.size)
         peak = 32 * n * (sketch.size + k)
-    reason = "the statistics hold all that it needs"
-    return Plan(solver.name, reason, m, n, k, 0, 0, 0, 0, peak, peak, limit)
+    return replanning.of_statistics(solver.name, (m, n), k, peak, limit)
 
 
 def fit_statistics(

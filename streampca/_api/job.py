@@ -27,7 +27,7 @@ from streampca._matrix.chunks import ColumnPositions
 from streampca._matrix.matrix import Matrix
 from streampca._matrix.vouching import Watch
 from streampca._options import FitOptions
-from streampca._run import advice, scheduler
+from streampca._run import advice, replanning, scheduler
 from streampca._run.caching import JobCaches, require_cache_folder
 from streampca._run.costs import Solver
 from streampca._run.passes import Passes
@@ -251,7 +251,8 @@ class Job:
         key = resuming.checked_key(checkpoint, table, matrix, weights, options)
         if stored is not None:
             log.info("The job goes on from its checkpoint, by the plan that is stored there.")
-            plan = resuming.within_memory(checkpoint, planning.resources)
-            self.plan = resuming.fetching_as(plan, self.plan)
+            self.plan = replanning.resumed(
+                stored, self.plan, planning.resources, checkpoint.location.name
+            )
         checkpoint.begin(key, self.plan)
         return checkpoint

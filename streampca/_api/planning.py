@@ -17,7 +17,7 @@ from streampca._matrix.fields import cut_alike
 from streampca._matrix.matrix import Matrix
 from streampca._matrix.source import CHUNK_BYTES
 from streampca._options import FitOptions
-from streampca._run import advice, scheduler
+from streampca._run import advice, replanning, scheduler
 from streampca._run.caching import disk_room
 from streampca._run.costs import Solver
 from streampca._run.plan import Plan, Traffic
@@ -80,16 +80,9 @@ class Planning:
         if (part := self.part_for(plan.solver)) is not analysis.fitted:
             layout = self.layout(part, self.resources.memory)
             joint = self._planned(layout, [SOLVERS[plan.solver]])
-            kept = {name: getattr(plan, name) for name in ("reason", "n_samples", "n_components")}
-            return replace(joint, **kept), layout
-        plan = replace(
-            plan,
-            reason=f"{plan.reason}; the base period is read first",
-            passes=plan.passes + 1,
-            likely_passes=plan.likely_passes + 1,
-            bytes_read=plan.bytes_read + sum(x.nbytes for x in analysis.base.table.fields.values()),
-        )
-        return plan, layout
+            return replanning.with_more_samples(plan, joint), layout
+        n_bytes = sum(x.nbytes for x in analysis.base.table.fields.values())
+        return replanning.after_a_read(plan, n_bytes, "the base period is read first"), layout
 
     def part_for(self, solver: str) -> Part:
         """A solver of one read finds the base period's moments in that read."""
@@ -137,33 +130,19 @@ class Planning:
         for has_whole_samples in (True, False):
             held = iterate.held_bytes(m, n, most, has_whole_samples)
             one = self._planned(layout, list(SOLVERS.values()), held, max(k, most))
-            schedule = one._schedule
-            assert schedule is not None
-            has_rows, is_cached = schedule.whole == "rows", schedule.is_read_once
-            if has_rows:
+            assert one._schedule is not None
+            if has_rows := one._schedule.whole == "rows":
                 break
-
-        def reads(trials: int, rounds: int, of_a_fit: int) -> int:
-            """Beside the fits: the gaps, each trial's test, and the error in the data's units."""
-            return (trials + rounds + 1) * (of_a_fit + (not has_rows)) + trials + 2
-
         limit = self._options.most_rounds
-        longest, usual = (
-            (iterate.MOST_TRIALS, limit),
-            (iterate.USUAL_TRIALS, min(iterate.USUAL_ROUNDS, limit)),
+        purpose = (
+            f"it is repeated to cross-validate up to {most} modes, and then until the fills "
+            f"settle, at most {limit} times"
         )
-        passes = one.passes if is_cached else reads(*longest, one.passes)
-        return replace(
-            one,
-            reason=f"{one.reason}; it is repeated to cross-validate up to {most} modes, and then "
-            f"until the fills settle, at most {limit} times",
-            n_components=k,
-            passes=passes,
-            likely_passes=one.likely_passes if is_cached else reads(*usual, one.likely_passes),
-            bytes_read=one.bytes_read * passes // one.passes,
-            tasks=reads(*longest, 1) * one.tasks,
-            seconds=reads(*usual, 1) * one.seconds,
+        longest = iterate.fits_and_reads(iterate.MOST_TRIALS, limit, has_rows)
+        usual = iterate.fits_and_reads(
+            iterate.USUAL_TRIALS, min(iterate.USUAL_ROUNDS, limit), has_rows
         )
+        return replanning.repeated(one, longest, usual, k, purpose)
 
     def _disk_room(self, traffic: Traffic) -> int:
         """Local data goes to another disk only if the user names one."""

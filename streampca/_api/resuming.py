@@ -1,13 +1,12 @@
-"""Whether a checkpoint belongs to a job, and whether its plan still fits in memory."""
+"""Whether a checkpoint belongs to a job."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from streampca._errors import PlanError, size_text, warn
+from streampca._errors import warn
 from streampca._labels.packing import jsonable
 from streampca._labels.table import Table
 from streampca._locations.locate import locate
@@ -16,7 +15,6 @@ from streampca._math.digest import digest
 from streampca._matrix.identity import content_token
 from streampca._matrix.matrix import Matrix
 from streampca._options import FitOptions
-from streampca._run.plan import Plan, Resources
 from streampca._store.checkpoint import Checkpoint
 from streampca._store.checkpoint_formats import versions_in_format_1
 
@@ -75,35 +73,3 @@ def _without_defaults(key: dict[str, Any]) -> dict[str, Any]:
         for name, value in key.items()
         if name not in _FREE_OPTIONS and (name, value) not in defaults.items()
     }
-
-
-def fetching_as(stored: Plan, fresh: Plan) -> Plan:
-    """Return the stored plan, fetching and caching as suits the machines that resume it."""
-    old, new = stored._schedule, fresh._schedule
-    assert old is not None and new is not None
-    on_disk = 0 if old.cached_bytes else new.share_on_disk
-    schedule = old._replace(ahead_bytes=new.ahead_bytes, share_on_disk=on_disk)
-    return replace(stored, _schedule=schedule, _warnings=fresh._warnings)
-
-
-def within_memory(checkpoint: Checkpoint, resources: Resources) -> Plan:
-    """Return the stored plan, with no cache and fewer threads if the memory limit is lower."""
-    plan = checkpoint.plan
-    assert plan is not None and plan._schedule is not None
-    if resources.memory >= min(plan.memory_limit, plan.peak_bytes):
-        return plan
-    schedule = plan._schedule
-    if schedule.cached_bytes and schedule.whole_partition.reads == 1:
-        plan = replace(plan, peak_bytes=plan.peak_bytes - schedule.cached_bytes)
-        schedule = schedule._replace(cached_bytes=0)
-    running = min(schedule.threads, schedule.whole_partition.tasks)
-    for threads in [running] if resources.workers else range(running, 0, -1):
-        peak = plan.peak_bytes - (running - threads) * plan.peak_task_bytes
-        peak = peak if resources.workers else max(peak, plan.peak_driver_bytes)
-        if peak <= resources.memory:
-            return replace(plan, peak_bytes=peak, _schedule=schedule._replace(threads=threads))
-    raise PlanError(
-        f"The checkpoint {checkpoint.location.name} was planned with more memory, and going on "
-        f"from it needs {size_text(peak)}, and memory_limit is {size_text(resources.memory)}. "
-        "Raise the limit, or remove the checkpoint to start afresh within it."
-    )

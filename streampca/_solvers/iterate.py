@@ -43,6 +43,12 @@ def most_modes(m: int, n: int, memory: int) -> int:
     return k
 
 
+def fits_and_reads(trials: int, rounds: int, has_whole_samples: bool) -> tuple[int, int]:
+    """Beside the fits it reads for the gaps, each trial's test and the error in the data's units."""
+    fits = trials + rounds + 1
+    return fits, trials + 2 + (0 if has_whole_samples else fits)
+
+
 def held_bytes(m: int, n: int, k: int, has_whole_samples: bool) -> int:
     """A round holds the last one's modes, and each sample's equations unless slabs are whole."""
     return 64 * n * k + 16 * m + (0 if has_whole_samples else 48 * m * filling.width(k))
