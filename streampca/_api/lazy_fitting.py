@@ -13,7 +13,7 @@ from streampca._math.modes import Modes
 from streampca._math.scale import Request
 from streampca._models.lazy_decomposition import LazyDecomposition
 from streampca._models.pca_model import PCAModel
-from streampca._solvers import lazy_gram
+from streampca._solvers import lazy_components
 
 
 def fit_lazily(
@@ -21,7 +21,7 @@ def fit_lazily(
 ) -> tuple[PCAModel, Floats | None]:
     """Return the model; and its scores, unless the filling of gaps has shrunk them."""
     with job.running(progress, keeps_excerpt=True) as x:
-        found = lazy_gram.solve(x, request, job.analysis.weights)
+        found = lazy_components.solve(x, request, job.analysis.weights)
     n_samples, k = int(np.isfinite(found.scores[:, 0]).sum()), found.stack.k
     if found.has_far_features and redoing.preprocesses_in_float32(job):
         raise redoing.Rounded

@@ -25,7 +25,7 @@ from streampca._api.streams import is_stream
 from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
 from streampca._labels.steps import Runs, even_time
-from streampca._math import eigen, products
+from streampca._math import eigen, products, symmetric
 from streampca._math.arrays import EPSILON, Array, Floats, Ints, Mask
 from streampca._math.counts import Counts
 from streampca._math.eigen import Eigenpairs
@@ -254,12 +254,10 @@ class PCBasis:
         request = request_for(job, x)._replace(n_components=1)
         self._anomalies, scale, totals = gram.read_gram(x, request)
         solution = Solution.of_nothing(scale)
-        matrix = totals.matrix((m, m))
-        values, vectors = eigen.eigh(matrix)
+        values, vectors, noise, _ = symmetric.every(totals.matrix((m, m)), request.product_rounding)
         to_variance = request.scaling.restoring(scale.divisor) / scale.divisor
-        noise = eigen.product_noise(request.product_rounding, m) * matrix.diagonal().max()
         self._rank = min(scale.rank, self.most_modes)
-        self.noise = float(noise + 8 * EPSILON * values[0]) * to_variance
+        self.noise = float(noise[0]) * to_variance
         self._require_precise_steps(solution.modes._replace(variance=values[:1] * to_variance))
         self.model = as_model(job, x, solution, replace(job.options, n_components=1))
         r = min(int((values > 8 * EPSILON * values[0]).sum()), self._rank)

@@ -25,7 +25,7 @@ from streampca._run.planner import make_plan
 from streampca._solvers import SOLVERS, iterate
 from streampca._solvers.gaps import require_samples
 from streampca._solvers.gram import LARGEST_QR
-from streampca._solvers.lazy_gram import LAZY_GRAM
+from streampca._solvers.lazy_components import LAZY_GRAM
 
 
 class Layout(NamedTuple):

@@ -38,9 +38,17 @@ def leading(matrix: Floats, k: int, rounding: float, factor: Floats | None = Non
     if found is None and factor is not None:
         matrix = matrix * factor
         matrix *= factor[:, None]
-    values, vectors = found or _by_lapack(matrix, k)
+    return _with_noise(*(found or _by_lapack(matrix, k)), diagonal, rounding)
+
+
+def every(matrix: Floats, rounding: float) -> Eigenpairs:
+    """Return all the eigenpairs, by a method that is quicker for that but needs more memory."""
+    return _with_noise(*eigh(matrix), matrix.diagonal(), rounding)
+
+
+def _with_noise(values: Floats, vectors: Floats, diagonal: Floats, rounding: float) -> Eigenpairs:
     # Rounding among the largest features can hide a mode, wherever the ones that were found lie.
-    noise = product_noise(rounding, order) * diagonal.max() + 8 * EPSILON * values[0]
+    noise = product_noise(rounding, len(diagonal)) * diagonal.max() + 8 * EPSILON * values[0]
     return Eigenpairs(values, vectors, np.full(len(values), noise))
 
 

@@ -76,6 +76,5 @@ def repeated(
 
 
 def of_statistics(solver: str, shape: tuple[int, int], k: int, peak: int, limit: int) -> Plan:
-    return Plan(
-        solver, "the statistics hold all that it needs", *shape, k, 0, 0, 0, 0, peak, peak, limit
-    )
+    reason = "the statistics hold all that it needs"
+    return Plan(solver, reason, *shape, k, 0, 0, 0, 0, peak, peak, limit)

@@ -16,7 +16,7 @@ from streampca._math.scale import Request, Scale
 from streampca._math.scatter import RFactor, squared_norm
 from streampca._math.sketch import Sketching
 from streampca._matrix.matrix import Matrix
-from streampca._run.costs import Budget, Cost, Solver, free_pass, one_pass, total_cost
+from streampca._run.costs import Budget, Cost, PassCost, Solver, free_pass, one_pass, total_cost
 from streampca._solvers import gaps
 
 _MOST_READS = 6  # To gather whole features from chunks of whole samples.
@@ -31,17 +31,22 @@ def solve(x: Matrix, request: Request) -> Solution:
         log.info("A float32 Gram matrix, corrected in float64, has settled the modes.")
         return solution
     anomalies, scale, totals = read_gram(x, request)
-    gram = totals.matrix((x.shape[0],) * 2)
-    concentration = _concentration(gram, scale)
-    pairs = symmetric.leading(gram, scale.n_modes + 1, request.product_rounding)
-    del gram, totals
+    pairs, concentration = _eigenpairs(x, totals, scale, 1)
+    del totals
     pairs = pairs.leading(scale.kept(pairs.values))
     solution = read_components(anomalies, scale, pairs, is_exact=True)
     return solution._replace(concentration=concentration)
 
 
-def _concentration(gram: Floats, scale: Scale) -> float:
-    return squared_norm(gram, np.full(len(gram), (scale.total or 1) ** -0.5))
+def _eigenpairs(
+    x: Matrix, totals: PartialSums, scale: Scale, n_spare: int
+) -> tuple[Eigenpairs, float]:
+    """Return the leading eigenpairs of ZZᵀ, and the sum of the squared shares of all of them."""
+    m = x.shape[0]
+    rounding = max(scale.request.product_rounding, float(np.finfo(x.precision).eps))
+    gram = totals.matrix((m, m))
+    concentration = squared_norm(gram, np.full(m, (scale.total or 1) ** -0.5))
+    return symmetric.leading(gram, scale.n_modes + n_spare, rounding), concentration
 
 
 def _refined(x: Matrix, request: Request) -> Solution | None:
@@ -50,15 +55,12 @@ def _refined(x: Matrix, request: Request) -> Solution | None:
     The read that finds the components does that. An eigenvalue is then off by at most its
     residual² over its gap; None means that this is too much.
     """
-    m, (_, scale, totals) = x.shape[0], read_gram(x.in_float32(), request)
-    rounding = float(np.finfo(np.float32).eps)
-    gram = totals.matrix((m, m))
-    concentration = _concentration(gram, scale)
-    rough = symmetric.leading(gram, scale.n_modes + _SPARE_MODES, rounding)
+    _, scale, totals = read_gram(x.in_float32(), request)
+    first, concentration = _eigenpairs(x.in_float32(), totals, scale, _SPARE_MODES)
     # The rounding of the large eigenvalues would swamp the squares of the small ones.
-    concentration -= ((rough.values / (scale.total or 1)) ** 2).sum()
-    del gram
-    basis = x.passes.keep(rough.vectors.T.copy())
+    concentration -= ((first.values / (scale.total or 1)) ** 2).sum()
+    del totals
+    basis = x.passes.keep(first.vectors.T.copy())
     _, scale, totals = read_gram(x, request, basis)
     images = totals.matrix(basis.shape)
     values, rotation = eigen.eigh(basis.T @ images)
@@ -165,6 +167,21 @@ def reads_before(budget: Budget) -> int:
     return drops + (budget.gaps.drops_features) + budget.is_by_field * (1 + drops)
 
 
+def matrix_pass(budget: Budget, flops: float, scratch: float = 0, reads: int = 1) -> PassCost:
+    """The read that builds ZZᵀ."""
+    m = budget.problem.shape[0]
+    return one_pass(
+        budget,
+        "columns",
+        shortest_slab=min(4 * m, 4096),
+        flops=flops,
+        result=8 * m * m,
+        scratch=max(4 * m * m, scratch),
+        slab_copies=3,
+        reads=reads,
+    )
+
+
 def costs(budget: Budget) -> Iterator[Cost]:
     m, n = budget.problem.shape
     matrix, modes = 8 * m * m, 8 * n * budget.k
@@ -178,16 +195,7 @@ def costs(budget: Budget) -> Iterator[Cost]:
         refines = is_large and budget.problem.is_exact_in_float32
         refines &= budget.gaps.refuses or budget.gaps.fills
         refines &= (reads == 1 or budget.caches) and not budget.is_by_field
-        main = one_pass(
-            budget,
-            "columns",
-            shortest_slab=min(4 * m, 4096),
-            flops=m / 2 + 4 * budget.k if refines else m,
-            result=matrix,
-            scratch=matrix / 2,
-            slab_copies=3,
-            reads=reads,
-        )
+        main = matrix_pass(budget, m / 2 + 4 * budget.k if refines else m, reads=reads)
         gathered = f", gathered in {reads} reads" if reads > 1 and not budget.caches else ""
         method = f"it builds one {m:,} × {m:,} matrix from whole features{gathered}"
         held = 4 * n * 8 * (budget.k + _SPARE_MODES) if refines else modes

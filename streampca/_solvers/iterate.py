@@ -44,7 +44,7 @@ def most_modes(m: int, n: int, memory: int) -> int:
 
 
 def fits_and_reads(trials: int, rounds: int, has_whole_samples: bool) -> tuple[int, int]:
-    """Beside the fits it reads for the gaps, each trial's test and the error in the data's units."""
+    """The other reads are for the gaps, each trial's test and the error in the data's units."""
     fits = trials + rounds + 1
     return fits, trials + 2 + (0 if has_whole_samples else fits)
 

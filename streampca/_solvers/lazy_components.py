@@ -25,8 +25,9 @@ from streampca._math.slab import Slab
 from streampca._matrix.chunks import ColumnValues
 from streampca._matrix.matrix import Matrix
 from streampca._matrix.model_arrays import model_array_of
-from streampca._run.costs import Budget, Cost, Solver, one_pass, total_cost
+from streampca._run.costs import Budget, Cost, total_cost
 from streampca._solvers.gaps import require_samples
+from streampca._solvers.gram import GRAM, matrix_pass
 
 
 class LazySolution(NamedTuple):
@@ -149,15 +150,7 @@ def _require_complete(n_values: Floats, n_seen: int, request: Request) -> Mask:
 def costs(budget: Budget) -> Iterator[Cost]:
     m, k = budget.problem.shape[0], budget.k
     matrix, stack = 8 * m * m, 48 * (k + budget.problem.n_groups + 3) * budget.problem.widths.max()
-    main = one_pass(
-        budget,
-        "columns",
-        shortest_slab=min(4 * m, 4096),
-        flops=m,
-        result=matrix,
-        scratch=max(matrix / 2, stack),
-        slab_copies=3,
-    )
+    main = matrix_pass(budget, m, scratch=stack)
     method = (
         f"it builds one {m:,} × {m:,} matrix from whole features. The components are too large for "
         "memory, so they stay lazy, and saving them reads the data again"
@@ -177,4 +170,4 @@ def costs(budget: Budget) -> Iterator[Cost]:
     )
 
 
-LAZY_GRAM = Solver("gram", solve, costs, 32_000, whole="columns", reason="no other fits")
+LAZY_GRAM = GRAM._replace(solve=solve, costs=costs, reason="no other fits")
