@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_absence import geotiff
 
 from streampca import LayoutError, fit, open_data
+from streampca._labels import inputs
 
 COUNTS = np.random.default_rng(0).poisson(0.7, (60, 9)).astype(float)
 DATA, FIT = field(), {"sample_dims": "time", "n_components": 3}
@@ -167,3 +168,11 @@ def test_coordinates_in_a_parent_group_and_repeated_for_each_time(tmp_path):
     wrf = DATA.assign_coords(XLAT=DATA.lat.broadcast_like(DATA)).drop_vars("lat")
     expected = fit(DATA, **FIT, feature_weights="coslat").explained_variance.values
     assert_variances(fit(wrf, **FIT, feature_weights="coslat"), expected)
+
+
+def test_dask_reads_a_file_if_xarray_changes_its_insides(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "_unloaded", lambda variable: None)
+    x = decaying(60, 5)
+    xr.DataArray(x, name="x").to_netcdf(tmp_path / "x.nc")
+    with xr.open_dataarray(tmp_path / "x.nc") as data:
+        assert_variances(fit(data, sample_dims="dim_0"), svd_pca(x)[0])

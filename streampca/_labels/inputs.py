@@ -29,14 +29,18 @@ from streampca._run.scheduler import current_client
 Labelled = xr.DataArray | xr.Dataset
 
 
+def _unloaded(variable: xr.Variable) -> Array | None:
+    """xarray has no public way to a lazy array that does not load it, so this may give None."""
+    return getattr(variable.to_base_variable(), "_data", None)
+
+
 class VariableSource(Source):
     """An xarray variable that is not chunked: in memory, or read from its file on demand."""
 
     def __init__(self, variable: xr.Variable) -> None:
         stored = variable.encoding.get("preferred_chunks", {})
         super().__init__(variable.shape, variable.dtype, [stored.get(d, 1) for d in variable.dims])
-        # xarray has no public way to a lazy array that does not load it.
-        self.array, self._dims = variable.to_base_variable()._data, variable.dims
+        self.array, self._dims = _unloaded(variable), variable.dims
         self.packed_bytes *= "source" in variable.encoding
 
     def decode(self, box: Box, fetch: Fetch) -> Array:
@@ -201,6 +205,8 @@ def as_chunked(field: xr.DataArray) -> da.Array:
         if not isinstance(field.data, da.Array):
             raise LayoutError(f"The data is a {type(field.data).__name__}; chunk it with Dask.")
         return field.data
+    if _unloaded(field.variable) is None:
+        return field.chunk("auto").data
     source = VariableSource(field.variable)
     if current_client() is not None and "source" not in field.encoding:
         return da.from_array(field.data, source.chunks(), name=False)  # Each chunk travels once.
