@@ -74,7 +74,7 @@ class _Projection(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
             X, FitOptions(**options, seed=seed, precision=precision), None, accepted=ESTIMATOR
         )
         fitted = fit_precisely(job, None, wants_statistics)
-        if isinstance(X, np.ndarray) and fitted.model._metadata.findings["empty_samples"]:
+        if isinstance(X, np.ndarray) and fitted.model._metadata.diagnostics["empty_samples"]:
             raise MissingDataError("Some rows of X are all NaN. Drop them.")
         return fitted
 
@@ -205,7 +205,7 @@ class PCA(_Projection):
             )
         X = self._validated(X, reset=stream is None and start is None, least=1)
         if stream is None:
-            solver = "covariance" if start is None else self.model_._metadata.findings["solver"]
+            solver = "covariance" if start is None else self.model_._metadata.diagnostics["solver"]
             stream = Stream(FitOptions(**self._wanted(), solver=solver), start, is_estimator=True)
             self.n_samples_seen_ = 0 if start is None else start.count
         stream.add(X)
@@ -298,7 +298,7 @@ class PCA(_Projection):
         variance, total = model.explained_variance.values, model.total_variance
         kept = self._statistics if self._stream is None else self._stream.statistics()
         left = max(total - variance.sum(), 0)
-        if kept is not None and left < 1e3 * kept._metadata.findings["product_rounding"] * total:
+        if kept is not None and left < 1e3 * kept._metadata.diagnostics["product_rounding"] * total:
             with suppress(PlanError):
                 every = fit_statistics(kept, FitOptions()).explained_variance.values
                 return float(every[len(variance) :].sum())

@@ -54,7 +54,7 @@ def test_exact_solvers_record_the_squares_of_all_eigenvalues(solver, weights):
     x = decaying(300, 290, power=0.3)
     model = fit(x, n_components=2, solver=solver, feature_weights=weights)
     variance = svd_pca(x, weights=weights)[0]
-    found = model._metadata.findings["spectrum"]["concentration"]
+    found = model._metadata.diagnostics["spectrum"]["concentration"]
     assert_allclose(found, variance @ variance / variance.sum() ** 2, rtol=1e-12)
 
 

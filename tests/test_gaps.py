@@ -166,7 +166,7 @@ def test_too_many_modes_do_no_harm_under_real_clouds():
     assert_allclose(model.explained_variance[:2], svd_pca(live(sst))[0][:2], rtol=0.05)
     error = float(np.sqrt(((model.reconstruct(gappy) - sst).where(gappy.isnull()) ** 2).mean()))
     assert error < 0.45
-    assert_allclose(model._metadata.findings["filling"]["rms_error"], error, rtol=0.25)
+    assert_allclose(model._metadata.diagnostics["filling"]["rms_error"], error, rtol=0.25)
 
 
 def test_seas_that_ships_seldom_cross_get_no_wild_fills():

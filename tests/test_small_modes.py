@@ -52,7 +52,7 @@ def graded(m, n, decades, dtype="f8", seed=0):
 
 
 def found(model):
-    return model._metadata.findings
+    return model._metadata.diagnostics
 
 
 def assert_modes(model, expected, rank=None, rtol=1e-2):

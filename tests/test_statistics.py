@@ -110,9 +110,9 @@ def test_masks_that_differ_between_parts_are_gaps():
 
 def test_what_was_said_of_the_parts_reaches_the_model(tmp_path):
     parts = [part(DATA[:20]), part(DATA[20:40]), part(DATA[40:])]
-    parts[0]._metadata.findings.update(warnings=["first", "both"], opened={"nodata": [-1]})
-    parts[1]._metadata.findings.update(warnings=["both", "second"], opened={"nodata": [-1]})
-    del parts[2]._metadata.findings["warnings"]  # As in those of an earlier release.
+    parts[0]._metadata.diagnostics.update(warnings=["first", "both"], opened={"nodata": [-1]})
+    parts[1]._metadata.diagnostics.update(warnings=["both", "second"], opened={"nodata": [-1]})
+    del parts[2]._metadata.diagnostics["warnings"]  # As in those of an earlier release.
     merge(parts).save(tmp_path / "total")
     said = repr(fit(load(tmp_path / "total"))).splitlines()[-3:]
     assert said == [f"  warning: {text}" for text in ("first", "both", "second")]

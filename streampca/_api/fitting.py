@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampca._api import cautions, choosing, measuring, redoing
+from streampca._api import choosing, fit_warnings, measuring, redoing
 from streampca._api.job import Job
 from streampca._api.lazy_fitting import fit_lazily
 from streampca._api.modelling import model_of, request_of
 from streampca._errors import PlanError, warn
 from streampca._labels.coverage import Coverage
 from streampca._labels.faults import in_labels
-from streampca._labels.weights import feature_weights, weight_cautions
+from streampca._labels.weights import feature_weights, weight_warnings
 from streampca._locations.location import Location
 from streampca._math import products
 from streampca._math.arrays import Floats
@@ -53,20 +53,20 @@ def fit_data(job: Job, progress: bool | None) -> tuple[PCAModel, Floats | None]:
 
 def fit_precisely(job: Job, progress: bool | None, wants_statistics: bool = False) -> Fitted:
     """Fit, and fit again more precisely until every mode is right or null."""
-    notes = _notes(job)
+    warnings = _early_warnings(job)
     while True:
         try:
             if not job.is_lazy:
-                return _fit(job, notes, progress, wants_statistics)
+                return _fit(job, warnings, progress, wants_statistics)
             request = request_of(job.options, job.plan, job.metadata, None, None)
-            return Fitted(*fit_lazily(job, request, notes, progress))
+            return Fitted(*fit_lazily(job, request, warnings, progress))
         except redoing.Imprecise as found:
             job = redoing.next_job(job, found)
         except choosing.AllAboveNoise:
             job = choosing.next_job(job)
 
 
-def _fit(job: Job, notes: list[str], progress: bool | None, wants_statistics: bool) -> Fitted:
+def _fit(job: Job, warnings: list[str], progress: bool | None, wants_statistics: bool) -> Fitted:
     with solved(job, progress, keeps_excerpt=True) as (x, solution):
         redoing.require_precise_steps(job, solution.modes)
         sampling, options = None, job.options
@@ -76,7 +76,7 @@ def _fit(job: Job, notes: list[str], progress: bool | None, wants_statistics: bo
             options = replace(options, n_components=len(solution.modes.variance))
         if solution.n_resolved < len(solution.modes.variance):
             raise redoing.Unresolved(solution.n_resolved)
-        model = as_model(job, x, solution, options, notes)
+        model = as_model(job, x, solution, options, warnings)
         sampling = sampling or measuring.of_fit(job, x, solution, model._modes)
         model = PCAModel(model._decomposition.with_metadata(sampling=sampling))
         scores = _free_scores(x, solution, model) if job.wants_scores else None
@@ -109,22 +109,22 @@ def request_for(job: Job, x: Matrix) -> Request:
 
 
 def as_model(
-    job: Job, x: Matrix, solution: Solution, options: FitOptions, said: list[str] | None = None
+    job: Job, x: Matrix, solution: Solution, options: FitOptions, early: list[str] | None = None
 ) -> PCAModel:
     if job.analysis.base is not None:
-        cautions.require_base(solution, job.analysis)
-    notes = [*(_notes(job) if said is None else said), *job.plan._warnings]
+        fit_warnings.require_base(solution, job.analysis)
+    warnings = [*(_early_warnings(job) if early is None else early), *job.plan._warnings]
     features = x.grid.column_positions()
     return model_of(
-        solution, features, job.metadata, options, job.plan, job.reads, notes, job.accepted
+        solution, features, job.metadata, options, job.plan, job.reads, warnings, job.accepted
     )
 
 
-def _notes(job: Job) -> list[str]:
+def _early_warnings(job: Job) -> list[str]:
     """Say what is doubtful before the read."""
-    notes = cautions.of_units(job.metadata, job.options) + job.analysis.notes
-    warn(*notes)
-    return [*job.analysis.whole.notes, *notes]
+    warnings = fit_warnings.of_units(job.metadata, job.options) + job.analysis.warnings
+    warn(*warnings)
+    return [*job.analysis.whole.warnings, *warnings]
 
 
 def _free_scores(x: Matrix, solution: Solution, model: PCAModel) -> Floats | None:
@@ -200,10 +200,10 @@ def _as_statistics(job: Job, x: Matrix, moments: Moments) -> Statistics:
     origin, matrix = moments.regression.means.origin, moments.scatter.matrix
     checksum = zlib.crc32(matrix.tobytes(), zlib.crc32(origin.tobytes()))
     coverage = Coverage.of(job.table, f"{moments.counts.n_rows}-{checksum}")
-    findings = job.metadata.findings | {
-        "warnings": [*job.analysis.whole.notes, *job.analysis.notes]
+    diagnostics = job.metadata.diagnostics | {
+        "warnings": [*job.analysis.whole.warnings, *job.analysis.warnings]
     }
-    return Statistics(moments, replace(job.metadata, findings=findings), (coverage,))
+    return Statistics(moments, replace(job.metadata, diagnostics=diagnostics), (coverage,))
 
 
 def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
@@ -253,9 +253,11 @@ def fit_statistics(
     metadata, grid = replace(metadata, options=options.summary() | read), metadata.grid
     if weights is None:
         weights = feature_weights(options.feature_weights, grid)
-    notes = cautions.of_units(metadata, options) + weight_cautions(options.feature_weights, grid)
-    warn(*notes)
-    notes = list(dict.fromkeys([*metadata.findings.get("warnings", ()), *notes]))
+    warnings = fit_warnings.of_units(metadata, options) + weight_warnings(
+        options.feature_weights, grid
+    )
+    warn(*warnings)
+    warnings = list(dict.fromkeys([*metadata.diagnostics.get("warnings", ()), *warnings]))
     features = np.arange(grid.size)
     request = request_of(options, plan, metadata, weights, features)
     request = (
@@ -279,4 +281,4 @@ def fit_statistics(
     if solution.n_resolved < len(solution.modes.variance):
         raise redoing.refusal_of_statistics(solution.n_resolved, metadata, accepted)
     metadata = replace(metadata, sampling=sampling)
-    return model_of(solution, features, metadata, options, plan, 0, notes, accepted)
+    return model_of(solution, features, metadata, options, plan, 0, warnings, accepted)

@@ -94,7 +94,7 @@ class Job:
 
         dtypes = [field.array.dtype for field in self.matrix.fields]
         roundings = [float(np.finfo(t).eps) if t.kind == "f" else 0 for t in dtypes]
-        findings: dict[str, Any] = {
+        diagnostics: dict[str, Any] = {
             "product_rounding": float(np.finfo(self.matrix.precision).eps),
             "stored_rounding": max(roundings),
             "field_rounding": dict(zip(map(str, table.fields), roundings)),
@@ -103,10 +103,10 @@ class Job:
         }
         for key, part in (("period", analysis.fitted), ("base_period", analysis.base)):
             if part and (dates := period(part.table.holder, table.sample_dims)):
-                findings[key] = dates
+                diagnostics[key] = dates
         source = without_secrets(table.source or ", ".join([*self.matrix.identity.inputs][:3]))
         summary = options.summary() | {"groupby": design.groupby}
-        self._metadata = Metadata(grid, design, summary, source or None, findings)
+        self._metadata = Metadata(grid, design, summary, source or None, diagnostics)
 
     @property
     def matrix(self) -> Matrix:
@@ -119,7 +119,7 @@ class Job:
     @property
     def metadata(self) -> Metadata:
         offered = {"n_offered": self.plan.n_samples or 0}
-        return replace(self._metadata, findings=self._metadata.findings | offered)
+        return replace(self._metadata, diagnostics=self._metadata.diagnostics | offered)
 
     @property
     def reads(self) -> int:
@@ -138,7 +138,7 @@ class Job:
         options = replace(self.options, n_components=n_components)
         job = Job(self.analysis, options, self._checkpoint, **self._settings)
         job._passes, job.watch = [*self._passes], self.watch
-        job._metadata.findings.update(self._metadata.findings)
+        job._metadata.diagnostics.update(self._metadata.diagnostics)
         job = self._followed_by(job)
         job._try = str(n_components)
         return job
@@ -157,7 +157,7 @@ class Job:
     def succeed(self, earlier: "Job", cause: str) -> None:
         """Count the reads of an earlier try, and record why it was not enough."""
         self._passes, self.watch = [*earlier._passes], earlier.watch
-        self._metadata.findings["redone"] = (
+        self._metadata.diagnostics["redone"] = (
             f"in float64, after the {earlier.plan.solver} solver in {earlier.matrix.precision}, "
             f"where {cause}"
         )
@@ -180,7 +180,7 @@ class Job:
         with self.watch.over_a_job(), ExitStack() as stack:
             if self._checkpoint is not None:
                 refuse_inputs(self._checkpoint, identity.inputs, self.table.source)
-                is_redone = "redone" in self._metadata.findings
+                is_redone = "redone" in self._metadata.diagnostics
                 redo = (self.options.solver if is_redone else "") + self._try
                 held = holding(self._checkpoint, self._settings["stage"] + stage, redo)
                 journal = self._resume(stack.enter_context(held))
@@ -204,7 +204,7 @@ class Job:
     def _log_choices(self) -> None:
         x, schedule = self.matrix, self.plan._schedule
         assert schedule is not None
-        if cause := self._metadata.findings.get("redone"):
+        if cause := self._metadata.diagnostics.get("redone"):
             log.info("The fit is redone %s.", cause)
         log.info("Solver: %s (%s).", self.plan.solver, self.plan.reason)
         log.info("Kernel: %s, in %s.", x.kernel.name, x.precision)
@@ -224,7 +224,7 @@ class Job:
         base, request = self.analysis.base, request._replace(constraints=self.analysis.constraints)
         if not self.options.center:
             return request._replace(base=ReferenceBaseline.zero(x.shape[1]))
-        if base is None or x.samples.role is not None:
+        if base is None or x.samples.mask is not None:
             return request
         _, matrix, derived = self._planning.layout(base, self.plan.memory_limit)
         matrix, numbers = matrix.run_beside(x, derived), matrix.grid.column_positions()

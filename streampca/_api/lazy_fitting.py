@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampca._api import cautions, choosing, measuring, redoing
+from streampca._api import choosing, fit_warnings, measuring, redoing
 from streampca._api.job import Job
-from streampca._api.modelling import kept_findings
+from streampca._api.modelling import kept_diagnostics
 from streampca._errors import warn
 from streampca._math.arrays import Floats
 from streampca._math.modes import Modes
@@ -17,7 +17,7 @@ from streampca._solvers import lazy_components
 
 
 def fit_lazily(
-    job: Job, request: Request, notes: list[str], progress: bool | None
+    job: Job, request: Request, warnings: list[str], progress: bool | None
 ) -> tuple[PCAModel, Floats | None]:
     """Return the model; and its scores, unless the filling of gaps has shrunk them."""
     with job.running(progress, keeps_excerpt=True) as x:
@@ -34,11 +34,11 @@ def fit_lazily(
     if found.n_resolved < k:
         raise redoing.Unresolved(found.n_resolved)
     n_filled = n_samples * found.n_seen - found.n_values
-    said = list(cautions.of_fills(n_filled / (n_samples * found.n_seen), job.accepted))
-    said += cautions.of_mode_count(modes, job.options, job.plan)
-    warn(*said)
-    findings = {
-        **kept_findings(job.metadata),
+    later = list(fit_warnings.of_fills(n_filled / (n_samples * found.n_seen), job.accepted))
+    later += fit_warnings.of_mode_count(modes, job.options, job.plan)
+    warn(*later)
+    diagnostics = {
+        **kept_diagnostics(job.metadata),
         "solver": job.plan.solver,
         "reads": job.reads,
         "variances": found.variances.tolist(),
@@ -46,9 +46,9 @@ def fit_lazily(
         "empty_features": x.shape[1] - found.n_seen,
         "dropped_samples": 0,
         "filled_values": n_filled,
-        "warnings": [*notes, *job.plan._warnings, *said],
+        "warnings": [*warnings, *job.plan._warnings, *later],
     }
-    metadata = replace(job.metadata, findings=findings, sampling=sampling)
+    metadata = replace(job.metadata, diagnostics=diagnostics, sampling=sampling)
     model: PCAModel = PCAModel(LazyDecomposition(modes, metadata, found.stacks, job.watch))
     model = model.truncate(k) if job.chooses_modes else model
     return model, None if n_filled else found.scores[:, :k]

@@ -32,9 +32,9 @@ class _Excerpt(NamedTuple):
         values = window.joined(self.pieces)
         for rows, samples, _ in self.plan.stretches:
             part = values[window.rows.searchsorted(rows.ravel())]
-            if samples.role is not None:
-                part[samples.role & FITTED == 0] = np.nan
-            slabs.append(Slab(part, samples=samples._replace(role=None)))
+            if samples.mask is not None:
+                part[samples.mask & FITTED == 0] = np.nan
+            slabs.append(Slab(part, samples=samples._replace(mask=None)))
         return slabs
 
 

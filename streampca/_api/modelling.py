@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca._api import cautions
+from streampca._api import fit_warnings
 from streampca._errors import ConvergenceWarning, warn
 from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
@@ -20,7 +20,7 @@ from streampca._options import FitOptions
 from streampca._run.advice import Accepted
 from streampca._run.plan import Plan
 
-_KEPT_FINDINGS = ("period", "base_period", "redone", "input")
+_KEPT_DIAGNOSTICS = ("period", "base_period", "redone", "input")
 
 
 def request_of(
@@ -31,15 +31,15 @@ def request_of(
     features: Ints | None,
 ) -> Request:
     """`features` holds the grid's number for each column; a lazy fit has none."""
-    grid, findings = metadata.grid, metadata.findings
+    grid, diagnostics = metadata.grid, metadata.diagnostics
     fields = grid.field_numbers() if options.standardize == "field" else None
     scaling, stored = (
         Scaling(options.standardize is True, weights, fields),
-        findings["stored_rounding"],
+        diagnostics["stored_rounding"],
     )
     if features is not None:
         scaling = scaling.take(features)
-        if len(set((each := findings.get("field_rounding", {})).values())) > 1:
+        if len(set((each := diagnostics.get("field_rounding", {})).values())) > 1:
             by_field = np.array([each[str(name)] for name in grid.templates])
             stored = by_field[grid.field_numbers()[features]]
     return Request(
@@ -48,19 +48,19 @@ def request_of(
         options.variance_fraction,
         POLICIES[metadata.options["missing"]],
         options.ddof,
-        findings["product_rounding"],
+        diagnostics["product_rounding"],
         stored,
         options.seed,
         options.tol,
         plan._most_passes or options.most_passes,
-        has_long_integers=findings.get("has_long_integers", False),
+        has_long_integers=diagnostics.get("has_long_integers", False),
         spare_bytes=max(plan.memory_limit - plan.peak_bytes, 0),
     )
 
 
-def kept_findings(metadata: Metadata) -> dict[str, Any]:
+def kept_diagnostics(metadata: Metadata) -> dict[str, Any]:
     """Return what a model repeats of all that was found before the solve."""
-    return {key: x for key, x in metadata.findings.items() if key in _KEPT_FINDINGS}
+    return {key: x for key, x in metadata.diagnostics.items() if key in _KEPT_DIAGNOSTICS}
 
 
 def model_of(
@@ -70,7 +70,7 @@ def model_of(
     options: FitOptions,
     plan: Plan,
     reads: int,
-    notes: list[str],
+    warnings: list[str],
     accepted: Accepted,
 ) -> PCAModel:
     """Put the features in the grid's order, fix the signs, and say what the user should know."""
@@ -90,29 +90,31 @@ def model_of(
         solution.unit_scores[: len(signs)] *= signs[: len(solution.unit_scores)]
 
     solution = solution._replace(modes=modes, counts=counts)
-    inaccuracies = list(cautions.of_convergence(solution, options, reads, accepted))
-    omissions = list(cautions.of_omissions(solution, metadata, accepted))
+    inaccuracies = list(fit_warnings.of_convergence(solution, options, reads, accepted))
+    omissions = list(fit_warnings.of_omissions(solution, metadata, accepted))
     if accepted.modes == "n_components":  # The modes of an analysis's basis are not its own.
-        omissions += cautions.of_mode_count(modes, options, plan)
+        omissions += fit_warnings.of_mode_count(modes, options, plan)
     warn(*inaccuracies, category=ConvergenceWarning)
     warn(*omissions)
     n_gaps = int((counts.n_rows - counts.present[counts.seen]).sum())
-    findings = {
-        **kept_findings(metadata),
+    diagnostics = {
+        **kept_diagnostics(metadata),
         "solver": plan.solver,
         "reads": reads,
         "variances": [*modes.variance.tolist(), *solution.next_variances],
-        "empty_samples": max(metadata.findings["n_offered"] - counts.n_rows, 0),
+        "empty_samples": max(metadata.diagnostics["n_offered"] - counts.n_rows, 0),
         "dropped_samples": counts.n_rows - modes.n_samples,
         "dropped_features": int(np.count_nonzero(counts.present) - counts.seen.sum()),
         "filled_values": n_gaps if metadata.options["missing"] in ("fill_mean", "iterate") else 0,
         "rounds": solution.rounds,
         "spectrum": _spectrum(solution),
-        "warnings": notes + omissions + inaccuracies,
+        "warnings": warnings + omissions + inaccuracies,
     }
     if modes.filling and solution.validation:
-        findings["filling"] = _filling(modes.filling, solution.validation, features, metadata.grid)
-    return PCAModel(Decomposition(modes, replace(metadata, design=design, findings=findings)))
+        diagnostics["filling"] = _filling(
+            modes.filling, solution.validation, features, metadata.grid
+        )
+    return PCAModel(Decomposition(modes, replace(metadata, design=design, diagnostics=diagnostics)))
 
 
 def _spectrum(solution: Solution) -> dict[str, Any]:

@@ -146,7 +146,7 @@ class PCBasis:
         narrow._narrowings = [*self._narrowings, (kept, in_base_too)]
         narrow._plan_for(self.analysis.narrowed(kept, in_base_too=in_base_too), self.options)
         if hasattr(self, "model"):
-            narrow.earlier_reads += self.model._metadata.findings["reads"]
+            narrow.earlier_reads += self.model._metadata.diagnostics["reads"]
             del narrow.model, narrow.scores
         return narrow
 
@@ -222,7 +222,7 @@ class PCBasis:
             order = np.argsort(x.grid.column_positions())
             patterns = totals.matrix((x.shape[1], len(rows))).T.take(order, axis=1)
             patterns *= np.sign(modes.feature_variance)
-            self.model._metadata.findings["reads"] = self._job.reads
+            self.model._metadata.diagnostics["reads"] = self._job.reads
         else:
             patterns = rows @ modes.patterns[: rows.shape[1]]
         return modes._replace(
@@ -246,7 +246,7 @@ class PCBasis:
             x.passes.confirm(series)
             statistic = partial(products.transpose_times, matrix=series[x.grid.rows.positions()])
             sums = anomalies.reduce("maps", statistic).matrix((len(features), series.shape[1]))
-        self.model._metadata.findings["reads"] += x.passes.reads
+        self.model._metadata.diagnostics["reads"] += x.passes.reads
         return sums[np.argsort(features)].T * np.sign(modes.feature_variance) / self.divisor
 
     def _read_gram(self, x: Matrix) -> None:
@@ -283,7 +283,7 @@ class PCBasis:
             self.noise = solution.noise
         self.model, variance = model, model._modes.variance
         self._rank = len(variance)
-        model._metadata.findings["reads"] += 1
+        model._metadata.diagnostics["reads"] += 1
         self.variance, m = variance[variance > 0], self.shape[0]
         samples, r = self.analysis.fitted.samples, len(self.variance)
         scores = model._decomposition.scores_of_fitted(self.table, samples, self.analysis.design)
@@ -294,7 +294,7 @@ class PCBasis:
         self.is_used = np.ones(m, bool)
         if model.n_samples < m:
             self.is_used = np.asarray(~np.isnan(scores[:, 0]))
-            model._metadata.findings["reads"] += isinstance(scores, da.Array)
+            model._metadata.diagnostics["reads"] += isinstance(scores, da.Array)
         weight = self.weight
         counts = Counts.full(0, 0).weighing(weight[self.is_used])
         self.divisor = counts.divisor(0, self._job.options.ddof)

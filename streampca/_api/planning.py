@@ -167,7 +167,7 @@ class Planning:
             problem,
             source_bytes=max(derived.source_bytes, decoded),
             held_bytes=derived.held_bytes + labels + held,
-            step_copies=3 * bool(rounds) + (matrix.samples.role is not None),
+            step_copies=3 * bool(rounds) + (matrix.samples.mask is not None),
             reads_before=len(derived.reductions),
             disk_bytes=self._disk_room(problem.traffic),
             is_part=self._is_part,

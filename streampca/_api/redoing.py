@@ -78,7 +78,7 @@ def refusal_of_statistics(n_resolved: int, metadata: Metadata, accepted: Accepte
     ways = _fewer_modes(found, metadata, accepted)
     if accepted.is_estimator:
         ways.append("fit all the samples at once")
-    elif metadata.findings["product_rounding"] > 1e-10:
+    elif metadata.diagnostics["product_rounding"] > 1e-10:
         ways.append('read the data again with precision="double" or solver="svd"')
     else:
         ways.append('read the data again with solver="svd"')

@@ -111,7 +111,7 @@ class Stream:
         options = replace(options, precision="auto")  # That of the statistics holds.
         accepted = advice.ESTIMATOR if self._is_estimator else advice.FIT_OF_STATISTICS
         model = fit_statistics(self.statistics(), options, self._weights, accepted)
-        model._metadata.findings["reads"] = 1
+        model._metadata.diagnostics["reads"] = 1
         return model
 
     def _begin(self, batch: Any) -> None:

@@ -27,7 +27,7 @@ from streampca._models.result import Result
 def info(settings: Settings) -> None:
     loaded: Any = api.load(settings.arguments.model, **remote(settings))
     if isinstance(loaded, Result):
-        found = {"version": 1, "kind": loaded._kind, **loaded._facts, **loaded._values}
+        found = {"version": 1, "kind": loaded._kind, **loaded._diagnostics, **loaded._values}
         found["warnings"] = loaded._summary().warnings
         print(json.dumps(jsonable(found), indent=2) if settings.arguments.json else loaded)
         return
@@ -46,7 +46,7 @@ def info(settings: Settings) -> None:
         "n_features": metadata.grid.size,
         "options": metadata.options,
         "input": of_variables(metadata),
-        "warnings": metadata.findings.get("warnings", []),
+        "warnings": metadata.diagnostics.get("warnings", []),
     }
     if is_model:
         per_mode = [loaded.explained_variance, loaded.explained_variance_ratio]
@@ -56,11 +56,11 @@ def info(settings: Settings) -> None:
         found |= {array.name: array.values.tolist() for array in per_mode}
         found |= {
             "total_variance": loaded.total_variance,
-            "solver": metadata.findings["solver"],
+            "solver": metadata.diagnostics["solver"],
             "whiten": metadata.whitens,
             "suggested_k": loaded._suggestion(effective)[0] if is_pca else None,
         }
-        if "filling" in metadata.findings:
+        if "filling" in metadata.diagnostics:
             found["filling"] = _filling(metadata)
         if metadata.grid.is_dataset and not loaded._decomposition.is_lazy:
             shares = metadata.grid.shares(loaded._modes.components).T.tolist()
@@ -70,7 +70,7 @@ def info(settings: Settings) -> None:
 
 def _filling(metadata: Metadata) -> dict[str, Any]:
     """The error is one number; or for a Dataset, one for each variable."""
-    found, grid = metadata.findings["filling"], metadata.grid
+    found, grid = metadata.diagnostics["filling"], metadata.grid
     by_name = dict(zip(map(str, grid.templates), found["rms_error"]))
     return {key: found[key] for key in ("modes", "most_modes", "held_out")} | {
         "rms_error": by_name if grid.is_dataset else found["rms_error"][0]

@@ -70,7 +70,7 @@ def of_modes(
     errors: xr.DataArray | None,
     suggested_k: str = "",
 ) -> Summary:
-    found, options, seen = metadata.findings, metadata.options, modes.baseline.seen
+    found, options, seen = metadata.diagnostics, metadata.options, modes.baseline.seen
     title = (
         f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
         f"{_count(metadata.grid.size, 'feature')}"
@@ -137,18 +137,20 @@ def of_analysis(
     kind: str,
     sides: Sequence[tuple[Modes, Metadata]],
     values: Mapping[str, Any],
-    facts: dict[str, Any],
+    diagnostics: dict[str, Any],
 ) -> Summary:
-    details, warnings = dict[str, str](), list(facts["warnings"])
+    details, warnings = dict[str, str](), list(diagnostics["warnings"])
     for prefix, (modes, metadata), kept in zip(
-        ("left ", "right ") if sides[1:] else ("",), sides, facts["variance_kept"]
+        ("left ", "right ") if sides[1:] else ("",), sides, diagnostics["variance_kept"]
     ):
         own = of_modes(kind, modes.select(slice(0, 1)), metadata, None)
         own.details["variance kept"] = "all" if kept == 1 else f"{kept:.2%}"
         details |= {prefix + name: text for name, text in own.details.items()}
         warnings += own.warnings
     details |= {
-        name: str(facts[name]) for name in ("lags", "windows", "padding") if facts.get(name)
+        name: str(diagnostics[name])
+        for name in ("lags", "windows", "padding")
+        if diagnostics.get(name)
     }
     columns = {
         name.replace("_", " "): [f"{x:.6g}" for x in each]
@@ -171,7 +173,7 @@ def of_statistics(moments: Moments, metadata: Metadata, extents: list[str]) -> S
         * (moments.counts.n_rows > count),
     }
     return Summary(
-        title, {k: v for k, v in details.items() if v}, [], metadata.findings.get("warnings", [])
+        title, {k: v for k, v in details.items() if v}, [], metadata.diagnostics.get("warnings", [])
     )
 
 
@@ -202,17 +204,17 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
             if "range" in each
         ),
         "dated by": "the middle of each period, by its bounds"
-        if metadata.findings.get("input", {}).get("has_midpoints")
+        if metadata.diagnostics.get("input", {}).get("has_midpoints")
         else "",
-        "redone": metadata.findings.get("redone", ""),
+        "redone": metadata.diagnostics.get("redone", ""),
         "features": "; ".join(variables),
         "samples": ", ".join(map(str, metadata.grid.sample_dims)),
-        "period": " to ".join(metadata.findings.get("period") or ()),
+        "period": " to ".join(metadata.diagnostics.get("period") or ()),
         "region": ", ".join(_region(metadata)),
         "selected": " ".join(f"{k}={v:.60}" for k, v in (metadata.options["select"] or {}).items()),
         "preprocessing": ", ".join(metadata.options["preprocess"] or ()),
         "removed": "; ".join(terms) if metadata.options["center"] else "nothing",
-        "base period": " to ".join(metadata.findings.get("base_period") or ())
+        "base period": " to ".join(metadata.diagnostics.get("base_period") or ())
         or " ".join(f"{k}={v:.60}" for k, v in (metadata.options["base_period"] or {}).items()),
     }
 
@@ -242,7 +244,7 @@ def _region(metadata: Metadata) -> list[str]:
 
 
 def _filling(metadata: Metadata) -> str:
-    found, errors = metadata.findings["filling"], []
+    found, errors = metadata.diagnostics["filling"], []
     for (name, each), error in zip(metadata.grid.templates.items(), found["rms_error"]):
         of = f"in {name}" if len(found["rms_error"]) > 1 else ""
         size = "unknown" if error is None else f"{error:.3g} {each.attrs.get('units', '')}"

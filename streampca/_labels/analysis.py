@@ -84,7 +84,7 @@ class Analysis:
         if given and unit != 1:
             self.weights = [each / unit for each in given]
         whole_grid = Grid.of(whole) if self._features.masks else self.grid
-        self.notes = weights.weight_cautions(options.feature_weights, whole_grid)
+        self.warnings = weights.weight_warnings(options.feature_weights, whole_grid)
         self.input = remembering.record_of(whole)
 
     def spread_weights(self) -> Floats | None:
@@ -96,9 +96,9 @@ class Analysis:
         assert self._base is not None
         both = self._rows.union(self._base)
         table, samples = self._labelled(self._cut(both), both)
-        role = both.take(FITTED * self._rows.mask + IN_BASE * self._base.mask)
+        mask = both.take(FITTED * self._rows.mask + IN_BASE * self._base.mask)
         return Part(
-            table, samples._replace(role=role.set_dims(table.sample_dims).values.astype("i1"))
+            table, samples._replace(mask=mask.set_dims(table.sample_dims).values.astype("i1"))
         )
 
     @property

@@ -37,7 +37,7 @@ def require_columns(names: Iterable[Any], known: Iterable[Any], table: str) -> N
         )
 
 
-def notes_on(others: Iterable[Any]) -> list[str]:
+def left_out_warnings(others: Iterable[Any]) -> list[str]:
     if others := list(others):
         return [f"Left out the columns {listing(others)}, which do not hold plain numbers."]
     return []
@@ -85,7 +85,7 @@ def from_frame(frame: pd.DataFrame, way_out: str = _WAYS_FOR_A_FRAME) -> xr.Data
     found += doubts.of_labels(frame.head(doubts.LOOKED_AT)[columns], way_out)
     coords["feature"] = ("feature", columns.to_numpy(), doubts.as_attrs(found))
     array = xr.DataArray(values, coords, (dim, "feature"))
-    array.encoding["notes"] = notes_on(others)
+    array.encoding["notes"] = left_out_warnings(others)
     return array
 
 
@@ -109,7 +109,7 @@ def from_dask_frame(frame: Any) -> xr.DataArray:
     values = frame[list(columns)].astype(dtype).to_dask_array()
     features = {"feature": ("feature", columns.to_numpy(), doubts.as_attrs(found))}
     array = xr.DataArray(values, features, ("sample", "feature"))
-    array.encoding["notes"] = notes_on(frame.columns.difference(columns))
+    array.encoding["notes"] = left_out_warnings(frame.columns.difference(columns))
     return array
 
 

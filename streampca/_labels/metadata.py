@@ -36,18 +36,18 @@ class Metadata:
     design: Design
     options: dict[str, Any]
     source: str | None
-    findings: dict[str, Any] = field(default_factory=dict)  # JSON values.
+    diagnostics: dict[str, Any] = field(default_factory=dict)  # JSON values.
     sampling: Deferred = _UNMEASURED  # For the tests of chance.
 
     @property
     def whitens(self) -> bool:
         """Whether scores have unit variance unless the user says otherwise."""
-        return bool(self.findings.get("whiten"))
+        return bool(self.diagnostics.get("whiten"))
 
     @property
     def is_dated(self) -> bool:
         """Whether the samples are known to lie in time."""
-        return bool(self.findings.get("period")) or any(map(names_time, self.grid.sample_dims))
+        return bool(self.diagnostics.get("period")) or any(map(names_time, self.grid.sample_dims))
 
     def n_terms(self, n_groups: int | None = None) -> int:
         """Return the degrees of freedom that the baseline takes, if it has this many groups."""

@@ -15,7 +15,7 @@ from streampca._math.arrays import dense, to_host
 from streampca._matrix.decoding import Decoding
 
 OPTIONS = "streampca_options"  # Those of `open_data` that were given.
-SAID = "streampca_said"  # The warnings that it gave.
+WARNINGS = "streampca_said"  # The warnings that it gave.
 RANGE = "streampca_range"  # Which values a valid range masks.
 IS_PACKED = "streampca_is_packed"
 STAGE = "streampca_stage"  # Of an AnnData's values: "counts", "logged" or "small fractions".

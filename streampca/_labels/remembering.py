@@ -28,7 +28,7 @@ def record_of(table: Table) -> dict[str, Any]:
 
 
 def of_variables(metadata: Metadata) -> dict[str, dict[str, Any]]:
-    return metadata.findings.get("input", {}).get("variables", {})
+    return metadata.diagnostics.get("input", {}).get("variables", {})
 
 
 def opening_options(metadata: Metadata) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def differences(a: Metadata, b: Metadata) -> dict[str, tuple[Any, Any]]:
         if "stage" in first and "stage" in second:
             found["holding raw counts"] = (first["stage"] == "counts", second["stage"] == "counts")
     if _goes_by_calendar(a):
-        first, second = (x.findings.get("input", {}) for x in (a, b))
+        first, second = (x.diagnostics.get("input", {}) for x in (a, b))
         if not (first and second):  # Without a record, the groups were made from the stamps.
             ways = (first.get("has_midpoints", False), second.get("has_midpoints", False))
             found["dating periods by their middle"] = ways
@@ -152,7 +152,7 @@ def _opened_otherwise(option: str) -> LayoutError:
 
 
 def _dated_as_fitted(table: Table, metadata: Metadata) -> Table:
-    record, names = metadata.findings.get("input"), periods.midpoint_names(table.holder)
+    record, names = metadata.diagnostics.get("input"), periods.midpoint_names(table.holder)
     design = metadata.design
     if record is None:  # Its groups were made from the stamps, so it keeps to those.
         fields = {k: x.drop_vars(names, errors="ignore") for k, x in table.fields.items()}

@@ -45,7 +45,7 @@ class Table:
     is_bare: bool
     is_lazy: bool
     picked: Mapping[Hashable, Picked] = dataclasses.field(default_factory=dict)
-    notes: Sequence[str] = ()  # All that was said of the data on its way here.
+    warnings: Sequence[str] = ()  # All that was said of the data on its way here.
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -95,9 +95,9 @@ def coords_on(holder: Labelled, dims: Iterable[Hashable]) -> xr.Dataset:
 
 def as_table(data: Any, options: FitOptions) -> Table:
     holder, is_bare, is_lazy = as_labelled(data)
-    notes = list(holder.encoding.get("notes", ()))
+    warnings = list(holder.encoding.get("notes", ()))
     if isinstance(data, list | tuple) and is_bare and holder.ndim > 2:  # type: ignore[operator]
-        notes += _check_list(len(data), options)
+        warnings += _check_list(len(data), options)
     if isinstance(holder, xr.Dataset):
         fields = _data_variables(holder, options)
     else:
@@ -117,24 +117,28 @@ def as_table(data: Any, options: FitOptions) -> Table:
         }
     varying = _with_samples(fields, sample_dims)
     if static := [name for name in fields if name not in varying]:
-        notes.append(f"Left out {listing(static)}, which do not vary along {listing(sample_dims)}.")
+        warnings.append(
+            f"Left out {listing(static)}, which do not vary along {listing(sample_dims)}."
+        )
     table = Table(varying, sample_dims, holder, isinstance(holder, xr.Dataset), is_bare, is_lazy)
     check_fields(table)
-    for note in notes:
-        warn(note)
-    table = replace(table, notes=[*_said_at_opening(varying.values()), *notes])
+    for warning in warnings:
+        warn(warning)
+    table = replace(table, warnings=[*_warnings_at_opening(varying.values()), *warnings])
     return table.with_fields({name: undecoded.masked(x) for name, x in varying.items()})
 
 
-def _said_at_opening(fields: Iterable[xr.DataArray]) -> list[str]:
+def _warnings_at_opening(fields: Iterable[xr.DataArray]) -> list[str]:
     """That still holds after arithmetic, when only the graph shows it."""
-    notes: list[str] = []
+    warnings: list[str] = []
     for field in fields:
-        notes += field.encoding.get(provenance.SAID, ())
+        warnings += field.encoding.get(provenance.WARNINGS, ())
         if field.chunks is not None:
             origins = (layer.origin for layer in layers(as_chunked(field)).values())
-            notes += [note for x in origins if isinstance(x, Source) for note in x.notes]
-    return list(dict.fromkeys(notes))
+            warnings += [
+                warning for x in origins if isinstance(x, Source) for warning in x.warnings
+            ]
+    return list(dict.fromkeys(warnings))
 
 
 def _check_list(length: int, options: FitOptions) -> list[str]:

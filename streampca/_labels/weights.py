@@ -87,7 +87,7 @@ def spread(found: list[Floats], grid: Grid) -> Floats:
     return np.concatenate([x.ravel() for x in map(np.broadcast_to, found, shapes)])
 
 
-def weight_cautions(given: Any, grid: Grid) -> list[str]:
+def weight_warnings(given: Any, grid: Grid) -> list[str]:
     is_coslat = isinstance(given, str) and given == "coslat"
     reasons = dict.fromkeys(why_not_coslat(x) for x in grid.templates.values() if is_coslat)
     return [

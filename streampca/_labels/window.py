@@ -93,9 +93,9 @@ def clock_of(steps: Ints, n_members: int) -> Clock:
 
 def _first_fitted(samples: Samples, axis: int | None) -> int:
     """A base period that is read with the fitted samples may come before them."""
-    if samples.role is None or axis is None:
+    if samples.mask is None or axis is None:
         return 0
-    is_fitted = np.moveaxis(samples.role & FITTED, axis, 0)
+    is_fitted = np.moveaxis(samples.mask & FITTED, axis, 0)
     return int(is_fitted.reshape(len(is_fitted), -1).any(axis=1).argmax())
 
 

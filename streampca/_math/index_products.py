@@ -168,9 +168,9 @@ def _add_moments(
 ) -> None:
     found = {}  # Lags lose only the ends of a record, so most slabs are the same for them all.
     for number in np.flatnonzero(is_partial).tolist():
-        role = FITTED * (subsets[number].weight[slab.rows] > 0)
-        if (key := role.tobytes()) not in found:
-            part = slab._replace(samples=slab.samples._replace(role=role)).in_role(FITTED)
+        mask = FITTED * (subsets[number].weight[slab.rows] > 0)
+        if (key := mask.tobytes()) not in found:
+            part = slab._replace(samples=slab.samples._replace(mask=mask)).masked(FITTED)
             measured = part and measure(part)
             found[key] = measured and measured[0]
         if moments := found[key]:

@@ -134,9 +134,9 @@ def fitted_and_base(slabs: Iterable[Slab], form: Form, k: int | None) -> Partial
 
     def fitted() -> Iterator[Slab]:
         for slab in slabs:
-            if (part := slab.in_role(IN_BASE)) is not None:
+            if (part := slab.masked(IN_BASE)) is not None:
                 totals.put("base", slice(0, 0), Moments.of([part], Diagonal))
-            if (part := slab.in_role(FITTED)) is not None:
+            if (part := slab.masked(FITTED)) is not None:
                 yield part
             del slab, part
 

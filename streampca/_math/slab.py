@@ -41,7 +41,7 @@ class Samples(NamedTuple):
     group: Ints | None = None  # (rows,)
     covariates: Floats | None = None  # (rows, p)
     weight: Floats | None = None  # (rows,) above zero
-    role: Ints | None = None  # (rows,) FITTED, IN_BASE or both, where one read serves both
+    mask: Ints | None = None  # (rows,) FITTED, IN_BASE or both, where one read serves both
 
     @property
     def are_alike(self) -> bool:
@@ -161,12 +161,12 @@ class Slab(NamedTuple):
         """Return the slab with new values, which nothing else refers to."""
         return self._replace(stored=values, shift=shift, is_copy=True)
 
-    def in_role(self, role: int) -> "Slab | None":
-        """Return the samples that have a role, if any do."""
-        assert self.samples.role is not None
+    def masked(self, bit: int) -> "Slab | None":
+        """Return the samples that a bit of their mask marks, if there are any."""
+        assert self.samples.mask is not None
         kept, slab = (
-            self.samples.role & role > 0,
-            self._replace(samples=self.samples._replace(role=None)),
+            self.samples.mask & bit > 0,
+            self._replace(samples=self.samples._replace(mask=None)),
         )
         if kept.all() or not kept.any():
             return slab if kept.any() else None

@@ -149,7 +149,7 @@ class Matrix:
             self.samples.n_groups,
             self.samples.n_covariates,
             n_fields=len(fields),
-            is_weighted=self.samples.weight is not None or self.samples.role is not None,
+            is_weighted=self.samples.weight is not None or self.samples.mask is not None,
             is_counted=is_counted,
             is_direct=bool(grid.sources),
             is_sparse=density is not None or scipy.sparse.issparse(fields[0].meta),

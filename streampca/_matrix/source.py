@@ -63,7 +63,7 @@ class Source:
         self.location: Location | None = None  # Of its requests, if it makes any.
         self.packed_bytes: float = self.dtype.itemsize  # For a value; 0 if a read costs nothing.
         self.overread: float = 1  # Values decoded for each one returned.
-        self.notes: Sequence[str] = ()  # What was said when it was opened.
+        self.warnings: Sequence[str] = ()  # What was said when it was opened.
         self.reads_runs = False  # Whether many chunks cost less in one read, and no more memory.
 
     @property

@@ -1,4 +1,4 @@
-"""The options and facts that the analyses share."""
+"""The options and diagnostics that the analyses share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
@@ -58,7 +58,7 @@ def checked_lags(lags: Any, least: int = 0) -> list[int]:
 
 
 def shares_kept(shares: Sequence[float]) -> dict[str, Any]:
-    """Return the facts of a result. Only n_pcs makes a share less than 1."""
+    """Return the diagnostics of a result. Only n_pcs makes a share less than 1."""
     return {"variance_kept": [1.0 if x > 1 - 1e-5 else float(x) for x in shares], "warnings": []}
 
 

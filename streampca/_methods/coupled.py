@@ -125,7 +125,7 @@ def _analysed(kind: str, k: int | None, n_pcs: list[int] | None, pair: Pair) -> 
         if isinstance(found, CoupledModel):
             return found
         pair = found
-        warn(*pair.notes[-1:])
+        warn(*pair.warnings[-1:])
 
 
 def _coupled(
@@ -184,11 +184,11 @@ def _coupled(
     untold = _untold(p_values, a.model.n_samples)
     warn(*untold)
     for field in (a, b):
-        field.model._metadata.findings["reads"] += field.earlier_reads
+        field.model._metadata.diagnostics["reads"] += field.earlier_reads
     kept = [x.variance[: len(w)].sum() / x.model.total_variance for x, w in ((a, p), (b, q))]
     sides = [(left, a.model._metadata), (right, b.model._metadata)]
     return CoupledModel(
-        kind, sides, values, shares_kept(kept) | {"warnings": [*pair.notes, *untold]}
+        kind, sides, values, shares_kept(kept) | {"warnings": [*pair.warnings, *untold]}
     )
 
 
@@ -246,7 +246,7 @@ def _fields(
     pair = Pair(a, PCBasis(y, options[1], wanted[1], shared, "right"), match).on_overlap()
     m = pair.a.shape[0]
     a.room.require(48 * m, f"The pairing and the tests of {m:,} samples", "select fewer")
-    warn(*pair.notes)
+    warn(*pair.warnings)
     return pair
 
 

@@ -111,8 +111,8 @@ def _extended(
         "explained_variance_ratio": values / total * field.kept,
         "offset": vectors @ means * signs,
     }
-    facts = shares_kept([field.kept]) | {"lags": lags, "windows": m}
-    return ExtendedModel("extended", [(modes, field.model._metadata)], found, facts)
+    diagnostics = shares_kept([field.kept]) | {"lags": lags, "windows": m}
+    return ExtendedModel("extended", [(modes, field.model._metadata)], found, diagnostics)
 
 
 def _windows(field: PCBasis, dim: Any, lags: list[int], ddof: int) -> list[Ints]:

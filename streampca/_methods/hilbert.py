@@ -83,9 +83,9 @@ def _hilbert(dim: Any, n_components: int | None, padding: int, field: PCBasis) -
         "explained_variance": variance,
         "explained_variance_ratio": variance / covariance.trace().real * field.kept,
     }
-    metadata, facts = field.model._metadata, shares_kept([field.kept])
+    metadata, diagnostics = field.model._metadata, shares_kept([field.kept])
     modes = with_fixed_phase(modes, metadata.grid.canonical_order())
-    return HilbertModel("hilbert", [(modes, metadata)], found, facts | {"padding": padding})
+    return HilbertModel("hilbert", [(modes, metadata)], found, diagnostics | {"padding": padding})
 
 
 def _as_real(matrix: Any) -> Floats:

@@ -16,23 +16,23 @@ class Pair(NamedTuple):
     a: PCBasis
     b: PCBasis
     match: str | None
-    notes: tuple[str, ...] = ()  # What has been left out.
+    warnings: tuple[str, ...] = ()  # What has been left out.
 
     def on_overlap(self) -> "Pair":
         """Leave out the periods that only one field has. That takes no read."""
         if not self.match:
             return self
-        sides, fields, notes = sides_of(self.a.table, self.b.table), [], list(self.notes)
+        sides, fields, warnings = sides_of(self.a.table, self.b.table), [], list(self.warnings)
         for field, (ours, theirs) in zip((self.a, self.b), (sides, sides[::-1])):
             for dim, (_, positions) in paired(ours, theirs, self.match).items():
                 if n_lacking := np.count_nonzero(positions < 0):
                     field = field.narrowed(xr.Variable([dim], positions >= 0))
-                    notes.append(
+                    warnings.append(
                         f"Left out {n_lacking:,} of the {len(positions):,} samples of {ours.name} "
                         f"along {dim!r}, as {theirs.name} has none in their {self.match}."
                     )
             fields.append(field)
-        return Pair(fields[0], fields[1], self.match, tuple(notes))
+        return Pair(fields[0], fields[1], self.match, tuple(warnings))
 
     def rows(self) -> Ints:
         """Return the row of the second field for each of the first's."""
@@ -65,12 +65,12 @@ class Pair(NamedTuple):
             )
             for x, mask in zip((a, b), masks)
         )
-        note = (
+        warning = (
             f"The fields have different gaps, so both were read again on the {in_both.sum():,} "
             f"samples that they share. That left out {only[0]:,} that only the first has, and "
             f"{only[1]:,} that only the second has."
         )
-        return Pair(a, b, self.match, (*self.notes, note))
+        return Pair(a, b, self.match, (*self.warnings, warning))
 
 
 def sides_of(a: Table, b: Table) -> tuple[Side, Side]:

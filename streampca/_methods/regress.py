@@ -111,8 +111,8 @@ def regressed(
         job = _job(regressors, options, takes_gaps, checkpoint)
     except PlanError as refusal:
         job, takes_gaps, no_room = _job(regressors, options, False, checkpoint), False, refusal
-    notes = regressors.notes + analysis.notes
-    warn(*notes)
+    warnings = regressors.warnings + analysis.warnings
+    warn(*warnings)
     with job.running(given.get("progress")) as x:
         try:
             found, scale = _read(job, x, regressors, takes_gaps, stops_at_gaps=bool(no_room))
@@ -122,12 +122,12 @@ def regressed(
             raise PlanError(f"The field has gaps, which take more memory. {no_room}") from None
         untold = list(_untold(found, scale))
         warn(*untold)
-        notes = [*analysis.whole.notes, *notes, *untold]
-        model = as_model(job, x, Solution.of_nothing(scale), options, notes)
+        warnings = [*analysis.whole.warnings, *warnings, *untold]
+        model = as_model(job, x, Solution.of_nothing(scale), options, warnings)
         found = found[..., np.argsort(x.grid.column_positions())]
     maps = _labelled(found, model._modes.feature_variance > 0, index, model._metadata.grid)
-    if said := model._metadata.findings["warnings"]:
-        maps.attrs["warnings"] = " ".join(said)
+    if warnings := model._metadata.diagnostics["warnings"]:
+        maps.attrs["warnings"] = " ".join(warnings)
     details, counts = regressors.details, scale.features.counts
     if takes_gaps and (n_gappy := np.count_nonzero(counts.present[counts.seen] < counts.n_rows)):
         details["gaps"] = f"in {n_gappy:,} of the features, each regressed on its own samples"

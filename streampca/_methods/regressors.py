@@ -27,7 +27,7 @@ class Regressors:
 
     def __init__(self, index: Index, analysis: Analysis, options: FitOptions) -> None:
         self.index, self._options = index, options
-        self.notes, self.details = list[str](), dict[str, str]()
+        self.warnings, self.details = list[str](), dict[str, str]()
         _require_room(index, analysis, options)
         values = index.at(analysis.fitted.table)
         is_known = values.notnull()
@@ -108,14 +108,14 @@ class Regressors:
             each = (f"{lag} ({n:,})" for lag, n in zip(index.coords["lag"], fewest))
             self.details["lags (samples)"] = ", ".join(each)
         elif index.has_more():
-            self.notes.append("Left out the samples of the index that the field lacks.")
+            self.warnings.append("Left out the samples of the index that the field lacks.")
         if counts.min() < total:
             where = f"{total:,} samples" + (
                 f" along {index.dims[0]!r}" if len(index.dims) == 1 else ""
             )
             worst = index.describe(int(counts.argmin()))
             others = ". No other map lost more" if index.n_columns > 1 else ""
-            self.notes.append(
+            self.warnings.append(
                 f"Left out {total - counts.min():,} of the field's {where}, for which {worst} has "
                 f"no value{others}."
             )

@@ -117,13 +117,13 @@ class CoupledModel(Result):
         kind: str,
         fields: Sequence[tuple[Modes, Metadata]],
         values: Mapping[str, Floats],
-        facts: dict[str, Any],
+        diagnostics: dict[str, Any],
     ) -> None:
         if "p_values" not in values:
             values = {**values, "p_values": np.full(len(values["correlations"]), np.nan)}
-            note = "p_values are NaN, as an earlier release stored this. Run the analysis again."
-            facts = facts | {"warnings": [*facts["warnings"], note]}
-        super().__init__(kind, fields, values, facts)
+            warning = "p_values are NaN, as an earlier release stored this. Run the analysis again."
+            diagnostics = diagnostics | {"warnings": [*diagnostics["warnings"], warning]}
+        super().__init__(kind, fields, values, diagnostics)
 
     @property
     def left(self) -> CoupledField:

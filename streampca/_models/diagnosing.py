@@ -111,11 +111,11 @@ def _factor(modes: Modes, metadata: Metadata) -> Floats:
 
 
 def _spectrum(modes: Modes, metadata: Metadata) -> FittedVariances:
-    findings, options, design = metadata.findings, metadata.options, metadata.design
-    recorded = findings.get("spectrum", {})
+    diagnostics, options, design = metadata.diagnostics, metadata.options, metadata.design
+    recorded = diagnostics.get("spectrum", {})
     count = recorded.get("equivalent_samples") or modes.n_samples
     return FittedVariances(
-        known=np.array([*findings["variances"], *recorded.get("further", ())]),
+        known=np.array([*diagnostics["variances"], *recorded.get("further", ())]),
         k=int(np.count_nonzero(modes.variance)),
         total=modes.total_variance,
         concentration=recorded.get("concentration"),
@@ -126,6 +126,6 @@ def _spectrum(modes: Modes, metadata: Metadata) -> FittedVariances:
         n_terms=metadata.n_terms(),
         n_slopes=len(design.terms),
         is_standardized=options["standardize"] is True,
-        filled=findings["filled_values"] / (modes.n_samples * modes.baseline.seen.sum()),
+        filled=diagnostics["filled_values"] / (modes.n_samples * modes.baseline.seen.sum()),
         is_mean_filled=options["missing"] == "fill_mean",
     )

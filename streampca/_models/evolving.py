@@ -80,7 +80,7 @@ class ExtendedModel(_Evolving, _WithVariances):
         return self._by_lag(self._modes.patterns, "patterns")
 
     def _scores(self, data: Data, usage: Usage) -> xr.DataArray:
-        parts, lags = self._fields[0].transform(data, usage), self._facts["lags"]
+        parts, lags = self._fields[0].transform(data, usage), self._diagnostics["lags"]
         dim, modes = even_time(parts, parts.dims[:-1], "extended"), np.arange(1, self._k + 1)
         each = [
             parts[..., i :: len(lags)].assign_coords(mode=modes).shift({dim: -lag})
@@ -93,11 +93,11 @@ class ExtendedModel(_Evolving, _WithVariances):
 
     def _panels(self) -> dict[str, Any]:
         typical = self._modes.patterns * np.sqrt(self._modes.variance)[:, None]
-        maps, lags = self._by_lag(typical, "patterns"), self._facts["lags"]
+        maps, lags = self._by_lag(typical, "patterns"), self._diagnostics["lags"]
         return {f"lag {lag}": maps.sel(lag=lag, drop=True) for lag in lags[:: -(-len(lags) // 4)]}
 
     def _by_lag(self, rows: Floats, name: str) -> Labelled:
-        lags = self._facts["lags"]
+        lags = self._diagnostics["lags"]
         return self._wrap(rows.reshape(self._k, len(lags), -1), name, name == "patterns", lag=lags)
 
 
@@ -170,7 +170,8 @@ class HilbertModel(_ComplexModel, _WithVariances):
         has_values = ~np.isnan(values[:, 0])
         runs = Runs.of(scores.shape[:-1], axis, np.arange(scores.shape[axis]), has_values).each()
         real, imaginary = (
-            analytic_signal(x, runs, self._facts["padding"]) for x in (values.real, values.imag)
+            analytic_signal(x, runs, self._diagnostics["padding"])
+            for x in (values.real, values.imag)
         )
         signal = np.where(has_values[:, None], real + 1j * imaginary, np.nan)
         return scores.copy(data=signal.reshape(scores.shape))

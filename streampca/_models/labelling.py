@@ -109,7 +109,7 @@ def _score_attrs(table: Table, metadata: Metadata, whiten: bool) -> dict[str, An
     attrs: dict[str, Any] = {"long_name": "principal component scores"}
     units = {str(each.attrs.get("units", "")) for each in metadata.grid.templates.values()}
     # Before models remembered their input, areas were in m².
-    unitless = (None, "coslat", "area" if "input" in metadata.findings else None)
+    unitless = (None, "coslat", "area" if "input" in metadata.diagnostics else None)
     if whiten or options["standardize"]:
         attrs["units"] = "1"
     elif len(units) == 1 and units != {""} and options["feature_weights"] in unitless:

@@ -349,8 +349,8 @@ class Model(summary.Summarised, Generic[Maps]):
         return self._of(self._decomposition.signed(signs))
 
     def _whitening(self) -> Self:
-        findings = self._metadata.findings | {"whiten": True}
-        return self._of(self._decomposition.with_metadata(findings=findings))
+        diagnostics = self._metadata.diagnostics | {"whiten": True}
+        return self._of(self._decomposition.with_metadata(diagnostics=diagnostics))
 
     def _smoothing(self) -> Self:
         """Return the model whose `reconstruct` replaces observed values too."""

@@ -35,10 +35,10 @@ class Result(summary.Summarised):
         kind: str,
         fields: Sequence[tuple[Modes, Metadata]],
         values: Mapping[str, Floats],
-        facts: dict[str, Any],
+        diagnostics: dict[str, Any],
     ) -> None:
-        """`values` has one number for each mode under each name, and `facts` has JSON values."""
-        self._kind, self._values, self._facts = kind, values, facts
+        """`values` has one number for each mode under each name, and `diagnostics` is JSON."""
+        self._kind, self._values, self._diagnostics = kind, values, diagnostics
         self._fields = [Decomposition(*each) for each in fields]
         self._modes, self._metadata = fields[0]
         self._k = len(next(iter(values.values())))
@@ -46,7 +46,7 @@ class Result(summary.Summarised):
     @property
     def variance_kept(self) -> float | tuple[float, ...]:
         """The share of each field's variance that was analysed: 1 where the result is exact."""
-        kept = self._facts["variance_kept"]
+        kept = self._diagnostics["variance_kept"]
         return tuple(kept) if kept[1:] else kept[0]
 
     def to_dataset(self) -> xr.Dataset:
@@ -58,7 +58,7 @@ class Result(summary.Summarised):
             Each by its name. Complex maps are split into real and imaginary parts.
         """
         found = {name: self._per_mode(name) for name in self._values if name != "offset"}
-        attrs = {"variance_kept": self._facts["variance_kept"]}
+        attrs = {"variance_kept": self._diagnostics["variance_kept"]}
         return xr.Dataset(found | self._maps(), attrs=attrs)
 
     def save(
@@ -133,7 +133,7 @@ class Result(summary.Summarised):
 
     def _parts(self) -> tuple[str, list[tuple[Modes, Metadata]], Mapping[str, Floats], Any]:
         fields = [(each.modes, each.metadata) for each in self._fields]
-        return self._kind, fields, self._values, self._facts
+        return self._kind, fields, self._values, self._diagnostics
 
     def _summary(self) -> summary.Summary:
         return summary.of_analysis(*self._parts())

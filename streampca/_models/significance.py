@@ -51,7 +51,7 @@ def north_errors(modes: Modes, metadata: Metadata, given: Any) -> xr.DataArray:
     else:
         counts = between = np.full(k, np.nan)
     # The mode after the last is unknown unless the fit computed it.
-    values = np.append(variance, metadata.findings["variances"][k:][:1])
+    values = np.append(variance, metadata.diagnostics["variances"][k:][:1])
     larger, smaller = values[:-1], values[1:]
     is_apart = larger - smaller > (larger + smaller) * np.sqrt(2 / between[: len(larger)])
     is_apart = np.concatenate([[True], is_apart, [True]])[: k + 1]
@@ -68,7 +68,7 @@ def thresholds(
     modes: Modes, metadata: Metadata, found: Sampling | None, level: float
 ) -> Thresholds:
     k = len(modes.variance)
-    is_filled = metadata.options["missing"] == "iterate" and metadata.findings["filled_values"]
+    is_filled = metadata.options["missing"] == "iterate" and metadata.diagnostics["filled_values"]
     if found is None or is_filled:
         return Thresholds(
             np.full(k, np.nan), np.zeros(k, bool), _FILLED if is_filled else _UNMEASURED

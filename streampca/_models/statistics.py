@@ -81,7 +81,7 @@ class Statistics(summary.Summarised):
         moments, grid = _as_scatter(self._moments), self._metadata.grid
         matrix, seen = np.full((grid.size, grid.size), np.nan), moments.counts.seen
         matrix[np.ix_(seen, seen)] = moments.scatter.matrix
-        if self._metadata.findings.get("has_long_integers"):
+        if self._metadata.diagnostics.get("has_long_integers"):
             with in_labels(grid, np.flatnonzero(seen)):
                 precision.refuse_rounded_integers(
                     moments.regression.means.origin,
@@ -181,24 +181,24 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
         a._metadata,
         design=design,
         source=a._metadata.source if a._metadata.source == b._metadata.source else None,
-        findings=_pooled_findings(a._metadata.findings, b._metadata.findings),
+        diagnostics=_pooled_findings(a._metadata.diagnostics, b._metadata.diagnostics),
     )
     return Statistics(left.merge(right), metadata, a._coverage + b._coverage)
 
 
 def _pooled_findings(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     """Numbers, such as roundings, take the larger. Of anything else unnamed, the first holds."""
-    findings = b | a
+    diagnostics = b | a
     for key in a.keys() & b.keys():
         if isinstance(a[key], int | float) and isinstance(b[key], int | float):
-            findings[key] = max(a[key], b[key])
-    findings["n_offered"] = a["n_offered"] + b["n_offered"]
-    findings["warnings"] = list(dict.fromkeys([*a.get("warnings", ()), *b.get("warnings", ())]))
+            diagnostics[key] = max(a[key], b[key])
+    diagnostics["n_offered"] = a["n_offered"] + b["n_offered"]
+    diagnostics["warnings"] = list(dict.fromkeys([*a.get("warnings", ()), *b.get("warnings", ())]))
     ours, theirs = (each.get("field_rounding", {}) for each in (a, b))
-    findings["field_rounding"] = {x: max(ours[x], theirs[x]) for x in ours if x in theirs}
+    diagnostics["field_rounding"] = {x: max(ours[x], theirs[x]) for x in ours if x in theirs}
     if dates := [*a.get("period", ()), *b.get("period", ())]:
-        findings["period"] = [min(dates), max(dates)]
-    return findings
+        diagnostics["period"] = [min(dates), max(dates)]
+    return diagnostics
 
 
 def _as_scatter(moments: Moments) -> Moments:

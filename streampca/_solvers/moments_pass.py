@@ -16,7 +16,7 @@ from streampca._solvers import gaps
 
 def read_moments(x: Matrix, request: Request, form: Any) -> tuple[Moments, Request]:
     """The request gains the baseline of a base period, if the same read finds one."""
-    if x.samples.role is not None:
+    if x.samples.mask is not None:
         return _with_base(x, request, form)
     return moments_of(x, request.scaling, request.gaps, form, request.n_components), request
 

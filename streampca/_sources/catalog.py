@@ -30,7 +30,7 @@ class Catalog:
     arrays: dict[str, Stored]
     coords: dict[str, xr.Variable] = field(default_factory=dict)  # Labels that need no decoding.
     default: str | None = None  # What the format itself calls the data.
-    notes: list[str] = field(default_factory=list)  # What was left out or guessed.
+    warnings: list[str] = field(default_factory=list)  # What was left out or guessed.
     is_table: bool = False  # Whether its one array is made of columns, which `variables` names.
 
     def choose(self, wanted: Sequence[str] | None) -> list[str]:
@@ -42,7 +42,7 @@ class Catalog:
                 and len(candidates) == 1
                 and (rest := set(self._numeric()) - {*candidates})
             ):
-                self.notes.append(
+                self.warnings.append(
                     f"Took {candidates[0]!r} for the data, and left out {listing(sorted(rest))}."
                 )
             if self.default or len(candidates) == 1:

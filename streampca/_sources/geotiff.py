@@ -138,7 +138,7 @@ def read_geotiff(file: File, options: InputOptions) -> Catalog:
         if "scales" in labelled.attrs or "offsets" in labelled.attrs:  # They differ between bands.
             for key, values in (("scale_factor", raster.scales), ("add_offset", raster.offsets)):
                 attrs[key] = np.array([values[i - 1] for i in bands]).reshape(-1, 1, 1)
-        notes = [
+        warnings = [
             f"Took band {i} of {file.name} for a mask, as it is marked alpha."
             for i in raster.indexes
             if i not in bands
@@ -146,4 +146,4 @@ def read_geotiff(file: File, options: InputOptions) -> Catalog:
     if all(names) and len(set(names)) == len(names) > 1:
         coords[BAND_NAME] = xr.Variable("band", np.array(names, object))
     stored = Stored(("band", "y", "x"), attrs, source)
-    return Catalog(file.name, {"band_data": stored}, coords, "band_data", notes)
+    return Catalog(file.name, {"band_data": stored}, coords, "band_data", warnings)

@@ -11,7 +11,7 @@ from streampca._matrix.source import Box, Source, Wrapper, overlaps_in, unpacked
 from streampca._matrix.unwritten import Holes
 
 
-def note_on(holes: Holes, subject: str, dims: Sequence[str], absent_chunks: str) -> str:
+def warning_of(holes: Holes, subject: str, dims: Sequence[str], absent_chunks: str) -> str:
     """Return what to say of them, unless they are refused."""
     text = f"{holes.absence.describe(subject, dims)} They were never written"
     if holes.absence.is_total:

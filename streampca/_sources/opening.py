@@ -30,14 +30,14 @@ from streampca._sources.cell_areas import cell_area
 from streampca._sources.failures import reading
 from streampca._sources.files import File
 from streampca._sources.finding import expand
-from streampca._sources.holes import WithHoles, note_on
+from streampca._sources.holes import WithHoles, warning_of
 from streampca._sources.parquet import refuse_versioned_table
 from streampca._sources.readers import PARQUET, Format, StoreFormat, with_formats
 from streampca._sources.series import Opened, join
 from streampca._sources.zarr_stores import ZarrStore
 
 _OPENED_AT_ONCE = 64
-_MOST_NOTES = 12  # Each file of a long series may have its own.
+_MOST_WARNINGS = 12  # Each file of a long series may have its own.
 
 
 class _OpenOptions(TypedDict, total=False):
@@ -117,10 +117,12 @@ def open_data(
     for file in files:
         series.setdefault(tuple(file.fields), []).append(file)
     joined = [join(each, concat_dim) for each in series.values()]
-    notes = list(dict.fromkeys(note for file in files for note in file.catalog.notes))
-    if len(notes) > _MOST_NOTES:
-        notes[_MOST_NOTES:] = [f"There are {len(notes) - _MOST_NOTES:,} more notes on other files."]
-    parts = [_as_dataset(each, options, notes) for each in joined]
+    warnings = list(dict.fromkeys(warning for file in files for warning in file.catalog.warnings))
+    if len(warnings) > _MOST_WARNINGS:
+        warnings[_MOST_WARNINGS:] = [
+            f"There are {len(warnings) - _MOST_WARNINGS:,} more notes on other files."
+        ]
+    parts = [_as_dataset(each, options, warnings) for each in joined]
     dataset = parts[0] if len(parts) == 1 else _merged(parts)
     is_table = files[0].catalog.is_table
     for name in () if is_table else options.wanted or ():
@@ -130,8 +132,8 @@ def open_data(
         raise PlanError(
             "id_column, exclude and csv_options are for tables. Use variables or select."
         )
-    for note in notes:
-        warn(note)
+    for warning in warnings:
+        warn(warning)
     names = [name for each in series for name in each]
     is_one = len(names) == 1 and (is_table or variables is None or isinstance(variables, str))
     result = dataset[names[0]] if is_one else dataset
@@ -140,7 +142,7 @@ def open_data(
     return result
 
 
-def _as_dataset(opened: Opened, options: InputOptions, notes: list[str]) -> xr.Dataset:
+def _as_dataset(opened: Opened, options: InputOptions, warnings: list[str]) -> xr.Dataset:
     # Options at their defaults stay out of the name, which checkpoints record.
     later = [
         options.concat_dim,
@@ -152,11 +154,11 @@ def _as_dataset(opened: Opened, options: InputOptions, notes: list[str]) -> xr.D
     said = [options.nodata, later] if any(later) else [options.nodata]
     fields = {}
     for name, x in opened.fields.items():
-        x.source.notes = notes
+        x.source.warnings = warnings
         encoding = {
             **(x.encoding or {}),
             provenance.OPTIONS: options.remembered(),
-            provenance.SAID: notes,
+            provenance.WARNINGS: warnings,
         }
         values = as_dask(x.source, digest(opened.token, name, *said))
         fields[name] = xr.Variable(x.dims, values, x.attrs, encoding)
@@ -258,7 +260,7 @@ def _field(
     field = cf.decoded(stored, decoding)._replace(encoding=encoding)
     if holes is None:
         return field, version
-    catalog.notes.append(note_on(holes, subject, stored.dims, options.absent_chunks))
+    catalog.warnings.append(warning_of(holes, subject, stored.dims, options.absent_chunks))
     return field._replace(source=WithHoles(field.source, holes)), [version, "with holes"]
 
 

@@ -12,7 +12,7 @@ import xarray as xr
 from streampca._errors import FormatError, LayoutError, listing, require
 from streampca._fetch.ranges import WIDEST_GAP, Fetch, Range
 from streampca._labels import doubts
-from streampca._labels.columns import notes_on, require_columns, vector_labels
+from streampca._labels.columns import left_out_warnings, require_columns, vector_labels
 from streampca._locations.locate import is_url
 from streampca._locations.location import is_desktop_file
 from streampca._matrix.source import CHUNK_BYTES, Box, Chunks
@@ -112,7 +112,7 @@ def read_parquet(file: File, options: InputOptions) -> Catalog:
         require_columns(given, schema.names, file.name)
         skipped = {*index, *excluded, options.id_column}
         kinds = {field.name: field.type for field in schema if field.name not in skipped}
-        names, notes, attrs = options.wanted or _features(file, kinds), [], {}
+        names, warnings, attrs = options.wanted or _features(file, kinds), [], {}
         for name in names:
             if not (_is_number(kinds.get(name)) or _is_vectors(kinds.get(name))):
                 raise LayoutError(
@@ -120,7 +120,7 @@ def read_parquet(file: File, options: InputOptions) -> Catalog:
                     "feature needs numbers or lists of them. To label samples, pass id_column=."
                 )
         if not options.wanted:
-            notes = notes_on(name for name in kinds if name not in names)
+            warnings = left_out_warnings(name for name in kinds if name not in names)
             attrs = doubts.as_attrs(_doubts(file, opened.metadata, kinds, names))
         widths, labels = dict.fromkeys(names, 1), list[str]()
         for name in names:
@@ -141,7 +141,7 @@ def read_parquet(file: File, options: InputOptions) -> Catalog:
                 coords[name] = xr.Variable(dim, _labels(file, opened.metadata, name))
         source = _Table(file, opened.metadata, widths, dtype)
     stored = Stored((dim, "feature"), {}, source)
-    return Catalog(file.name, {"data": stored}, coords, "data", notes, is_table=True)
+    return Catalog(file.name, {"data": stored}, coords, "data", warnings, is_table=True)
 
 
 def _width(opened: Any, name: str, kind: Any) -> int:

@@ -153,7 +153,7 @@ def join(files: list[Opened], concat_dim: str | None) -> Opened:
             spread = [x.set_dims({dim: file.sizes.get(dim, 1)}) for x, file in zip(each, files)]  # type: ignore[union-attr]
             coords[name] = _concatenated(spread, dim)
             if not (is_new and key is None) and not calendar_of(first_coord.values):
-                files[0].catalog.notes.append(
+                files[0].catalog.warnings.append(
                     f"Joined along {dim!r} files that differ in {name!r}."
                 )
     stems = np.array([PurePosixPath(file.name).stem for file in files], object)

@@ -112,7 +112,7 @@ class ZarrStore:
             if self._options.absent_chunks == "raise":
                 raise
             if self._options.absent_chunks == "warn":
-                self.catalog.notes.append(
+                self.catalog.warnings.append(
                     f"{self.name} cannot be listed, so absent chunks cannot be found."
                 )
             return None
@@ -127,9 +127,9 @@ class ZarrStore:
         if fill_means_missing(reader.zarr_array) or reader.fill in (self._options.nodata or ()):
             if absence.is_total:
                 raise MissingDataError(f"{text} So it holds no value. Check the job that wrote it.")
-            self.catalog.notes.append(f"{text} They are taken as missing.")
+            self.catalog.warnings.append(f"{text} They are taken as missing.")
         else:
-            self.catalog.notes.append(f"{text} They read as {reader.fill}.")
+            self.catalog.warnings.append(f"{text} They read as {reader.fill}.")
 
     def _opened(self, documents: dict[str, Document], wrapper: str = "") -> dict[str, Stored]:
         arrays = {}

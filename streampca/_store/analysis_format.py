@@ -18,14 +18,14 @@ def analysis_to_dataset(
     kind: str,
     sides: Sequence[tuple[Modes, Metadata]],
     values: Mapping[str, Floats],
-    facts: dict[str, Any],
+    diagnostics: dict[str, Any],
 ) -> xr.Dataset:
     variables: dict[str, Any] = {name: ("mode", each) for name, each in values.items()}
     attrs = {
         "streampca": "model",
         "format_version": 2,
         "analysis": kind,
-        "facts": json.dumps(facts),
+        "facts": json.dumps(diagnostics),
     }
     for prefix, side in zip(_PREFIXES, sides):
         dataset = model_to_dataset(*side)

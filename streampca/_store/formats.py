@@ -130,7 +130,7 @@ def model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata]:
         rotation = Rotation(dataset["rotation"].values, dataset["principal_variance"].values)
         modes = modes._replace(rotation=rotation)
     if "fill_patterns" in arrays:
-        variance, noise = dataset["fill_variance"].values, metadata.findings["filling"]["noise"]
+        variance, noise = dataset["fill_variance"].values, metadata.diagnostics["filling"]["noise"]
         modes = modes._replace(filling=Filling(variance, arrays["fill_patterns"], noise))
     return modes, metadata
 
@@ -205,7 +205,7 @@ def statistics_to_dataset(
         }
         for part in coverage
     ]
-    metadata = replace(metadata, findings=metadata.findings | {"parts": parts})
+    metadata = replace(metadata, diagnostics=metadata.diagnostics | {"parts": parts})
     present = {"present": ((), metadata.grid.shaped(moments.counts.present))}
     return _dataset("statistics", metadata, present, xr.Dataset(variables))
 
@@ -226,7 +226,7 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
         arrays |= {name: dataset[name].values for name in names}
     arrays["drops_features"] = np.array(metadata.options["missing"] == "drop_features")
     coverage, runs = [], dataset["coverage"].values
-    for part in metadata.findings.pop("parts"):
+    for part in metadata.diagnostics.pop("parts"):
         found = {}
         for name, length in part["runs"].items():
             found[name], runs = runs[:length], runs[length:]
@@ -295,7 +295,7 @@ def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dat
         "streampca_version": VERSION,
         "source": metadata.source or "",
         "options": json.dumps(metadata.options),
-        "facts": json.dumps(metadata.findings),
+        "facts": json.dumps(metadata.diagnostics),
         "layout": json.dumps(layout),
     }
     if sampling := metadata.sampling():
@@ -318,8 +318,8 @@ def _unpacked(dataset: xr.Dataset) -> tuple[Metadata, dict[str, NDArray[Any]]]:
 def _maps(dataset: xr.Dataset) -> tuple[Metadata, dict[str, list[Any]]]:
     attrs = dataset.attrs
     grid, design, arrays = unpack(dataset, json.loads(attrs["layout"]))
-    options, findings = json.loads(attrs["options"]), json.loads(attrs["facts"])
+    options, diagnostics = json.loads(attrs["options"]), json.loads(attrs["facts"])
     options = FitOptions().summary() | options  # An earlier release knew fewer.
     stored = json.loads(attrs.get("sampling", "null"))
     sampling = Deferred(stored and Sampling.from_json(stored))
-    return Metadata(grid, design, options, attrs["source"] or None, findings, sampling), arrays
+    return Metadata(grid, design, options, attrs["source"] or None, diagnostics, sampling), arrays

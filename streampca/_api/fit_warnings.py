@@ -105,11 +105,11 @@ def of_convergence(
 def require_base(solution: Solution, analysis: Analysis) -> None:
     """Refuse a base period that is mostly empty."""
     table, samples = analysis.with_base
-    assert samples.role is not None
-    role = np.broadcast_to(samples.role, table.sample_shape)
-    n_in_base, usual = np.count_nonzero(role & IN_BASE), 1.0
-    if role.ndim > 1:  # Where pixels are samples, a mask may hide most of them at all times.
-        usual = solution.modes.n_samples / np.count_nonzero(role & FITTED)
+    assert samples.mask is not None
+    mask = np.broadcast_to(samples.mask, table.sample_shape)
+    n_in_base, usual = np.count_nonzero(mask & IN_BASE), 1.0
+    if mask.ndim > 1:  # Where pixels are samples, a mask may hide most of them at all times.
+        usual = solution.modes.n_samples / np.count_nonzero(mask & FITTED)
     if solution.n_in_base < n_in_base * usual / 2:
         raise MissingDataError(
             f"Only {solution.n_in_base:,} of the {n_in_base:,} samples of base_period have usable "
