@@ -58,12 +58,12 @@ class Places:
             location, key = self.of(folder)
             if isinstance(location, Bucket):
                 with suppress(StorageError):  # Reading a bucket and listing it are separate rights.
-                    self.warning(folder, location.level(key)[1])
+                    self.note(folder, location.level(key)[1])
         unknown = [path for path in paths if path not in self.stamps and is_url(path)]
         list(side_by_side(self.stamp, unknown))
         return list(map(self.stamp, paths))
 
-    def warning(self, folder: str, listed: dict[str, Stamp]) -> None:
+    def note(self, folder: str, listed: dict[str, Stamp]) -> None:
         for key, (size, version) in listed.items():
             # Azure quotes a version when it is asked about one key, and not when it lists.
             is_bare = version.startswith("0x")

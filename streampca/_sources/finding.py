@@ -70,7 +70,7 @@ def names_in(folder: str, places: Places) -> list[str]:
     """Return the folders and files directly in a folder of a bucket."""
     bucket, key = _bucket(folder, places)
     folders, files = bucket.level(key)
-    places.warning(folder, files)
+    places.note(folder, files)
     _refuse_table_logs(folder, folders)
     return [*folders, *files]
 
@@ -79,7 +79,7 @@ def files_under(folder: str, places: Places) -> list[str]:
     """Return the files at any depth in a folder of a bucket, relative to it."""
     bucket, key = _bucket(folder, places)
     files = bucket.listing(key)
-    places.warning(folder, files)
+    places.note(folder, files)
     _refuse_table_logs(folder, files)
     return list(files)
 

@@ -90,7 +90,7 @@ class Draft:
         self._sizes = {key: x.size for key, x in stored.items() if not key.endswith(TEMPORARY)}
         return {key for key, size in self._sizes.items() if size != 0}
 
-    def warning(self, sizes: Mapping[str, int]) -> None:
+    def note(self, sizes: Mapping[str, int]) -> None:
         self._sizes |= sizes
 
     def sizes(self) -> Mapping[str, int | None]:
@@ -122,7 +122,7 @@ class Draft:
             at_once(self.work, *puts)
         if ROOT in files:
             self.work.put(folder + ROOT, files[ROOT])
-        self.warning({folder + key: len(data) for key, data in files.items()})
+        self.note({folder + key: len(data) for key, data in files.items()})
 
     def _confirm(self) -> None:
         if not isinstance(self.work, Bucket):  # Its every write is guarded.

@@ -213,7 +213,7 @@ def _write_chunks(
         with outbox.emptied() if outbox else nullcontext(dict[str, int]()) as stored_from_here:
             _compute_chunks(lazy, writers, chunks, outbox, progress)
         if len(stored_from_here) == len(chunks):  # The store has answered for each.
-            draft.warning(stored_from_here)
+            draft.note(stored_from_here)
             return
         lost = pending(draft.whole_keys())
         n_fruitless += len(lost) >= len(chunks)
