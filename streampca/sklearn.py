@@ -1,22 +1,26 @@
 """scikit-learn estimators that are exact, and stay lazy on Dask input."""
 
+import math
 import numbers
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from numpy.typing import ArrayLike, NDArray
 
 from streampca._api.fitting import Fitted, fit_precisely, fit_statistics
 from streampca._api.job import Job
 from streampca._api.streams import Stream
 from streampca._errors import MissingDataError, PlanError, require
 from streampca._labels.inputs import as_labelled
-from streampca._math.arrays import divide, like, to_host
+from streampca._labels.keywords import Shaped
+from streampca._math import minka
+from streampca._math.arrays import dense, divide, like, to_host
 from streampca._models.pca_model import PCAModel
 from streampca._options import FitOptions, checked, choice, fraction, integer
 from streampca._run.advice import ESTIMATOR
@@ -28,6 +32,10 @@ from sklearn.utils import check_array, check_random_state  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["PCA", "TruncatedSVD"]
+
+Samples: TypeAlias = ArrayLike | Shaped  # Dask and sparse arrays too.
+Values: TypeAlias = NDArray[np.floating] | da.Array  # The latter for Dask input.
+Seed: TypeAlias = int | np.random.RandomState | None
 
 _BATCH_VALUES = 1 << 18
 # So that partial_fit can go on after fit, the covariance is chosen up to one number of features,
@@ -133,14 +141,15 @@ class PCA(_Projection):
     Parameters
     ----------
     n_components
-        A count, a share of the variance between 0 and 1, or None for all modes.
+        A count, a share of the variance between 0 and 1, "mle" for Minka's estimate, or None
+        for all modes.
     whiten
         Scale the scores to unit variance.
     svd_solver
         "auto", "full", or one of streampca's solvers.
     tol, random_state
         For the randomized solver, which iterates until it has converged.
-    copy, iterated_power
+    copy, iterated_power, n_oversamples, power_iteration_normalizer
         Accepted so that existing code runs. The input is never modified.
 
     Attributes
@@ -157,13 +166,16 @@ class PCA(_Projection):
 
     def __init__(
         self,
-        n_components: int | float | None = None,
+        n_components: int | float | Literal["mle"] | None = None,
         copy: bool = True,
         whiten: bool = False,
         svd_solver: str = "auto",
         tol: float = 0.0,
-        iterated_power: int | str = 0,
-        random_state: Any = None,
+        iterated_power: int | Literal["auto"] = "auto",
+        random_state: Seed = None,
+        *,
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
     ) -> None:
         self.n_components = n_components
         self.copy = copy
@@ -171,11 +183,15 @@ class PCA(_Projection):
         self.svd_solver = svd_solver
         self.tol = tol
         self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit on all of X, forgetting earlier batches. The weights are `numpy.cov`'s `aweights`."""
-        X = self._validated(X, reset=True, least=2)
+    def fit(self, X: Samples, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit on all of X, forgetting earlier batches. A weight of 2 counts a sample twice."""
+        return self._fit(self._validated(X, reset=True, least=2), sample_weight)
+
+    def _fit(self, X: Any, sample_weight: Any) -> Self:
         solver = _SOLVERS[checked("svd_solver", choice(*_SOLVERS), self.svd_solver)]
         if solver in ("auto", "exact") and X.shape[1] <= _FEW_FEATURES:
             solver = "covariance"
@@ -188,13 +204,16 @@ class PCA(_Projection):
             "solver": solver,
             "tol": self.tol or None,
             "sample_weights": weight,
+            "ddof": int(weight is None),
         }
         is_kept = weight is None and X.shape[1] <= _MOST_FEATURES_KEPT
         model, _, self._statistics = self._fitted(X, is_kept, **self._wanted(), **options)
-        self.n_samples_seen_ = model.n_samples
-        return self._adopt(model)
+        self.n_samples_seen_, self._is_single = model.n_samples, X.dtype == np.float32
+        if weight is None:
+            return self._adopt(model, model.n_samples)
+        return self._adopt(_as_repeats(model, total := float(weight.sum())), total)
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: Samples, y: object = None) -> Self:
         """Add a batch of any size. The result is that of one fit on all the samples so far."""
         stream, start = getattr(self, "_stream", None), getattr(self, "_statistics", None)
         if stream is None and start is None and "model_" in vars(self):
@@ -203,14 +222,16 @@ class PCA(_Projection):
                 f'svd_solver="covariance", no sample_weight, and at most {_MOST_FEATURES_KEPT:,} '
                 "features. Or else give every batch, the first too, to partial_fit of a new PCA."
             )
-        X = self._validated(X, reset=stream is None and start is None, least=1)
+        is_first = stream is None and start is None
+        batch = self._validated(X, reset=is_first, least=1)
+        self._is_single = batch.dtype == np.float32 and (is_first or self._is_single)
         if stream is None:
             solver = "covariance" if start is None else self.model_._metadata.diagnostics["solver"]
             stream = Stream(FitOptions(**self._wanted(), solver=solver), start, is_estimator=True)
             self.n_samples_seen_ = 0 if start is None else start.count
-        stream.add(X)
+        stream.add(batch)
         self.n_samples_seen_ = (
-            stream.statistics().count if _is_lazy(X) else self.n_samples_seen_ + X.shape[0]
+            stream.statistics().count if _is_lazy(batch) else self.n_samples_seen_ + batch.shape[0]
         )
         self._stream, self._statistics, self._unsolved = stream, None, self._wanted()
         for name in _RESULTS:
@@ -225,72 +246,86 @@ class PCA(_Projection):
         wanted = {"n_components": None} | self._unsolved
         if wanted["n_components"] and self.n_samples_seen_ < self.n_features_in_:
             wanted["n_components"] = min(wanted["n_components"], self.n_samples_seen_)
-        self._adopt(self._stream.model(**wanted))
+        self._adopt(model := self._stream.model(**wanted), model.n_samples)
         return state[name]
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Samples) -> Values:
         """Return the scores of X: a Dask array for Dask input."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         scale = divide(1, np.sqrt(self.explained_variance_)) if self.whiten else 1
-        return self._projected(X, self.mean_, scale)
+        return self._projected(X, self._precise_mean(), scale)
 
-    def inverse_transform(self, X: Any) -> Any:
+    def _precise_mean(self) -> Any:
+        """float32 would round a large mean by more than small scores can bear."""
+        mean, precise = self.mean_, vars(self).get("_mean")  # Users may set mean_ themselves.
+        return precise if mean is vars(self).get("_rounded_mean") else mean
+
+    def inverse_transform(self, X: Samples) -> Values:
         """Return the data that scores stand for."""
         check_is_fitted(self, "model_")
-        X = as_labelled(X)[0].data if _is_lazy(X) else check_array(X, dtype=_FLOATS)
-        if X.shape[1] != self.n_components_:
+        scores = as_labelled(X)[0].data if _is_lazy(X) else check_array(X, dtype=_FLOATS)
+        if scores.shape[1] != self.n_components_:
             raise PlanError(
-                f"X has {X.shape[1]} columns, and the model {self.n_components_} modes."
+                f"X has {scores.shape[1]} columns, and the model {self.n_components_} modes."
             )
         scale = np.sqrt(self.explained_variance_)[:, None] if self.whiten else 1
-        return (X @ (scale * self.components_) + self.mean_).astype(np.result_type(X.dtype, "f4"))
+        values = scores @ (scale * self.components_) + self._precise_mean()
+        return values.astype(np.result_type(scores.dtype, "f4"))
 
-    def get_covariance(self) -> Any:
+    def get_covariance(self) -> NDArray[np.floating]:
         """Return the covariance of the probabilistic PCA model (Tipping and Bishop, 1999)."""
         check_is_fitted(self, "model_")
         excess = np.maximum(self.explained_variance_ - self.noise_variance_, 0)
-        identity = np.eye(self.n_features_in_)
+        identity = np.eye(self.n_features_in_, dtype=excess.dtype)
         return (self.components_.T * excess) @ self.components_ + self.noise_variance_ * identity
 
-    def get_precision(self) -> Any:
+    def get_precision(self) -> NDArray[np.floating]:
         """Return the inverse of `get_covariance`."""
         return np.linalg.inv(self.get_covariance())
 
-    def score_samples(self, X: Any) -> Any:
+    def score_samples(self, X: Samples) -> Values:
         """Return the log-likelihood of each sample under the probabilistic PCA model."""
         precision = self.get_precision()
-        X = self._validated(X, reset=False)
-        anomalies = (X.toarray() if scipy.sparse.issparse(X) else X) - self.mean_
+        anomalies = dense(self._validated(X, reset=False)) - self._precise_mean()
         distance = (anomalies * (anomalies @ precision)).sum(axis=1)
         constant = self.n_features_in_ * np.log(2 * np.pi) - np.linalg.slogdet(precision)[1]
         return -(distance + constant) / 2
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Samples, y: object = None) -> float:
         """Return the mean log-likelihood of the samples."""
         return float(self.score_samples(X).mean())
 
     def _wanted(self) -> dict[str, Any]:
         k = self.n_components
-        if k is None or isinstance(k, numbers.Integral):
-            return {} if k is None else {"n_components": checked("n_components", integer(1), k)}
+        if k is None or k == "mle":
+            return {}
+        if isinstance(k, numbers.Integral):
+            return {"n_components": max(checked("n_components", integer(0), k), 1)}
         return {"variance_fraction": checked("n_components", fraction, k)}
 
-    def _adopt(self, model: PCAModel) -> Self:
+    def _adopt(self, model: PCAModel, count: float) -> Self:
+        """`count` is the number of samples, with their repeats."""
         mean, variance = model.mean.values, model.explained_variance.values
         if np.isnan(mean).any():
             raise MissingDataError(f"Column {np.isnan(mean).argmax()} of X is all NaN. Drop it.")
-        self.model_, self.mean_, self.explained_variance_ = model, mean, variance
-        self.components_ = model.components.values
-        self.explained_variance_ratio_ = model.explained_variance_ratio.values
-        self.n_samples_, self.n_components_, self.n_features_ = (
-            model.n_samples,
-            len(variance),
-            len(mean),
-        )
-        self.singular_values_ = np.sqrt(variance * (model.n_samples - 1))
-        rest = min(model.n_samples, len(mean)) - len(variance)
-        self.noise_variance_ = self._left_over(model) / rest if rest else 0.0
+        k, most = len(variance), min(math.ceil(count), len(mean))
+        if self.n_components == "mle":
+            if count < len(mean):
+                raise PlanError("n_components='mle' is only supported if n_samples >= n_features.")
+            k = min(minka.likeliest_rank(np.pad(variance, (0, most - k)), count), k)
+        elif self.n_components == 0:
+            k = 0
+        left = self._left_over(model) + variance[k:].sum()
+        self.model_ = model.truncate(k) if 0 < k < len(variance) else model
+        dtype, variance, self._mean = np.float32 if self._is_single else float, variance[:k], mean
+        self.mean_ = self._rounded_mean = mean.astype(dtype)
+        self.components_ = model.components.values[:k].astype(dtype)
+        self.explained_variance_ = variance.astype(dtype)
+        self.explained_variance_ratio_ = divide(variance, model.total_variance).astype(dtype)
+        self.singular_values_ = np.sqrt(variance * (count - 1)).astype(dtype)
+        self.n_samples_, self.n_components_, self.n_features_ = round(count), k, len(mean)
+        self.noise_variance_ = float(left / (most - k)) if k < most else 0.0
         return self
 
     def _left_over(self, model: PCAModel) -> float:
@@ -303,6 +338,22 @@ class PCA(_Projection):
                 every = fit_statistics(kept, FitOptions()).explained_variance.values
                 return float(every[len(variance) :].sum())
         return float(left)
+
+
+def _as_repeats(model: PCAModel, count: float) -> PCAModel:
+    """Return a model whose variances divide by the sum of the weights, now by that less one."""
+    if count <= 1:
+        raise PlanError(
+            f"sample_weight counts repeats, so must add up to more than 1, not {count:g}. "
+            "Multiply weights that are shares by the number of samples."
+        )
+    modes, factor = model._modes, count / (count - 1)
+    scaled = modes._replace(
+        variance=modes.variance * factor,
+        feature_variance=modes.feature_variance * factor,
+        total_variance=modes.total_variance * factor,
+    )
+    return PCAModel(model._decomposition.with_modes(scaled))
 
 
 class TruncatedSVD(_Projection):
@@ -334,7 +385,7 @@ class TruncatedSVD(_Projection):
         n_iter: int = 5,
         n_oversamples: int = 10,
         power_iteration_normalizer: str = "auto",
-        random_state: Any = None,
+        random_state: Seed = None,
         tol: float = 0.0,
     ) -> None:
         self.n_components = n_components
@@ -345,10 +396,12 @@ class TruncatedSVD(_Projection):
         self.random_state = random_state
         self.tol = tol
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Samples, y: object = None) -> Self:
         """Find the leading singular vectors of X."""
         checked("algorithm", choice("randomized", "arpack", "tsqr"), self.algorithm)
-        X = self._validated(X, reset=True, least=2)
+        return self._fit(self._validated(X, reset=True, least=2))
+
+    def _fit(self, X: Any) -> Self:
         options: dict[str, Any] = {"n_components": self.n_components, "tol": self.tol or None}
         self.model_ = model = self._fitted(X, **options, center=False, ddof=0).model
         self.components_, squares = model.components.values, model.explained_variance.values
@@ -368,15 +421,15 @@ class TruncatedSVD(_Projection):
         self.explained_variance_, self.explained_variance_ratio_ = variance, divide(variance, total)
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Samples) -> Values:
         """Return X on the singular vectors: a Dask array for Dask input."""
         check_is_fitted(self)
         return self._projected(X, np.zeros(self.n_features_in_))
 
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: Samples) -> Values:
         """Return the data that scores stand for."""
         check_is_fitted(self)
-        return (X if _is_lazy(X) else check_array(X)) @ self.components_
+        return (as_labelled(X)[0].data if _is_lazy(X) else check_array(X)) @ self.components_
 
 
 def _is_lazy(X: Any) -> bool:

@@ -25,10 +25,9 @@ X = decaying(120, 9, offset=4)
 
 
 def unmet(estimator):
-    """A weight is not a repeat: it adds no mode, and changes the divisor that whitening uses."""
     names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
-    is_affected = estimator.n_components is None or getattr(estimator, "whiten", False)
-    return dict.fromkeys(names * is_affected, "sample_weight is numpy.cov's aweights")
+    reason = "its data is wide, so all modes include null ones, whose directions are arbitrary"
+    return dict.fromkeys(names if estimator.n_components is None else [], reason)
 
 
 @parametrize_with_checks(
@@ -122,10 +121,43 @@ def test_dask_input_stays_lazy():
         model.transform(frame[list("bacdefghi")])
 
 
-def test_fit_takes_sample_weight():
-    x, w = decaying(60, 5), np.random.default_rng(0).random(60)
-    expected = np.linalg.eigvalsh(np.cov(x.T, aweights=w))[::-1]
-    assert_allclose(PCA().fit(x, sample_weight=w).explained_variance_, expected)
+ATTRIBUTES = (
+    "components_",
+    "mean_",
+    "explained_variance_",
+    "explained_variance_ratio_",
+    "singular_values_",
+)
+
+
+@given(seed=st.integers(0, 999), k=st.sampled_from([3, 0.9, "mle"]))
+def test_a_weight_is_a_repeat(seed, k):
+    w = np.random.default_rng(seed).integers(0, 4, len(X))
+    ours = PCA(k, whiten=True).fit(X, sample_weight=w)
+    theirs = decomposition.PCA(k, whiten=True, svd_solver="full").fit(X.repeat(w, axis=0))
+    for name in (*ATTRIBUTES, "noise_variance_", "n_samples_"):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-9)
+    assert_allclose(ours.transform(X), theirs.transform(X), atol=1e-8)
+    assert_allclose(ours.model_.explained_variance, theirs.explained_variance_)
+    with pytest.raises(ValueError, match="counts repeats"):
+        PCA().fit(X, sample_weight=w / w.sum() / 2)
+
+
+@given(seed=st.integers(0, 999), rank=st.integers(1, 7))
+def test_minkas_estimate_is_scikit_learns(seed, rank):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((40, rank)) @ rng.standard_normal((rank, 9)) + rng.random((40, 9)) * 3
+    assert PCA("mle").fit(x).n_components_ == decomposition.PCA("mle").fit(x).n_components_
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_it_takes_every_argument_and_keeps_float32(method):
+    x = decaying(120, 9, offset=1e4, dtype="f4")
+    model = getattr(PCA(**decomposition.PCA(3).get_params()), method)(x)
+    assert {getattr(model, name).dtype for name in ATTRIBUTES} == {np.dtype("f4")}
+    assert_allclose(
+        model.transform(x), decomposition.PCA(3).fit_transform(x.astype(float)), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
