@@ -70,17 +70,22 @@ def _parse(file: Path) -> dict[str, Any]:
             f"{file} is over {MOST_BYTES >> 10} KiB, the limit for a config. Use a pattern, not a "
             "list."
         )
+    advice = "Correct the YAML."
+    if "\u00a0".encode() in text:
+        advice = "It has a no-break space, as text from a web page may. Type a plain one there."
     try:
         root = yaml.compose(text, yaml.BaseLoader)  # Builds nodes only: no tag is ever acted on.
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise FormatError(f"{file}, line {line}: {error.problem}. Correct the YAML.") from None
+        raise FormatError(f"{file}, line {line}: {error.problem}. {advice}") from None
     except (yaml.YAMLError, RecursionError):
         raise FormatError(
             f"{file} is not YAML in UTF-8 or UTF-16, or is nested too deeply."
         ) from None
     if not isinstance(root, yaml.MappingNode):
-        raise FormatError(f"{file} must hold `key: value` lines, such as `input: data.zarr`.")
+        raise FormatError(
+            f"{file} must hold `key: value` lines, such as `input: data.zarr`. {advice}"
+        )
     return _Expansion(file).value(root, 0)
 
 
