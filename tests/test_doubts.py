@@ -116,7 +116,8 @@ def test_decimals_are_numbers():
     assert_variances(fit(FRAME.assign(a=list(map(Decimal, X[:, 0])))), VARIANCES)
 
 
-def test_excluded_text_goes_out_with_the_scores_unless_it_is_long(tmp_path):
+def test_excluded_text_goes_out_with_the_scores_unless_it_is_long(tmp_path, monkeypatch):
+    monkeypatch.setattr("streampca._sources.tables._FEW_BYTES", 1000)
     kinds = np.array(["ill", "well"] * 20, object)
     essays = [f"{i} " + "word " * 99 for i in range(40)]
     FRAME.assign(kind=kinds, essay=essays).to_parquet(tmp_path / "t.parquet")

@@ -21,9 +21,9 @@ from streampca._api import redoing
 from streampca._api.basis_planning import Room, Wanted, basis_job
 from streampca._api.fitting import as_model, fit_data, request_for, solved
 from streampca._api.resuming import checkpoint_of
-from streampca._api.streams import is_stream
 from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
+from streampca._labels.inputs import is_stream
 from streampca._labels.steps import Runs, even_time
 from streampca._math import eigen, products, symmetric
 from streampca._math.arrays import EPSILON, Array, Floats, Ints, Mask

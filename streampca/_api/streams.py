@@ -1,7 +1,6 @@
 """Batches of samples that come one after another, and are seen once."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,8 @@ from streampca._errors import LayoutError, MissingDataError, PlanError, StreamPC
 from streampca._labels.analysis import Analysis
 from streampca._labels.conditions import NothingSelected
 from streampca._labels.coverage import Coverage
+from streampca._labels.frames import is_frame
+from streampca._labels.inputs import as_labelled
 from streampca._labels.lookup import period
 from streampca._labels.repeats import SeenSamples
 from streampca._labels.selection import Selection
@@ -30,11 +31,6 @@ from streampca._solvers.covariance import COVARIANCE
 
 _GATHERED_BYTES = 32 << 20  # Small batches wait for more, since each read returns an n × n matrix.
 _MATRICES_HELD = 8  # The total, a batch's, their sum, and those of its tasks.
-
-
-def is_stream(data: Any) -> bool:
-    is_whole = isinstance(data, Sequence | Mapping | os.PathLike) or hasattr(data, "shape")
-    return isinstance(data, Iterable) and not is_whole and not hasattr(data, "__array__")
 
 
 class Stream:
@@ -60,11 +56,13 @@ class Stream:
 
     def add(self, batch: Any) -> None:
         """The caller may reuse the batch's memory afterwards."""
-        if isinstance(batch, tuple | Mapping):
+        if isinstance(batch, tuple):
             raise LayoutError(
                 f"Batch {self.n_batches + 1:,} is a {type(batch).__name__}. Yield the samples "
                 "alone, as in (x for x, y in loader)."
             )
+        if is_frame(batch):
+            batch = as_labelled(batch)[0]
         if _is_vector(batch, self.options):
             raise LayoutError(
                 f"Batch {self.n_batches + 1:,} is a single vector or number, which could be one "
@@ -199,7 +197,7 @@ def _is_unselected(batch: Any, options: FitOptions) -> bool:
 
 
 def _is_vector(batch: Any, options: FitOptions) -> bool:
-    if options.sample_dims is not None or isinstance(batch, xr.Dataset):
+    if options.sample_dims is not None or isinstance(batch, Mapping):
         return False
     if isinstance(batch, list):
         return len(batch) > 0 and np.isscalar(batch[0])

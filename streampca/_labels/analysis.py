@@ -85,7 +85,7 @@ class Analysis:
             self.weights = [each / unit for each in given]
         whole_grid = Grid.of(whole) if self._features.masks else self.grid
         self.warnings = weights.weight_warnings(options.feature_weights, whole_grid)
-        self.input = remembering.record_of(whole)
+        self.input = remembering.record_of(whole, self.grid)
 
     def spread_weights(self) -> Floats | None:
         return weights.spread(self.weights, self.grid) if self.weights else None

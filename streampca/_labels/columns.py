@@ -1,8 +1,11 @@
-"""Which columns of a table are features, and what to say of the rest."""
+"""Which columns of a table are features, which are labels, and what to say of the rest.
 
-from collections.abc import Iterable
-from decimal import Decimal
-from typing import Any
+Files, frames and batches all come here, each as its `Columns`.
+"""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,155 +13,203 @@ import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels import doubts
+from streampca._labels.spelling import LIKE_A_NUMBER
+from streampca._options import InputOptions
 
-_WAYS_FOR_A_FRAME = (
-    "If it only labels samples, drop it or make it the index. If it is a feature, name the "
-    'features with select={"feature": [...]}.'
-)
+MODE_HEADING = re.compile(r"mode_(\d+)")
+# What pandas and Arrow call an index that has no name.
+_NO_NAME = re.compile(r"Unnamed: 0|__index_level_\d+__")
 
 
-def numeric_columns(dtypes: pd.Series) -> tuple[pd.Index, str]:
-    """Return the columns of a table that are features, and a type that holds them all."""
-    numeric = dtypes[[getattr(dtype, "kind", "O") in "fiub" for dtype in dtypes]]
-    if numeric.empty:
+class Kind(NamedTuple):
+    """What a column holds."""
+
+    dtype: np.dtype[Any] | None = None  # Of its numbers, if it has any.
+    is_vectors: bool = False
+    flaw: str = ""  # Numbers that it holds in a form that cannot be read, and the way out.
+
+
+class Columns:
+    """A table, as far as the choice of its features needs it."""
+
+    name = "The table"
+    kinds: dict[Any, Kind]
+    key: Any = None  # The column that the table itself names its samples by,
+    levels: Sequence[Any] = ()  # and further ones.
+
+    def width(self, name: Any) -> int:
+        """Return the length of a column's vectors."""
+        raise NotImplementedError
+
+    def head(self, names: list[Any]) -> pd.DataFrame:
+        """Return the first rows of some columns."""
+        raise NotImplementedError
+
+    def labels(self, names: list[Any]) -> dict[Any, Any]:
+        """Return whole columns, as they are."""
+        raise NotImplementedError
+
+    def may_hold(self, name: Any, is_named: bool) -> bool:
+        """Whether a column that is no feature is small enough to go with the scores."""
+        return True
+
+    def flaws(self, names: list[Any]) -> dict[Any, str]:
+        """Tell of any numbers in columns that would be left out."""
+        short = [name for name in names if self.may_hold(name, False)]
+        texts = self.head(short) if short else {}
+        found = {name: _flaw_of_text(texts[name]) for name in short}
+        return {name: self.kinds[name].flaw or found.get(name, "") for name in names}
+
+    def doubted(self, features: list[Any]) -> list[doubts.Doubt]:
+        """Floats are read only if their names are those of labels."""
+        open_to_doubt = [
+            name
+            for name in features
+            if np.dtype(self.kinds[name].dtype).kind in "iu"
+            or doubts.NAMES_OF_LABELS.fullmatch(str(name))
+        ]
+        return doubts.of_labels(self.head(open_to_doubt)) if open_to_doubt else []
+
+
+class Layout(NamedTuple):
+    """A table as samples × features."""
+
+    widths: dict[Any, int]  # Of the columns that are features.
+    dtype: str
+    dim: str
+    features: xr.Variable  # It carries any doubts.
+    labels: dict[str, Any]  # By the names of their coordinates.
+    others: list[str]  # All the columns that are not features.
+    warnings: list[str]
+
+
+def layout_of(columns: Columns, options: InputOptions, is_strict: bool) -> Layout:
+    """Unless it `is_strict`, a doubtful table opens, as a model may pick its own columns."""
+    known = {str(name): name for name in columns.kinds}
+    asked = [*(options.wanted or ()), *map(str, options.exclude or ()), options.id_column]
+    for name in (name for name in asked if name is not None and name not in known):
         raise LayoutError(
-            f"The table has no numeric column among {listing(dtypes.index)}. "
-            "Convert the features, as with pandas.to_numeric."
+            f"{columns.name} has no column {name!r}. It has {listing(known)}."
+            f"{suggestion(name, known)}"
         )
-    is_short = all(dtype == np.float32 for dtype in numeric)
-    return numeric.index.to_flat_index().rename(None), "float32" if is_short else "float64"
-
-
-def require_columns(names: Iterable[Any], known: Iterable[Any], table: str) -> None:
-    known = list(known)
-    for name in (name for name in names if name not in known):
+    key = columns.key if options.id_column is None else known[options.id_column]
+    excluded = [known[str(name)] for name in options.exclude or ()]
+    named = dict.fromkeys([key, columns.key, *columns.levels, *excluded])
+    rest = [name for name in columns.kinds if name not in named]
+    found, warnings = list[doubts.Doubt](), []
+    if not options.wanted and (features := _modes_among(columns, rest)):
+        named |= dict.fromkeys(rest)
+        if numbers := [x for x in rest[: -len(features)] if columns.kinds[x].dtype is not None]:
+            warnings = [
+                f"Took the columns {listing(numbers)} for labels of the scores beside them."
+            ]
+    elif options.wanted:
+        features = [known[name] for name in options.wanted if known[name] != key]
+        _require_numbers(columns, features)
+    else:
+        features = [name for name in rest if columns.kinds[name].dtype is not None]
+        if left_out := [name for name in rest if columns.kinds[name].dtype is None]:
+            warnings = [
+                f"Left out the columns {listing(left_out)}, which do not hold plain numbers."
+            ]
+        found = _doubts(columns, features, left_out)
+        for doubt in found:
+            if doubt.feature is None and (is_strict or not features):
+                raise LayoutError(doubt.text)
+    if not features:
         raise LayoutError(
-            f"{table} has no column {name!r}. It has {listing(known)}.{suggestion(name, known)}"
+            f"{columns.name} has no numeric column among {listing(known)}. Convert the features, "
+            "as with pandas.to_numeric."
         )
 
-
-def left_out_warnings(others: Iterable[Any]) -> list[str]:
-    if others := list(others):
-        return [f"Left out the columns {listing(others)}, which do not hold plain numbers."]
-    return []
-
-
-def vector_labels(name: object, width: int) -> list[str]:
-    return [f"{name}[{i}]" for i in range(width)]
-
-
-def spoiled(column: pd.Series) -> str | None:
-    """Return a value that keeps a column of numbers from being read as such."""
-    text = column.dropna().head(10_000).astype(str).str.strip()
-    is_numeric = text.str.fullmatch(
-        r"[<>]? ?[-+−(]?[$€£]?[\d.,'’ \u00a0\u202f]*\d[.,]?([eE][-+]?\d+)? ?[%)€]?"
+    widths, headings = dict.fromkeys(features, 1), list[Hashable]()
+    for name in features:
+        if columns.kinds[name].is_vectors:
+            widths[name] = columns.width(name)
+            headings += [f"{name}[{i}]" for i in range(widths[name])]
+        else:
+            headings.append(name)
+    is_short = all(columns.kinds[name].dtype in (np.float16, np.float32) for name in features)
+    others = [name for name in columns.kinds if name not in widths]
+    dim = key if _is_name(key) and not _NO_NAME.fullmatch(key) else "sample"
+    coords = {key: dim} if key is not None else {}
+    for name in (name for name in others if _is_name(name) and name not in (key, dim)):
+        if not name.startswith("__index_level_") and columns.may_hold(name, name in named):
+            coords[name] = name
+    labels = {coords[name]: values for name, values in columns.labels(list(coords)).items()}
+    index = pd.Index(headings, tupleize_cols=False).to_numpy()
+    return Layout(
+        widths,
+        "float32" if is_short else "float64",
+        dim,
+        xr.Variable("feature", index, doubts.as_attrs(found)),
+        labels,
+        [str(name) for name in others if not _NO_NAME.fullmatch(str(name))],
+        warnings,
     )
-    if len(text) == 0 or is_numeric.mean() < 0.5:
-        return None
-    bad = column.dropna()[pd.to_numeric(column.dropna(), errors="coerce").isna()]
-    return str(bad.iloc[0]) if len(bad) else None
 
 
-def from_frame(frame: pd.DataFrame, way_out: str = _WAYS_FOR_A_FRAME) -> xr.DataArray:
-    """The encoding's "notes" say what was left out, and the features carry any doubts."""
-    if not frame.columns.is_unique:
-        repeated = frame.columns[frame.columns.duplicated()]
-        raise LayoutError(f"The table repeats the column {listing(repeated)}. Rename one.")
-    frame = frame.set_axis(frame.columns.to_flat_index(), axis=1).infer_objects()
-    if swapped := [x for x, dtype in frame.dtypes.items() if not getattr(dtype, "isnative", True)]:
-        frame = frame.astype({name: frame.dtypes[name].newbyteorder() for name in swapped})
-    frame, found = _with_plain_numbers(frame)
-    columns, dtype = numeric_columns(frame.dtypes)
-    name, others = frame.index.name, [label for label in frame.columns if label not in columns]
-    dim = name if isinstance(name, str) and name not in ("feature", "mode") else "sample"
-    coords: dict[Any, Any] = {
-        label: (dim, frame[label].to_numpy())
-        for label in others
-        if isinstance(label, str) and label not in (dim, "feature", "mode")
-    }
-    if not frame.index.equals(pd.RangeIndex(len(frame))):  # Row numbers label nothing.
-        coords[dim] = (dim, frame.index.to_flat_index().to_numpy())
-    for level in frame.index.names if frame.index.nlevels > 1 else ():
-        if isinstance(level, str) and level not in (*coords, "feature", "mode"):
-            coords[level] = (dim, frame.index.get_level_values(level).to_numpy())
-    values = frame[columns].to_numpy(dtype, na_value=np.nan)
-    found += doubts.of_labels(frame.head(doubts.LOOKED_AT)[columns], way_out)
-    coords["feature"] = ("feature", columns.to_numpy(), doubts.as_attrs(found))
-    array = xr.DataArray(values, coords, (dim, "feature"))
-    array.encoding["notes"] = left_out_warnings(others)
-    return array
+def _modes_among(columns: Columns, names: list[Any]) -> list[Any]:
+    """A table of scores, as `write` makes it, ends in a column for each mode."""
+    modes = [
+        x for x in names if MODE_HEADING.fullmatch(str(x)) and columns.kinds[x].dtype is not None
+    ]
+    return modes if modes == names[len(names) - len(modes) :] else []
 
 
-def from_dask_frame(frame: Any) -> xr.DataArray:
-    """Only its first rows are looked at, and only if their types leave something open."""
-    columns, dtype = numeric_columns(frame.dtypes)
-    is_plain = all(getattr(each, "kind", "O") in "fbM" for each in frame.dtypes)
-    head = frame.dtypes.to_frame().T[:0] if is_plain else frame.partitions[0].compute()
-    head = head.head(doubts.LOOKED_AT)
-    plain, found = _with_plain_numbers(head)
-    if lazy_only := [
-        name
-        for name in head
-        if name not in columns and (name not in plain or plain[name].dtype.kind == "f")
-    ]:
+def _is_name(name: Any) -> bool:
+    return isinstance(name, str) and name not in ("feature", "mode")
+
+
+def _require_numbers(columns: Columns, features: list[Any]) -> None:
+    others = [name for name in features if columns.kinds[name].dtype is None]
+    for name, flaw in columns.flaws(others).items():
         raise LayoutError(
-            f"The column {listing(lazy_only)} holds vectors or decimals, which a Dask table cannot "
-            "give. Open its files with open_data, or drop the column."
+            f"The column {name!r} of {columns.name} holds "
+            f"{flaw or 'no numbers or lists of them. To label samples, pass id_column='}."
         )
-    found += doubts.of_labels(head[list(columns)], _WAYS_FOR_A_FRAME)
-    values = frame[list(columns)].astype(dtype).to_dask_array()
-    features = {"feature": ("feature", columns.to_numpy(), doubts.as_attrs(found))}
-    array = xr.DataArray(values, features, ("sample", "feature"))
-    array.encoding["notes"] = left_out_warnings(frame.columns.difference(columns))
-    return array
 
 
-def _with_plain_numbers(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[doubts.Doubt]]:
-    """Spread vectors over columns, and convert decimals. Doubt numbers that would be left out."""
-    found, vectors = list[doubts.Doubt](), {}
-    kinds = {name: getattr(dtype, "kind", "O") for name, dtype in frame.dtypes.items()}
-    numbers = [name for name, kind in kinds.items() if kind in "fiub"]
-    for name in (name for name, kind in kinds.items() if kind in "OU"):
-        column = frame[name]
-        first = next(iter(column.dropna()), None)
-        if isinstance(first, Decimal):
-            frame = frame.copy(deep=False)
-            frame[name] = column.astype(float)
-        elif isinstance(first, list | tuple | np.ndarray):
-            if (block := _stacked(column)) is not None:
-                vectors[name] = pd.DataFrame(
-                    block, frame.index, vector_labels(name, block.shape[1])
-                )
-            elif np.asarray(first[:1]).dtype.kind == "f":
-                found.append(doubts.left_out(name, "vectors of unequal length", "Pad or drop them"))
-        elif isinstance(first, str) and doubts.VECTOR_AS_TEXT.match(first):
-            way_out = "Parse them into lists, or save the table as Parquet"
-            found.append(doubts.left_out(name, "vectors saved as text", way_out))
-        elif value := spoiled(column):
-            way_out = 'Convert it, as with pandas.to_numeric(errors="coerce")'
-            found.append(doubts.left_out(name, f"numbers among text such as {value!r}", way_out))
-    if vectors and len(candidates := [*vectors, *numbers]) > 1:
-        found.append(
-            doubts.Doubt(
-                None,
-                f"The table holds vectors and other numbers: {listing(candidates)}. Keep the "
-                "column of vectors or the others, and make any ids the index.",
-            )
+def _doubts(columns: Columns, features: list[Any], left_out: list[Any]) -> list[doubts.Doubt]:
+    found = [
+        doubts.Doubt(
+            None, f"The column {name!r} would be left out, as it holds {flaw}; or exclude it."
         )
-    if vectors:
-        frame = pd.concat([frame.drop(columns=list(vectors)), *vectors.values()], axis=1)
-    return frame, found
+        for name, flaw in columns.flaws(left_out).items()
+        if flaw
+    ]
+    vectors = [name for name in features if columns.kinds[name].is_vectors]
+    numbers = [name for name in features if name not in vectors]
+    if vectors and len(features) > 1:
+        text = (
+            f"{columns.name} holds vectors and other numbers: {listing(vectors + numbers)}. Choose "
+            "among these candidates with variables= (--variable) of open_data, or name a column "
+            "of ids with id_column= (--id-column)."
+        )
+        found.append(doubts.Doubt(None, text))
+    return found + columns.doubted(numbers)
 
 
-def _stacked(column: pd.Series) -> Any:
-    """Return vectors of one length as rows, with NaN for an absent one; or else None."""
-    is_there = column.notna().to_numpy()
-    try:
-        rows = np.stack(column[is_there].tolist())
-    except (ValueError, TypeError):
-        return None
-    if rows.ndim != 2 or rows.dtype.kind not in "fiub":
-        return None
-    block = np.full((len(column), rows.shape[1]), np.nan, np.result_type(rows.dtype, np.float32))
-    block[is_there] = rows
-    return block
+def _flaw_of_text(column: pd.Series) -> str:
+    texts = column.dropna()
+    if len(texts) == 0 or not isinstance(texts.iloc[0], str | float | int):
+        return ""
+    texts = texts.astype(str).str.strip()
+    if doubts.VECTOR_AS_TEXT.match(texts.iloc[0]):
+        return "vectors saved as text. Parse them into lists, or save the table as Parquet"
+    is_text = pd.to_numeric(texts, errors="coerce").isna().to_numpy()
+    if is_text.any() and is_spoiled(texts.tolist()):
+        return (
+            f"numbers among text such as {texts[is_text].iloc[0]!r}. Convert it, as with "
+            'pandas.to_numeric(errors="coerce")'
+        )
+    return ""
+
+
+def is_spoiled(texts: Sequence[str]) -> bool:
+    """Whether a column with some text is meant as numbers: most are, or all but a mark or two."""
+    if re.fullmatch(r"\d{1,4}\.\d\d?\.\d{1,4}", texts[0]):  # A date, or a version.
+        return False
+    words = [text for text in texts if not LIKE_A_NUMBER.fullmatch(text)]
+    fractions = {text for text in texts if re.fullmatch(r"-?\d+[.,]\d+", text)}
+    return 2 * len(words) <= len(texts) or (len(set(words)) <= 2 and len(fractions) >= 3)

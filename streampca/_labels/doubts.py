@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError
+from streampca._labels.text_labels import as_typed
 
 KEY = "streampca_doubts"  # An attribute of the features, as attributes outlast arithmetic.
 LOOKED_AT = 2000  # Rows.
@@ -31,7 +32,16 @@ class Doubt(NamedTuple):
     text: str
 
 
-def of_labels(head: pd.DataFrame, way_out: str) -> list[Doubt]:
+def of_feature(name: object, looks: str) -> Doubt:
+    return Doubt(
+        str(name),
+        f"The column {name!r} holds {looks}, and would be fitted as a feature. If it only labels "
+        "samples, give open_data id_column= (--id-column) or exclude= (--exclude). If it is a "
+        "feature, name the features with variables= (--variables).",
+    )
+
+
+def of_labels(head: pd.DataFrame) -> list[Doubt]:
     """Find the numeric columns whose names or first rows are those of ids or dates."""
     found = []
     is_integer = np.array([getattr(dtype, "kind", "O") in "iu" for dtype in head.dtypes], bool)
@@ -41,15 +51,8 @@ def of_labels(head: pd.DataFrame, way_out: str) -> list[Doubt]:
         if not looks and NAMES_OF_LABELS.fullmatch(str(name)) and _is_whole(head[name]):
             looks = "whole numbers, under the name of a label"
         if looks:
-            text = f"The column {name!r} holds {looks}, and would be fitted as a feature."
-            found.append(Doubt(str(name), f"{text} {way_out}"))
+            found.append(of_feature(name, looks))
     return found
-
-
-def left_out(name: object, holds: str, way_out: str) -> Doubt:
-    return Doubt(
-        None, f"The column {name!r} holds {holds}, so would be left out. {way_out}; or drop it."
-    )
 
 
 def as_attrs(found: Iterable[Doubt]) -> dict[str, str]:
@@ -60,7 +63,8 @@ def as_attrs(found: Iterable[Doubt]) -> dict[str, str]:
 def refuse(field: xr.DataArray) -> None:
     if "feature" not in field.coords or KEY not in field["feature"].attrs:
         return
-    features = set(map(str, np.ravel(field["feature"].values)))
+    headings = field.coords.get(as_typed("feature"), field["feature"])
+    features = set(map(str, np.ravel(headings.values)))
     for feature, text in json.loads(field["feature"].attrs[KEY]):
         if feature is None or feature in features:
             raise LayoutError(text)

@@ -9,10 +9,13 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, MissingDataError, listing
+from streampca._labels import doubts
 from streampca._labels.inputs import require_numbers
 from streampca._labels.lagging import Lagging
+from streampca._labels.lookup import date_names
 from streampca._labels.pairing import Side, has_more, paired
 from streampca._labels.steps import time_coord
+from streampca._labels.stored_scores import on_dims, with_modes
 from streampca._labels.table import Table
 from streampca._math.fills import SMALLEST_FILL
 
@@ -90,9 +93,9 @@ def _time_of(table: Table) -> Hashable | None:
 def _as_array(index: Any, table: Table) -> xr.DataArray:
     if isinstance(index, xr.Dataset):
         return index.to_dataarray("series")
-    if isinstance(index, xr.DataArray):
-        return index
     dims, time = table.sample_dims, _time_of(table)
+    if isinstance(index, xr.DataArray):
+        return _of_table(index, table) if index.dims[1:] == ("feature",) else index
     if isinstance(index, pd.Series | pd.DataFrame) and time is not None:
         array = xr.DataArray(index, dims=(time, "series")[: index.ndim])
         has_labels = time in table.holder.indexes or not isinstance(index.index, pd.RangeIndex)
@@ -100,6 +103,21 @@ def _as_array(index: Any, table: Table) -> xr.DataArray:
     if np.ndim(index) == 1 and time is not None:
         return xr.DataArray(index, dims=[time])
     return xr.DataArray(index, dims=(*dims, "series")[: np.ndim(index)])
+
+
+def _of_table(index: xr.DataArray, table: Table) -> xr.DataArray:
+    """Its columns are series, and its dates may have any heading."""
+    doubts.refuse(index)
+    dims, time = table.sample_dims, _time_of(table)
+    index = on_dims(with_modes(index), dims)
+    if "feature" in index.dims and "feature" in table.holder.dims:
+        index = index.rename(feature="series")
+    row, dates = index.dims[0], date_names(index, index.dims[:1])
+    if row in dims or time is None:
+        return index
+    return (
+        on_dims(index, dates[:1]).rename({dates[0]: time}) if dates else index.rename({row: time})
+    )
 
 
 def _with_time_as(array: xr.DataArray, name: Hashable | None) -> xr.DataArray:

@@ -1,9 +1,10 @@
 """Turn whatever a user passes into xarray objects, and their values into Dask arrays."""
 
+import os
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask
@@ -18,12 +19,13 @@ from array_api_compat import is_cupy_array
 from streampca._errors import LayoutError, PlanError, listing
 from streampca._fetch.ranges import Fetch
 from streampca._labels import provenance
-from streampca._labels.columns import from_dask_frame, from_frame
+from streampca._labels.frames import from_frame, is_frame
 from streampca._labels.periods import with_midpoints
 from streampca._math.arrays import Array
 from streampca._math.digest import digest
 from streampca._matrix.source import ArraySource, Box, Source, as_dask
 from streampca._matrix.vouching import require_whole_netcdf
+from streampca._options import InputOptions
 from streampca._run.scheduler import current_client
 
 Labelled = xr.DataArray | xr.Dataset
@@ -60,8 +62,15 @@ class _Backed(Source):
         return scipy.sparse.csr_array(self._matrix[box])
 
 
-def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
-    """Return the data in xarray, whether it came with no labels, and whether it is lazy."""
+def as_labelled(
+    data: Any, opened_with: Mapping[str, Any] | None = None
+) -> tuple[Labelled, bool, bool]:
+    """Return the data in xarray, whether it came with no labels, and whether it is lazy.
+
+    `opened_with` has the options by which another table was opened, for this one to follow.
+    """
+    if is_frame(data):
+        data = from_frame(data, InputOptions.pick(opened_with or {}), is_strict=False)
     if isinstance(data, xr.DataArray):
         return _with_native_labels(data), False, data.chunks is not None
     if isinstance(data, Mapping | list | tuple) and not isinstance(data, xr.Dataset):
@@ -77,20 +86,17 @@ def as_labelled(data: Any) -> tuple[Labelled, bool, bool]:
         cells = xr.DataArray(array, coords, ("obs", "var"), "X")
         cells.encoding = provenance.of_cells(data.X, data.X, data.obs_names, "log1p" in data.uns)
         return cells, False, is_lazy
-    if hasattr(data, "to_pandas") and hasattr(data, "schema"):  # polars or Arrow
-        data = data.to_pandas()
-    if isinstance(data, np.ndarray) and data.dtype.names and data.ndim == 1:
-        data = pd.DataFrame(data)
-    if isinstance(data, pd.DataFrame):
-        return from_frame(data), False, False
-    if "dask.dataframe" in sys.modules and isinstance(
-        data, sys.modules["dask.dataframe"].DataFrame
-    ):
-        return from_dask_frame(data), False, True
+    if isinstance(data, Iterator):
+        raise LayoutError("Only fit, accumulate and transform take an iterator. Pass each batch.")
     if isinstance(data, str) or hasattr(data, "__fspath__"):
         raise LayoutError("The data is a path. Open it first, with streampca.open_data(path).")
     array, is_lazy = _as_array(data)
     return xr.DataArray(array).rename(None), True, is_lazy
+
+
+def is_stream(data: Any) -> bool:
+    is_whole = isinstance(data, Sequence | Mapping | os.PathLike) or hasattr(data, "shape")
+    return isinstance(data, Iterable) and not is_whole and not hasattr(data, "__array__")
 
 
 def _with_native_labels(data: Any) -> Any:
@@ -108,7 +114,7 @@ def _as_dataset(data: Any) -> Any:
     items = list(data.values() if isinstance(data, Mapping) else data)
     if not (items and all(isinstance(item, xr.DataArray) for item in items)):
         if isinstance(data, Mapping):
-            raise LayoutError("A dict must hold DataArrays. For columns, pass a DataFrame.")
+            raise LayoutError("A dict must hold only DataArrays, or only the columns of a table.")
         return data
     names = list(data) if isinstance(data, Mapping) else [item.name for item in items]
     if None in names or len(set(names)) < len(names):

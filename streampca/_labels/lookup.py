@@ -12,6 +12,7 @@ from streampca._errors import LayoutError, listing, suggestion
 from streampca._labels.inputs import Labelled
 from streampca._labels.periods import midpoint_names, midpoint_of
 from streampca._labels.table import Dims
+from streampca._labels.text_labels import AMBIGUITY
 from streampca._labels.times import are_boxed_dates, are_dates, calendar_of, label_values, unboxed
 from streampca._math.arrays import spans
 
@@ -109,6 +110,8 @@ def look_up(name: str, holder: Labelled, option: str) -> xr.DataArray:
             f"{option}={name!r} needs the coordinate {base!r}, and the data has {listing(known)}."
             f"{suggestion(base, known) or ' Add it with assign_coords.'}"
         )
+    if base in known and (ambiguity := holder[base].attrs.get(AMBIGUITY)):
+        raise LayoutError(ambiguity)
     if base in known and (midpoints := midpoint_of(base)) in known:
         found = look_up(f"{midpoints}.{part}" if part else midpoints, holder, option)
         return found if part else found.rename(base)

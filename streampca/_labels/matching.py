@@ -14,9 +14,10 @@ from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
 from streampca._labels.metadata import Metadata
 from streampca._labels.preprocessing import preprocess
-from streampca._labels.remembering import as_fitted
+from streampca._labels.remembering import as_fitted, opening_options
 from streampca._labels.selection import cut
 from streampca._labels.table import Picked, Table, check_fields
+from streampca._labels.text_labels import as_typed
 from streampca._math.arrays import Ints
 from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
 
@@ -25,12 +26,14 @@ def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
     """Find a model's variables in the data. Whatever dims are not features index samples."""
     grid, options = metadata.grid, metadata.options
     [(_, first), *_] = grid.templates.items()
-    has_columns = first.dims == ("feature",) and "feature" in first.indexes
+    has_columns = metadata.is_table
     if isinstance(data, pd.Series) and has_columns and first.size > 1:  # One sample.
         data = xr.DataArray(
             data.to_numpy(float), {"feature": data.index.to_flat_index().to_numpy()}, "feature"
         )
-    holder, is_bare, is_lazy = as_labelled(data)
+    holder, is_bare, is_lazy = as_labelled(data, opening_options(metadata))
+    if has_columns and "feature" in holder.indexes:
+        holder = _headed_like(first, holder)
     is_nameless = any(str(dim).startswith("dim_") for dim in holder.dims)
     if isinstance(holder, xr.DataArray):
         holder = _with_fitted_dims(grid, holder, is_bare)
@@ -62,6 +65,18 @@ def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
     return _as_selected(grid, preprocess(table, steps, options["precision"]))
 
 
+def _headed_like(fitted: xr.DataArray, holder: Labelled) -> Labelled:
+    """One table may have as text the numbers that head another."""
+    ours, theirs = fitted.indexes["feature"], holder.indexes["feature"]
+    if ours.dtype.kind == "O" and as_typed("feature") in holder.coords:
+        return holder.assign_coords(feature=holder[as_typed("feature")].values)
+    if ours.dtype.kind in "fiu" and theirs.dtype.kind == "O":
+        found = ours.get_indexer(pd.to_numeric(theirs.astype(str), errors="coerce"))
+        headings = [name if i < 0 else ours[i] for i, name in zip(found, theirs)]
+        return holder.assign_coords(feature=pd.Index(headings, tupleize_cols=False))
+    return holder
+
+
 def _warn_of_positions(grid: Grid, fields: dict[Hashable, xr.DataArray]) -> None:
     for name, fitted in grid.templates.items():
         ours, theirs = (
@@ -78,7 +93,7 @@ def _with_fitted_columns(fitted: xr.DataArray, table: Table) -> Table:
     ours, theirs = fitted.indexes["feature"], table.holder.indexes.get("feature")
     if (
         theirs is None
-        or ours.dtype.kind != "O"
+        or "O" not in (ours.dtype.kind, theirs.dtype.kind)
         or not ours.isin(theirs).all()
         or theirs.isin(ours).all()
     ):

@@ -49,6 +49,12 @@ class Metadata:
         """Whether the samples are known to lie in time."""
         return bool(self.diagnostics.get("period")) or any(map(names_time, self.grid.sample_dims))
 
+    @property
+    def is_table(self) -> bool:
+        """Whether the features are the columns of a table."""
+        first, *others = self.grid.templates.values()
+        return not others and first.dims == ("feature",) and "feature" in first.coords
+
     def n_terms(self, n_groups: int | None = None) -> int:
         """Return the degrees of freedom that the baseline takes, if it has this many groups."""
         n_groups = n_groups or self.design.n_groups

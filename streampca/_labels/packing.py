@@ -23,6 +23,8 @@ PerFeature = Mapping[
     str, tuple[tuple[str, ...], Any]
 ]  # Leading dims, and an array for each variable.
 Layout = dict[str, Any]
+# The pandas type of labels whose nulls are stored as NaN, or where that would round others, as "".
+NULLABLE = "nullable_type"
 
 
 def jsonable(value: Any) -> Any:
@@ -55,12 +57,17 @@ def storable(variable: xr.Variable) -> xr.Variable:
         attrs |= {key: str(value) for key, value in notes.items() if value}
     if calendar_of(values):
         attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar")}
-    elif pd.api.types.infer_dtype(values.ravel()) in ("integer", "floating", "boolean"):
-        values = np.array(
-            np.where(pd.isna(values), np.nan, values).tolist()
-            if pd.isna(values).any()
-            else values.tolist()
-        )
+        return xr.Variable(variable.dims, values, attrs)
+    kind, is_null = pd.api.types.infer_dtype(values.ravel()), pd.isna(values)
+    is_long = False
+    if kind in ("integer", "string") and is_null.any():
+        largest = max(map(abs, values[~is_null]), default=0) if kind == "integer" else 0
+        attrs[NULLABLE] = {"string": "string", "integer": "Int64" if largest < 2**63 else "UInt64"}[
+            kind
+        ]
+        is_long = largest > 2**53
+    if kind in ("integer", "floating", "boolean") and not is_long:
+        values = np.array((np.where(is_null, np.nan, values) if is_null.any() else values).tolist())
     else:
         texts = ["" if pd.isna(x) is True else str(jsonable(x)) for x in values.ravel()]
         values = np.array(texts, object).reshape(values.shape)

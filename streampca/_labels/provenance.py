@@ -18,6 +18,7 @@ OPTIONS = "streampca_options"  # Those of `open_data` that were given.
 WARNINGS = "streampca_said"  # The warnings that it gave.
 RANGE = "streampca_range"  # Which values a valid range masks.
 IS_PACKED = "streampca_is_packed"
+OTHER_COLUMNS = "streampca_other_columns"  # Those of a table that are not features.
 STAGE = "streampca_stage"  # Of an AnnData's values: "counts", "logged" or "small fractions".
 CELLS = "cells"  # The fingerprint of an AnnData whose cells have no names of their own.
 _LOOKED_AT = 16_384  # Values.

@@ -1,7 +1,8 @@
 """What a model remembers of its input, and holds new data to.
 
 The record is JSON. For each variable it has the options of `open_data`, the range that was masked,
-the units and the stage of an AnnData's values. Models from before it have none.
+the units, the columns that were not fitted, and the stage of an AnnData's values. Models from
+before it have none.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,19 +13,32 @@ import xarray as xr
 
 from streampca._errors import LayoutError
 from streampca._labels import periods, provenance, undecoded, units
+from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table
 
+_MOST_COLUMNS = 40
 _KEPT = {"options": provenance.OPTIONS, "range": provenance.RANGE, "stage": provenance.STAGE}
 
 
-def record_of(table: Table) -> dict[str, Any]:
+def record_of(table: Table, grid: Grid) -> dict[str, Any]:
     variables = {}
     for name, field in table.fields.items():
         found = {key: field.encoding.get(stored) for key, stored in _KEPT.items()}
         found["units"] = str(field.attrs.get("units", ""))
+        found["unfitted"] = _unfitted_columns(field, grid.templates[name])
         variables[str(name)] = {key: value for key, value in found.items() if value}
     return {"variables": variables, "has_midpoints": bool(periods.midpoint_names(table.holder))}
+
+
+def _unfitted_columns(field: xr.DataArray, fitted: xr.DataArray) -> list[str]:
+    if "feature" not in field.indexes or "feature" not in fitted.indexes:
+        return []
+    unselected = field.indexes["feature"].difference(fitted.indexes["feature"], sort=False)
+    names = [*field.encoding.get(provenance.OTHER_COLUMNS, ()), *map(str, unselected)]
+    if len(names) > _MOST_COLUMNS:
+        names[_MOST_COLUMNS:] = [f"{len(names) - _MOST_COLUMNS:,} more"]
+    return names
 
 
 def of_variables(metadata: Metadata) -> dict[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The matrices of AnnData, in an .h5ad file or a zarr store, and SciPy's sparse .npz."""
+"""The matrices of AnnData, in an .h5ad file or a zarr store."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from streampca._errors import FormatError, require
 from streampca._fetch.ranges import Fetch, Range
 from streampca._labels import provenance
 from streampca._labels.inputs import table_coords
-from streampca._matrix.source import CHUNK_BYTES, ArraySource, Box, Chunks, Source, grown_chunks
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks, Source, grown_chunks
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.failures import reading
@@ -132,17 +132,3 @@ def _table(root: Any, path: str) -> pd.DataFrame:
                 categories = read(root[f"uns/{name}_categories"])
                 table[name] = pd.Categorical.from_codes(table[name], categories)
     return table
-
-
-def read_npz(file: File, options: InputOptions) -> Catalog:
-    """It is compressed as a whole, so is held in memory. SciPy loads no pickles from it."""
-    with file.local_copy() as path:
-        with np.load(path, allow_pickle=False) as archive:
-            if "format" not in archive:
-                raise FormatError(
-                    f"{file.name} is not from scipy.sparse.save_npz. Save a dense array as .npy."
-                )
-        matrix = scipy.sparse.csr_array(scipy.sparse.load_npz(path))
-    matrix.check_format()
-    stored = Stored(("sample", "feature"), {}, ArraySource(matrix))
-    return Catalog(file.name, {"data": stored}, default="data")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion
+from streampca._labels.spelling import Notation
 from streampca._labels.table import describing_names, is_bounds
 from streampca._matrix.source import Source
 
@@ -32,6 +33,8 @@ class Catalog:
     default: str | None = None  # What the format itself calls the data.
     warnings: list[str] = field(default_factory=list)  # What was left out or guessed.
     is_table: bool = False  # Whether its one array is made of columns, which `variables` names.
+    texts: dict[str, Any] = field(default_factory=dict)  # Labels that are yet to be given a type,
+    notation: Notation = Notation()  # and how they are written.
 
     def choose(self, wanted: Sequence[str] | None) -> list[str]:
         """Return the arrays that were asked for, or else the only one that looks like data."""

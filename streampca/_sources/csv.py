@@ -1,181 +1,218 @@
-"""CSV and TSV, read whole by pandas. Nothing is guessed: an odd file gets a message."""
+"""Text tables. Opening one counts its rows and reads its labels; tasks parse the numbers."""
 
-import re
+import codecs
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
+import pyarrow.compute as pc
 
-from streampca._errors import FormatError, PlanError, listing, size_text
-from streampca._fetch.ranges import Fetch
+from streampca._errors import FormatError, PlanError
+from streampca._fetch.ranges import Fetch, Range, fetch_now
 from streampca._labels import doubts
-from streampca._labels.columns import from_frame, require_columns, spoiled
-from streampca._matrix.source import Box
-from streampca._options import InputOptions, checked, integer
-from streampca._sources.catalog import Catalog, Stored
+from streampca._labels.columns import Columns, Kind, is_spoiled, layout_of
+from streampca._matrix.slabs import overlaps
+from streampca._matrix.source import CHUNK_BYTES, Box, Chunks
+from streampca._options import InputOptions
+from streampca._run.buffers import empty_values
+from streampca._sources import tables
+from streampca._sources.catalog import Catalog
+from streampca._sources.contents import COMPRESSIONS, Contents
+from streampca._sources.csv_blocks import Block, Parser, surveyed, whole_rows
+from streampca._sources.csv_dialect import PASS, dialect_of, notation_of, settings_of
+from streampca._sources.csv_header import header_of
 from streampca._sources.files import File, FileSource
 
-# From 3.1 pandas always reads floats exactly, and warns of this option.
-_IS_OLD_PANDAS = [int(part) for part in pd.__version__.split(".")[:2]] < [3, 1]
-_EXACT_FLOATS = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else {}
-MOST_BYTES = 1 << 30
-_SETTINGS = (
-    "sep",
-    "decimal",
-    "thousands",
-    "skiprows",
-    "header",
-    "encoding",
-    "na_values",
-    "comment",
+SUFFIXES = tuple(
+    x + end for x in (".csv", ".tsv", ".txt", ".tab", ".dat") for end in ("", *COMPRESSIONS)
 )
-_PASS = "Pass csv_options (--csv-options)"
-ID_ADVICE = (
-    "If it only labels samples, pass id_column= (--id-column) or exclude= (--exclude). If it is a "
-    "feature, name the features with variables= (--variables)."
-)
-
-
-class _Values(FileSource):
-    def __init__(self, file: File, values: Any) -> None:
-        super().__init__(file, values.shape, values.dtype)
-        self._values, self.packed_bytes, self.location = values, 0, None
-
-    def decode(self, box: Box, fetch: Fetch) -> Any:
-        """The file was read whole, so it may change or go."""
-        return self._values[box]
+_HEAD_BYTES, _FEWEST_HEAD_LINES = 256 << 10, 12
+_BLOCK_BYTES, _DISTANT_BLOCK_BYTES, _LARGEST_BLOCK = 1 << 20, 8 << 20, 16 << 20
+_BLOCK_ROWS = 256  # Arrow pays a price for each column of each block.
+_HELD_BYTES = 4 << 20  # Text up to this size is parsed at once, and may then change or go.
 
 
 def read_csv(file: File, options: InputOptions) -> Catalog:
-    frame, key = _frame(file, options), options.id_column
-    named = [*(options.wanted or ()), *map(str, options.exclude or ())]
-    require_columns([*named, *filter(None, [key])], frame.columns, file.name)
-    if key is None and frame.columns[0] == "Unnamed: 0":
-        key = "Unnamed: 0"
-    elif "Unnamed: 0" in frame.columns[:1] and key != "Unnamed: 0":
-        named.append("Unnamed: 0")
-    if key is not None:  # pandas and R write row names under no heading.
-        frame = frame.set_index(key).rename_axis(None if key == "Unnamed: 0" else key)
-    kept = options.wanted or [name for name in frame.columns if name not in named]
-    for name in (name for name in kept if name != key and frame[name].dtype.kind == "O"):
-        if doubts.VECTOR_AS_TEXT.match(str(next(iter(frame[name].dropna()), ""))):
-            raise FormatError(
-                f"The column {name!r} of {file.name} holds vectors as text. Save the table as "
-                "Parquet, with a column of lists; or exclude the column."
-            )
-        if (value := spoiled(frame[name])) or options.wanted:
-            raise FormatError(
-                f"The column {name!r} of {file.name} holds text, such as "
-                f"{value or frame[name].iloc[0]!r}. {_PASS} decimal=, for decimal commas, "
-                "thousands=, for grouped digits, or na_values=TEXT for a mark of absence; or "
-                "exclude the column."
-            )
-    array = from_frame(frame[[name for name in kept if name != key]], ID_ADVICE)
-    _refuse_totals(file, array.values)
-    coords = {str(name): coord.variable.to_base_variable() for name, coord in array.coords.items()}
-    if options.wanted:  # Then nothing is in doubt.
-        coords["feature"].attrs.clear()
-    [dim, _] = dims = tuple(map(str, array.dims))
-    rest = (name for name in frame.columns if name not in (*kept, *coords, "mode"))
-    coords |= {name: xr.Variable(dim, frame[name].to_numpy()) for name in rest}
-    stored = Stored(dims, {}, _Values(file, array.values))
-    return Catalog(file.name, {"data": stored}, coords, "data", array.encoding["notes"], True)
+    settings = settings_of(options.csv_options)
+    encoding = settings.get("encoding") or "utf-8"
+    with _decoding(file, encoding):
+        columns = _TextColumns(file, Contents(file, encoding), settings, options)
+        layout = layout_of(columns, options, is_strict=True)
+        source = _Numbers(file, columns, [columns.numbers[name] for name in layout.widths])
+    catalog = tables.catalog_of(file, layout._replace(labels={}), source)
+    catalog.texts, catalog.notation = layout.labels, columns.parser.notation
+    catalog.warnings[:0] = columns.warnings
+    return catalog
 
 
-def _frame(file: File, options: InputOptions) -> pd.DataFrame:
-    if file.size > MOST_BYTES:
-        raise FormatError(
-            f"{file.name} is text of over {size_text(MOST_BYTES)}, which cannot be read in chunks. "
-            "Convert it once, as with dask.dataframe.read_csv(path).to_parquet(folder)."
-        )
-    given = {key: _setting(key, value) for key, value in (options.csv_options or {}).items()}
-    settings = {"sep": "\t" if ".tsv" in file.name.lower()[-8:] else ",", **given}
+@contextmanager
+def _decoding(file: File, encoding: str = "utf-8") -> Iterator[None]:
     try:
-        with file.local_copy() as path:
-            frame = pd.read_csv(
-                path,
-                index_col=False if _has_trailing_separators(path, settings) else None,
-                converters={options.id_column: str} if options.id_column else None,
-                skipinitialspace=True,
-                low_memory=False,
-                **_EXACT_FLOATS,
-                **settings,
-            )
+        yield
     except UnicodeError:
         raise FormatError(
-            f"{file.name} is not in {given.get('encoding', 'UTF-8')}. {_PASS} encoding=cp1252 or "
+            f"{file.name} is not in {encoding.upper()}. {PASS} encoding=cp1252 or "
             "encoding=utf-16, as the program that saved it had it."
         ) from None
-    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
-        raise FormatError(
-            f"{file.name} is not one table: {str(error).strip()}. {_PASS} skiprows=N if a "
-            "title stands above the header, or 'sep=;' decimal=, if semicolons part the columns."
-        ) from None
-    frame = frame.rename(columns=lambda name: str(name).strip())
-    is_spare = frame.columns.str.startswith("Unnamed: ") & frame.isna().all().to_numpy()
-    frame = frame.loc[:, ~is_spare]
-    _check_header(file, frame, "header" in given)
-    return frame
 
 
-def _refuse_totals(file: File, values: Any) -> None:
-    """A spreadsheet's last row often sums the others, and would be the first mode."""
-    if len(values) < 5:
-        return
-    sums = np.nansum(values[:-1], axis=0, dtype=float)
-    is_sum = np.isclose(values[-1], sums, rtol=1e-3, atol=0) & (sums != 0)
-    is_sum[is_sum] = np.count_nonzero(values[:-1, is_sum], axis=0) > 2
-    if 2 * is_sum.sum() > len(sums):
-        raise FormatError(
-            f"The last row of {file.name} is the total of the others, and would count as a "
-            "sample. Delete it; or if it is a sample, move it up."
+class _TextColumns(Columns):
+    """The kinds of the columns are those of their first rows."""
+
+    blocks: list[Block]  # Once the labels have been read.
+
+    def __init__(
+        self, file: File, contents: Contents, settings: dict[str, Any], options: InputOptions
+    ) -> None:
+        self.name, self.contents, self._file = file.name, contents, file
+        skipped = settings.get("skiprows") or frozenset()
+        mark, lines = self._first_lines(max(skipped, default=0) + _FEWEST_HEAD_LINES)
+        shown = [b"\n" if i in skipped else line for i, line in enumerate(lines)] or [b""]
+        dialect = dialect_of(shown, settings, ".tsv" in file.name.lower()[-9:])
+        asked = {*(options.wanted or ()), *map(str, options.exclude or ()), options.id_column}
+        header = header_of(list(dialect.rows(shown)), settings, asked - {None}, self.name)  # type: ignore[arg-type]
+        self._rows, self.warnings = header.samples[: doubts.LOOKED_AT], header.warnings
+        line = header.samples[0].line if header.samples else len(lines)
+        if max(skipped, default=-1) >= line and header.samples:
+            raise PlanError("skiprows can only pass over lines above the samples. Use select.")
+        self._start, body = (mark + sum(map(len, lines[:line])), line), b"".join(lines[line:])
+        self._row_bytes = len(body) / max(len(header.samples), 1) + 1
+
+        labels = {options.id_column, *map(str, options.exclude or ())}
+        looked_at = [j for j, name in enumerate(header.names) if name not in labels]
+        cells = {x.cells[j] for x in self._rows for j in looked_at if j < len(x.cells)}
+        notation = notation_of(cells, dialect, settings, self.name)
+        is_tidy = dialect.separator != " " and not dialect.comment and notation.thousands == ""
+        is_tidy &= f'{dialect.separator} "'.encode() not in body
+        n_cells = len(self._rows[0].cells) if self._rows else 0
+        self.parser = Parser(self.name, dialect, notation, header.names, n_cells, is_tidy=is_tidy)
+        self._classify()
+
+    def _first_lines(self, fewest: int) -> tuple[int, list[bytes]]:
+        """Return the length of any byte-order mark, and what follows it."""
+        size = _HEAD_BYTES
+        while True:
+            head = whole_rows(self.contents, 0, size, self.name)
+            mark = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+            if (
+                head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                or head[1:8:2] == b"\0" * 4
+            ):
+                raise UnicodeError
+            lines = head[mark:].splitlines(keepends=True)
+            if len(lines) >= fewest or len(head) == self.contents.size:
+                return mark, lines
+            size *= 4
+
+    def _classify(self) -> None:
+        names, shape = self.parser.names, (len(self._rows), len(self.parser.names))
+        texts = self.parser.cells(self._rows, range(len(names)))
+        self._values, self._is_text = (
+            x.reshape(shape) for x in self.parser.notation.numbers(texts)
         )
+        self._texts = np.array(texts, object).reshape(shape)
+
+        def matches(pattern: str) -> Any:
+            return np.asarray(pc.match_substring_regex(texts, pattern)).reshape(shape)
+
+        is_integer = matches(r"^[-+]?\d{1,18}$").all(axis=0)
+        is_empty = (self._texts == "").all(axis=0)
+        self._is_code = is_integer & matches(r"^0\d").any(axis=0)
+        booleans = np.flatnonzero(matches("(?i)^(true|false)$").any(axis=0))
+        self.parser = self.parser._replace(booleans=frozenset(booleans.tolist()))
+        self.numbers, self.kinds = dict[str, int](), {}
+        for j, name in enumerate(names):
+            if not (name.startswith("Unnamed: ") and is_empty[j]):
+                dtype = np.dtype(np.int64 if is_integer[j] else float)
+                self.numbers[name], self.kinds[name] = (
+                    j,
+                    Kind(None if self._is_text[:, j].any() else dtype),
+                )
+        if "Unnamed: 0" in self.kinds:  # pandas and R write the names of rows under no heading.
+            self.key = "Unnamed: 0"
+
+    def head(self, names: list[str]) -> pd.DataFrame:
+        values = self._values[:, [self.numbers[name] for name in names]]
+        is_integer = np.array([self.kinds[name].dtype == np.int64 for name in names])
+        integers = pd.DataFrame(values[:, is_integer].astype(np.int64))
+        frame = pd.concat([integers, pd.DataFrame(values[:, ~is_integer])], axis=1)
+        order = np.argsort(~is_integer, kind="stable")
+        return frame.set_axis([names[j] for j in order], axis=1)[names]
+
+    def doubted(self, features: list[str]) -> list[doubts.Doubt]:
+        codes = [name for name in features if self._is_code[self.numbers[name]]]
+        return super().doubted(features) + [
+            doubts.of_feature(name, "codes with leading zeros") for name in codes
+        ]
+
+    def flaws(self, names: list[str]) -> dict[str, str]:
+        for name in names:
+            j = self.numbers[name]
+            texts = [x for x in self._texts[:, j] if x not in self.parser.notation.absent]
+            if doubts.VECTOR_AS_TEXT.match(texts[0]):
+                raise FormatError(
+                    f"The column {name!r} of {self.name} holds vectors as text. Save the table as "
+                    "Parquet, with a column of lists; or exclude the column."
+                )
+            if is_spoiled(texts):
+                i = int(self._is_text[:, j].argmax())
+                raise self.parser.not_a_number(j, self._texts[i, j], self._rows[i].line)
+        return dict.fromkeys(names, "")
+
+    def may_hold(self, name: str, is_named: bool) -> bool:
+        each = sum(map(len, self._texts[:, self.numbers[name]])) / max(len(self._rows), 1)
+        return tables.may_hold(self._file, self.contents.size / self._row_bytes, each, is_named)
+
+    def labels(self, names: list[str]) -> dict[str, Any]:
+        """The one read of all the text also finds where its rows lie."""
+        is_distant = self.contents.is_as_stored and not self._file.is_local
+        size = _DISTANT_BLOCK_BYTES if is_distant else _BLOCK_BYTES
+        size = int(min(max(size, _BLOCK_ROWS * self._row_bytes), _LARGEST_BLOCK))
+        numbers = [self.numbers[name] for name in names]
+        self.blocks, texts = surveyed(self.contents, self.parser, self._start, size, numbers)
+        return dict(zip(names, texts))
 
 
-def _has_trailing_separators(path: str, settings: dict[str, Any]) -> bool:
-    """If rows are longer than the header, as R's are, pandas takes their first value for a name."""
-    head = pd.read_csv(path, nrows=100, dtype=str, na_filter=False, **settings)
-    is_longer = not isinstance(head.index, pd.RangeIndex)
-    return is_longer and bool((head.iloc[:, -1].str.strip() == "").all())
-
-
-def _setting(key: str, value: Any) -> Any:
-    if key not in _SETTINGS:
-        raise PlanError(f"csv_options has no key {key!r}. It takes {listing(_SETTINGS)}.")
-    if key in ("skiprows", "header") and isinstance(value, str | int):
-        is_none = key == "header" and str(value).lower() in ("none", "null", "false")
-        return None if is_none else checked(key, integer(0, 1_000_000), value)
-    return "\t" if key == "sep" and value in ("tab", "\\t") else value
-
-
-def _check_header(file: File, frame: pd.DataFrame, is_declared: bool) -> None:
-    names = list(frame.columns)
-    for mark, word, setting in (
-        (";", "semicolons", "'sep=;'"),
-        ("\t", "tabs", "sep=tab"),
-        ("|", "bars", "'sep=|'"),
-    ):
-        if len(names) == 1 and mark in f"{names[0]}{frame.head(3).values}".replace("\\t", "\t"):
-            raise FormatError(
-                f"The columns of {file.name} are parted by {word}. {_PASS} {setting}, with "
-                "decimal=, if it has decimal commas."
-            )
-    is_blank = [name.startswith("Unnamed: ") for name in names]
-    has_extra = frame.index.nlevels > 1 or (
-        len(names) == 1 and not isinstance(frame.index, pd.RangeIndex)
-    )
-    if has_extra or (len(names) > 1 and all(is_blank[1:])):
-        raise FormatError(
-            f"The first line of {file.name} names too few columns, so may be a title. {_PASS} "
-            "skiprows=N, for the lines above the header."
+class _Numbers(FileSource):
+    def __init__(self, file: File, columns: _TextColumns, numbers: list[int]) -> None:
+        self._blocks, self._edges = (
+            columns.blocks,
+            np.cumsum([0, *(x.n_rows for x in columns.blocks)]),
         )
-    if (
-        not is_declared
-        and sum(bool(re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?(\.\d+)?", x, re.I)) for x in names)
-        > len(names) / 2
-    ):
-        raise FormatError(
-            f"The first line of {file.name} holds numbers. {_PASS} header=none if they are a "
-            "sample, or header=0 if they name the columns."
-        )
+        super().__init__(file, (self._edges[-1], len(numbers)), float)
+        self._contents, self._parser, self._numbers = columns.contents, columns.parser, numbers
+        self.is_fixed, self._held = True, None
+        if not self._contents.is_as_stored:
+            self.location = None
+        whole = (slice(0, self.shape[0]), slice(0, self.shape[1]))
+        if self._contents.size * file.n_in_series <= _HELD_BYTES:
+            self._held = self.decode_file(whole, fetch_now)
+            self.packed_bytes, self.location = 0, None
+        start = 0 if self._held is not None else self._edges[max(len(self._edges) - 3, 0)]
+        if file.is_local or self._held is not None or len(self._blocks) > 1:
+            last = self.decode((slice(int(start), self.shape[0]), whole[1]), fetch_now)
+            tables.refuse_totals(file.name, last, self.shape[0])
+
+    def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
+        most = min(n_bytes, CHUNK_BYTES / 8) / 8 / self.shape[1]
+        return tables.gathered([block.n_rows for block in self._blocks], most), (self.shape[1],)
+
+    def requests(self, box: Box) -> Iterator[Range]:
+        for i, _ in overlaps(self._edges, box[0]) if self._held is None else ():
+            yield from self._contents.requests(*self._blocks[i][:2])
+
+    def decode(self, box: Box, fetch: Fetch) -> Any:
+        return super().decode(box, fetch) if self._held is None else self._held[box]
+
+    def decode_file(self, box: Box, fetch: Fetch) -> Any:
+        (rows, _), numbers = box, self._numbers[box[1]]
+        values = empty_values((len(numbers), rows.stop - rows.start), self.dtype).T
+        for i, inside in overlaps(self._edges, rows) if numbers else ():
+            block, first = self._blocks[i], int(self._edges[i]) + inside.start - rows.start
+            data = self._contents.read(block.start, block.stop, fetch)
+            with _decoding(self.file):
+                parsed = self._parser.values(data, block, numbers)
+            values[first : first + inside.stop - inside.start] = parsed[inside]
+        return values

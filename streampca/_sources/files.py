@@ -28,8 +28,8 @@ _parsing = threading.Lock()  # Threads that took turns at every call would only 
 class File:
     """Any worker can read it. While it is being opened, it keeps what it has fetched."""
 
-    def __init__(self, path: str, places: Places | None = None) -> None:
-        self.path, self.is_local = path, not is_url(path)
+    def __init__(self, path: str, places: Places | None = None, n_in_series: int = 1) -> None:
+        self.path, self.is_local, self.n_in_series = path, not is_url(path), n_in_series
         self.places: Places | None = places or Places(None)
         self.name = path if self.is_local else without_secrets(path, self.places.options)
         self.location, self.key = self.places.of(path)

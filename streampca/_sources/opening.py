@@ -1,21 +1,19 @@
 """`open_data`: find the files, choose the variables, decode them, and join a series."""
 
 import os
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from pathlib import PurePosixPath
-from typing import Any, TypedDict, Unpack, overload
-from urllib.parse import unquote
+from typing import Any, TypedDict, Unpack, cast, overload
 
-import numpy as np
 import xarray as xr
 
 from streampca._errors import LayoutError, PlanError, listing, warn
-from streampca._labels import periods, provenance
+from streampca._labels import periods, provenance, undecoded
 from streampca._labels.areas import CELL_AREA
-from streampca._labels.inputs import combined, require_numbers
-from streampca._labels.keywords import AbsentChunks
+from streampca._labels.frames import from_frame, is_frame
+from streampca._labels.inputs import combined, is_stream, require_numbers
+from streampca._labels.keywords import AbsentChunks, Shaped
 from streampca._locations.locate import StorageOptions, StoreLike, is_url
 from streampca._locations.places import Places
 from streampca._locations.secrets import without_secrets
@@ -24,7 +22,8 @@ from streampca._math.digest import digest
 from streampca._matrix.source import as_dask
 from streampca._options import InputOptions
 from streampca._run.progress import file_counter
-from streampca._sources import cf
+from streampca._sources import cf, tables
+from streampca._sources.by_name import with_same_features
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.cell_areas import cell_area
 from streampca._sources.failures import reading
@@ -40,6 +39,9 @@ _OPENED_AT_ONCE = 64
 _MOST_WARNINGS = 12  # Each file of a long series may have its own.
 
 
+_Input = StoreLike | Sequence[StoreLike] | Shaped | Mapping[str, object]
+
+
 class _OpenOptions(TypedDict, total=False):
     nodata: float | Sequence[float] | None
     valid_range: bool
@@ -53,17 +55,24 @@ class _OpenOptions(TypedDict, total=False):
 
 @overload
 def open_data(
-    source: StoreLike | Sequence[StoreLike], *, variables: str, **options: Unpack[_OpenOptions]
+    source: Iterator[object],
+    *,
+    variables: str | Sequence[str] | None = None,
+    **options: Unpack[_OpenOptions],
+) -> Iterator[xr.DataArray]: ...
+@overload
+def open_data(
+    source: _Input, *, variables: str, **options: Unpack[_OpenOptions]
 ) -> xr.DataArray: ...
 @overload
 def open_data(
-    source: StoreLike | Sequence[StoreLike],
+    source: _Input,
     *,
     variables: Sequence[str] | None = None,
     **options: Unpack[_OpenOptions],
 ) -> xr.DataArray | xr.Dataset: ...
 def open_data(
-    source: StoreLike | Sequence[StoreLike],
+    source: _Input | Iterator[object],
     *,
     variables: str | Sequence[str] | None = None,
     nodata: float | Sequence[float] | None = None,
@@ -74,13 +83,14 @@ def open_data(
     csv_options: Mapping[str, object] | None = None,
     absent_chunks: AbsentChunks = "auto",
     storage_options: StorageOptions = None,
-) -> xr.DataArray | xr.Dataset:
+) -> xr.DataArray | xr.Dataset | Iterator[xr.DataArray]:
     """Open a store, a file or a series of them lazily, with missing values as NaN.
 
     Parameters
     ----------
     source
-        A path, a URL or a zarr store. A pattern or a list is joined in time order.
+        A path, a URL or a zarr store. A pattern or a list is joined in time order. Or a table
+        of pandas, polars, Arrow or Dask, a dict of columns, or an iterator of such batches.
     variables
         One name gives a DataArray, and a list a Dataset. Needed if there are several candidates.
         For a table, the columns to use.
@@ -91,8 +101,8 @@ def open_data(
     concat_dim
         The dim to join files along, such as "member" or "band". It may be new.
     id_column, exclude, csv_options
-        For a table: the column that names samples, those that are not features, and settings
-        of `pandas.read_csv`.
+        For a table: the column that names samples, those that are not features, and what
+        overrules the reading of a text file, such as {"encoding": "cp1252"}.
     absent_chunks
         For chunks that a zarr store or an HDF5 file lacks. "auto" refuses them unless they mean
         missing, and "raise" even then. "ignore" reads the fill value there; "warn" says so too.
@@ -103,6 +113,7 @@ def open_data(
     -------
     DataArray or Dataset
         Lazy. It is a Dataset if `variables` is a list of arrays, or if the files hold several.
+        An iterator gives an iterator.
 
     Examples
     --------
@@ -112,11 +123,15 @@ def open_data(
     [[1.0, nan]]
     """
     options = InputOptions.pick(locals())
+    if is_frame(source):
+        return _open_frame(source, options)
+    if is_stream(source):
+        return (_open_frame(batch, options) for batch in cast(Iterator[object], source))
     files = _open_all(source, options)
     series: dict[tuple[str, ...], list[Opened]] = {}
     for file in files:
         series.setdefault(tuple(file.fields), []).append(file)
-    joined = [join(each, concat_dim) for each in series.values()]
+    joined = [_joined(each, concat_dim) for each in series.values()]
     warnings = list(dict.fromkeys(warning for file in files for warning in file.catalog.warnings))
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [
@@ -140,6 +155,26 @@ def open_data(
     is_pattern = len(files) > 1 and isinstance(source, str | os.PathLike)
     result.encoding["source"] = without_secrets(os.fspath(source)) if is_pattern else joined[0].name  # type: ignore[arg-type]
     return result
+
+
+def _joined(files: list[Opened], concat_dim: str | None) -> Opened:
+    if not all(file.catalog.is_table for file in files):
+        return join(files, concat_dim)
+    files = [file for file in files if file.fields["data"].source.shape[0]] or files[:1]
+    files = with_same_features(tables.with_text_labels(files), "feature")
+    return tables.with_numeric_headings(join(files, concat_dim))
+
+
+def _open_frame(frame: Any, options: InputOptions) -> xr.DataArray:
+    if not is_frame(frame):
+        raise PlanError(
+            f"open_data takes an iterator of tables, not of {type(frame).__name__}. Give paths as "
+            "a list, and batches of arrays straight to fit."
+        )
+    if unsuited := options.remembered().keys() - {"variables", "id_column", "exclude", "nodata"}:
+        raise PlanError(f"{listing(sorted(unsuited))} is for files, and this is a table in memory.")
+    array = from_frame(frame, options, is_strict=True)
+    return undecoded.masked(array, options.nodata or (), True)
 
 
 def _as_dataset(opened: Opened, options: InputOptions, warnings: list[str]) -> xr.Dataset:
@@ -198,7 +233,7 @@ def _open_all(source: Any, options: InputOptions) -> list[Opened]:
             with reading(without_secrets(str(path))):
                 store = form.open(path, options)
                 return _chosen(store, store.catalog, options, bool(others))
-        file = File(path, places)
+        file = File(path, places, len(inputs))
         with reading(file.name, file.head):
             if earlier:
                 file.expect_header_of(earlier[-1])
@@ -239,8 +274,6 @@ def _chosen(
     coords |= dict(zip(labels, results[len(names) :]))
     if periods.are_of_periods(field.attrs for field in fields.values()):
         coords |= cf.midpoints(catalog, names[0], labels, coords)
-    if catalog.is_table:
-        coords = coords | _partition_keys(catalog.name, fields["data"], coords)
     where = place.input.name if isinstance(place, File) and place.is_local else catalog.name
     return Opened(catalog.name, fields, coords, digest(where, wanted, versions), catalog)
 
@@ -262,14 +295,3 @@ def _field(
         return field, version
     catalog.warnings.append(warning_of(holes, subject, stored.dims, options.absent_chunks))
     return field._replace(source=WithHoles(field.source, holes)), [version, "with holes"]
-
-
-def _partition_keys(path: str, table: Stored, taken: Container[str]) -> dict[str, xr.Variable]:
-    """A partitioned table has folders such as year=2001."""
-    pairs = (part.split("=", 1) for part in PurePosixPath(path).parent.parts if "=" in part)
-    found = {key: int(x) if x.isdecimal() else unquote(x) for key, x in pairs if key not in taken}
-    dim, size = table.dims[0], table.source.shape[0]
-    return {
-        key: xr.Variable(dim, np.full(size, x, None if isinstance(x, int) else object))
-        for key, x in found.items()
-    }

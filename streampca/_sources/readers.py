@@ -13,9 +13,10 @@ from streampca._locations.location import Folder
 from streampca._locations.places import Places
 from streampca._locations.threads import side_by_side
 from streampca._options import InputOptions
-from streampca._sources.anndata import read_annotated_zarr, read_h5ad, read_npz
+from streampca._sources import csv
+from streampca._sources.anndata import read_annotated_zarr, read_h5ad
+from streampca._sources.arrow import read_arrow
 from streampca._sources.catalog import Catalog
-from streampca._sources.csv import read_csv
 from streampca._sources.failures import reading
 from streampca._sources.files import File
 from streampca._sources.finding import files_under, in_bucket, names_in, natural_key
@@ -23,9 +24,10 @@ from streampca._sources.geotiff import read_geotiff
 from streampca._sources.grib import read_grib
 from streampca._sources.hdf5 import read_hdf5
 from streampca._sources.netcdf import read_netcdf
-from streampca._sources.npy import read_npy
+from streampca._sources.npy import read_npy, read_npz
 from streampca._sources.parquet import parquet_parts, read_parquet
 from streampca._sources.references import ParquetReferences, references_in_json
+from streampca._sources.safetensors import read_safetensors
 from streampca._sources.zarr_stores import ZarrStore
 
 
@@ -78,10 +80,12 @@ def _open_parquet_references(path: str, options: InputOptions) -> ZarrStore:
 Format = FileFormat | StoreFormat
 ZARR = StoreFormat(_open_zarr, (".zarr",))
 PARQUET = FileFormat(read_parquet, (".parquet", ".pq"))
+_ARROW = FileFormat(read_arrow, (".arrow", ".arrows", ".feather", ".ipc"), (b"ARRO",))
 _NPY = FileFormat(read_npy, (".npy",))
 _PARQUET_REFERENCES = StoreFormat(_open_parquet_references, (".parq",))
 _FORMATS: list[Format] = [
     ZARR,
+    FileFormat(csv.read_csv, csv.SUFFIXES),
     StoreFormat(_open_zip, (".zip",)),
     StoreFormat(_open_json_references, (".json",)),
     _PARQUET_REFERENCES,
@@ -90,7 +94,8 @@ _FORMATS: list[Format] = [
     FileFormat(read_grib, (".grib", ".grib2", ".grb", ".grb2"), (b"GRIB",)),
     FileFormat(read_geotiff, (".tif", ".tiff")),
     PARQUET,
-    FileFormat(read_csv, (".csv", ".tsv", ".csv.gz", ".tsv.gz")),
+    _ARROW,
+    FileFormat(read_safetensors, (".safetensors",)),
     FileFormat(read_h5ad, (".h5ad",)),
     _NPY,
     FileFormat(read_npz, (".npz",)),
@@ -131,8 +136,8 @@ def _in_folder(path: str) -> list[tuple[Any, Format]]:
         tables = (x for suffix in PARQUET.suffixes for x in folder.rglob(f"*{suffix}"))
         if next(tables, None):
             return [(file, PARQUET) for file in parquet_parts(path)]
-        if arrays := [name for name in Folder(path).entries() if name.endswith(".npy")]:
-            return [(str(folder / name), _NPY) for name in sorted(arrays, key=natural_key)]
+        if shards := _shards(sorted(Folder(path).entries(), key=natural_key)):
+            return [(str(folder / name), form) for name, form in shards]
     return [(path, ZARR)]
 
 
@@ -150,9 +155,15 @@ def _in_bucket(url: str, places: Places) -> list[tuple[Any, Format]]:
             keys = [x for x in keys if not any(name[:1] in "_." for name in x.split("/"))]
             paths = [f"{folder}/{key}" for key in keys]
             return [(path, PARQUET) for path in paths if getattr(places.stamps[path], "size", 0)]
-        if arrays := [key for key in keys if key.endswith(".npy") and "/" not in key]:
-            return [(f"{folder}/{key}", _NPY) for key in arrays]
+        if shards := _shards([key for key in keys if "/" not in key]):
+            return [(f"{folder}/{key}", form) for key, form in shards]
     return [(url, ZARR)]
+
+
+def _shards(names: list[str]) -> list[tuple[str, Format]]:
+    """Hugging Face keeps what was derived from a dataset beside it, under "cache-"."""
+    arrow = [x for x in names if x.endswith(_ARROW.suffixes) and not x.startswith("cache-")]
+    return [(x, _NPY) for x in names if x.endswith(".npy")] or [(x, _ARROW) for x in arrow]
 
 
 def _by_suffix(path: str) -> Format | None:
@@ -176,7 +187,8 @@ def _of_local_file(path: str, places: Places) -> Format:
     named = _by_suffix(path) or _by_suffix(Folder(path).name)
     if found := (None if named is ZARR else named) or _by_signature(File(path, places)):
         return found
-    suffixes = (x for each in _FORMATS if isinstance(each, FileFormat) for x in each.suffixes)
+    formats = (each for each in _FORMATS if isinstance(each, FileFormat))
+    suffixes = (x for each in formats for x in each.suffixes if x.count(".") == 1)
     raise FormatError(
         f"The format of {path} is not known. Give a zarr store or .zip, kerchunk references, or a "
         f"file that ends in {', '.join(suffixes)}."

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from zarr.abc.store import Store
 
-from streampca._errors import FormatError, MissingDataError, StorageError, require
+from streampca._errors import FormatError, MissingDataError, StorageError
 from streampca._fetch.ranges import cut_short
 from streampca._locations.locate import StorageOptions, is_url
 from streampca._locations.location import Fetched, Location, Stamp
@@ -134,7 +134,8 @@ class ParquetReferences(References):
         self._location, self._n_rows = location, int(document["record_size"])
 
     def _under(self, folder: str) -> dict[str, Any]:
-        parquet = require("pyarrow.parquet", "parquet", "Reading references in Parquet")
+        from pyarrow import parquet
+
         array = json.loads(self.get(f"{folder}.zarray") or "{}")
         counts, found = chunk_counts(array["shape"], array["chunks"]) or (1,), {}
         keys = [f"{folder}refs.{i}.parq" for i in range(-(-math.prod(counts) // self._n_rows))]

@@ -114,7 +114,6 @@ def _end_to_end(axis: int, is_new: bool, dtype: Any, parts: tuple[Any, ...], wit
 def join(files: list[Opened], concat_dim: str | None) -> Opened:
     if len(files) == 1 and (concat_dim is None or concat_dim in files[0].sizes):
         return files[0]
-    files = [file for file in files if file.sizes.get(_row_dim(file), 1)] or files[:1]
     if concat_dim and all(getattr(file.coords.get(concat_dim), "ndim", 1) == 0 for file in files):
         members: dict[Any, list[Opened]] = {}  # Each may be a series of its own.
         for file in files:
@@ -183,10 +182,6 @@ def _with_midpoints(files: list[Opened]) -> list[Opened]:
     ]
 
 
-def _row_dim(file: Opened) -> str:
-    return next(iter(file.sizes), "") if file.catalog.is_table else ""
-
-
 def _is_ordering(files: list[Opened], name: str) -> bool:
     each = [file.coords.get(name) for file in files]
     if any(x is None or not (x.dtype.kind in "fiu" or calendar_of(x.values)) for x in each):
@@ -237,6 +232,12 @@ def _axis_and_key(files: list[Opened]) -> tuple[str, str | None]:
     """Return the dim to join along, and the coordinate that orders the files, if any does."""
     first = files[0]
     lead = next(iter(first.fields.values())).dims
+    if first.catalog.is_table:  # Only ids can order its files. Other dates may well repeat.
+        ids = [file.coords.get(lead[0]) for file in files]
+        is_dated = all(
+            x is not None and calendar_of(x.values) and x.to_index().is_unique for x in ids
+        )
+        return lead[0], lead[0] if is_dated else None
     shared = [
         name
         for name, c in first.coords.items()
