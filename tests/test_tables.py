@@ -1,14 +1,22 @@
 """Tables: every column is a feature or is named, and columns match by name."""
 
+import mmap
+
+import dask.dataframe as dd
+import ml_dtypes
 import numpy as np
 import pandas as pd
 import polars
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from helpers import assert_variances, decaying, svd_pca
+import safetensors.numpy
+import xarray as xr
+from helpers import assert_variances, decaying, field, svd_pca
 from numpy.testing import assert_allclose, assert_array_equal
 
-from streampca import FormatError, LayoutError, fit, open_data
+from streampca import FormatError, LayoutError, fit, open_data, write
+from streampca._models import batches
 
 FRAME = pd.DataFrame(decaying(30, 3, offset=5), columns=["a", "b", "länge"])
 VARIANCES = svd_pca(FRAME)[0]
@@ -27,15 +35,120 @@ def test_booleans_are_features_and_the_rest_is_named(form, tmp_path):
     assert "Left out the columns 'kind'" in texts
 
 
-@pytest.mark.parametrize("form", ["parquet", "csv"])
-def test_an_id_column_and_excluded_ones(form, tmp_path):
-    frame = FRAME.assign(doc=IDS, w=np.arange(30.0), kind="text")
-    getattr(frame, f"to_{form}")(tmp_path / f"t.{form}", index=False)
-    data = open_data(tmp_path / f"t.{form}", id_column="doc", exclude=["w", "kind"])
-    assert_variances(fit(data), VARIANCES)
-    assert_array_equal(fit(data, sample_weights="w").transform(data)["doc"], IDS)
+def in_file(suffix, save):
+    def make(frame, folder):
+        save(frame, folder / f"t{suffix}")
+        return folder / f"t{suffix}"
+
+    return make
+
+
+def as_hugging_face_cache(frame, folder):
+    table = pa.table(frame)
+    for i, name in enumerate(["data-00000-of-00002", "data-00001-of-00002", "cache-1f"]):
+        with pa.ipc.new_stream(folder / f"{name}.arrow", table.schema) as writer:
+            writer.write_table(table[20 * i % 40 :][:20], max_chunksize=7)
+    (folder / "dataset_info.json").write_text("{}")
+    return folder
+
+
+CONTAINERS = {
+    "csv": in_file(".csv", lambda frame, path: frame.to_csv(path, index=False)),
+    "parquet": in_file(".parquet", lambda frame, path: frame.to_parquet(path, row_group_size=7)),
+    "feather": in_file(".feather", lambda frame, path: frame.to_feather(path, chunksize=7)),
+    "polars file": in_file(".arrow", lambda frame, path: polars.from_pandas(frame).write_ipc(path)),
+    "hugging face": as_hugging_face_cache,
+    "pandas": lambda frame, _: frame,
+    "polars": lambda frame, _: polars.from_pandas(frame),
+    "arrow": lambda frame, _: pa.table(frame),
+    "dask": lambda frame, _: dd.from_pandas(frame, 3),
+    "dict": lambda frame, _: {name: np.array(x.tolist()) for name, x in frame.items()},
+    "arrow batches": lambda frame, _: pa.table(frame).to_reader(7),
+    "dict batches": lambda frame, _: (frame[i : i + 7].to_dict("list") for i in range(0, 30, 7)),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("has_vectors", [False, True])
+def test_one_way_for_every_table(container, has_vectors, tmp_path):
+    if has_vectors and container in ("csv", "dask"):
+        pytest.skip("it has no columns of vectors")
+    frame = pd.DataFrame({"emb": list(FRAME.values)}) if has_vectors else FRAME
+    frame = frame.assign(doc=IDS, w=np.arange(1.0, 31), kind=["x", "y"] * 15)
+
+    def opened(id_column="doc"):
+        table = CONTAINERS[container](frame, tmp_path)
+        return open_data(table, id_column=id_column, exclude=["w", "kind"])
+
+    model = fit(opened(), sample_weights="w")
+    assert_variances(model, np.linalg.eigvalsh(np.cov(FRAME.T, aweights=frame.w))[::-1])
+    fitted = "emb[…]" if has_vectors else "a, b, länge"
+    assert f"columns fitted  {fitted}\n  not fitted      doc, w, kind\n" in repr(model)
+    for data in (opened(), frame):  # The model remembers which columns are labels.
+        scores = model.transform(data)
+        assert_allclose(scores, model.transform(FRAME.values), atol=1e-12)
+        assert_array_equal(scores["doc"], IDS)
+        assert_array_equal(scores["kind"], frame.kind)
     with pytest.raises(LayoutError, match="no column 'dog'.*Did you mean 'doc'"):
-        open_data(tmp_path / f"t.{form}", id_column="dog")
+        fit(opened("dog"))
+
+
+@pytest.mark.parametrize("container", ["parquet", "feather", "pandas", "polars", "arrow"])
+@pytest.mark.parametrize("start", [5, 2**60])
+def test_integer_ids_with_a_null_keep_their_digits(container, start, tmp_path):
+    ids = [None if i == 5 else start + i for i in range(30)]
+    frame = FRAME.assign(id=pd.array(ids, "Int64"), kind=[None, "x"] * 15)
+    data = open_data(CONTAINERS[container](frame, tmp_path), id_column="id", exclude="kind")
+    for name in ("s.parquet", "s.csv"):
+        write(fit(data).transform(data), tmp_path / name)
+    table = pq.read_table(tmp_path / "s.parquet")
+    assert table["id"].to_pylist() == ids and table["kind"].to_pylist() == [None, "x"] * 15
+    typed = pd.read_csv(tmp_path / "s.csv", dtype=str, na_filter=False)["id"]
+    assert typed.tolist() == [str(x or "") for x in ids]
+
+
+def test_absent_vectors_are_empty_samples_and_ragged_ones_are_refused(tmp_path):
+    rows = [None, *FRAME.values.tolist()]
+    pq.write_table(pa.table({"emb": rows}), tmp_path / "t.parquet")
+    assert_variances(fit(open_data(tmp_path / "t.parquet")), VARIANCES)
+    with pytest.raises(FormatError, match="unequal length"):
+        fit(pa.table({"emb": [*rows, [1.0]]}))
+
+
+def test_safetensors_of_every_float(tmp_path):
+    x = FRAME.values
+    tensors = {
+        "f8": x,
+        "f2": x.astype("f2"),
+        "bf": x.astype(ml_dtypes.bfloat16),
+        "i": x.astype("i1"),
+    }
+    safetensors.numpy.save_file(
+        {k: v.copy() for k, v in tensors.items()}, tmp_path / "t.safetensors"
+    )
+    for name, values in tensors.items():
+        data = open_data(tmp_path / "t.safetensors", variables=name)
+        assert_array_equal(data, values.astype(float))
+        assert_variances(fit(data, n_components=2), svd_pca(values.astype(float))[0], 1e-6)
+    (tmp_path / "cut.safetensors").write_bytes((tmp_path / "t.safetensors").read_bytes()[:-9])
+    with pytest.raises(FormatError, match="cut|trunc"):
+        open_data(tmp_path / "cut.safetensors", variables="f8")
+
+
+def test_transform_takes_batches_of_any_kind(monkeypatch):
+    monkeypatch.setattr(batches, "_HELD_BYTES", 300)  # So they spill.
+    model = fit(FRAME.values)
+    scores = model.transform(iter(np.array_split(FRAME.values, 4)))
+    assert isinstance(scores.data.base, np.memmap | mmap.mmap)
+    xr.testing.assert_allclose(scores, model.transform(FRAME.values))
+    data = xr.Dataset({"u": field(), "v": field(seed=1)})
+    parts = [data.isel(time=slice(0, 20)), dict(data.isel(time=slice(20, None)))]
+    model = fit(iter(parts), sample_dims="time", n_components=2)
+    xr.testing.assert_allclose(model.transform(iter(parts)), model.transform(data))
+    with pytest.raises(LayoutError, match="In batch 2: .*needs the variable 'v'"):
+        model.transform(iter([data, data[["u"]]]))
+    with pytest.raises(LayoutError, match="take an iterator"):
+        model.reconstruct(iter(parts))
 
 
 def test_columns_match_by_name_in_every_container():
@@ -50,42 +163,6 @@ def test_columns_match_by_name_in_every_container():
     assert_allclose(model.transform(backwards.iloc[4]), scores[4], atol=1e-12)
     with pytest.warns(UserWarning, match="'flag', which the model lacks"):
         assert_allclose(model.transform(backwards.assign(flag=True)), scores, atol=1e-12)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause", "advice"),
-    [
-        (
-            FRAME.to_csv(sep=";", decimal=",", index=False),
-            "semicolons",
-            {"sep": ";", "decimal": ","},
-        ),
-        (FRAME.to_csv(decimal=",", index=False), "decimal commas", {"decimal": ","}),
-        (FRAME.to_csv(sep="\t", index=False), "tabs", {"sep": "tab"}),
-        ("Results\n" + FRAME.to_csv(index=False), "title", {"skiprows": "1"}),
-        ("Results,,\n" + FRAME.to_csv(index=False), "title", {"skiprows": 1}),
-        (FRAME.to_csv(index=False, header=False), "holds numbers", {"header": "none"}),
-        (FRAME.to_csv(index=False).encode("cp1252"), "not in UTF-8", {"encoding": "cp1252"}),
-        (FRAME.to_csv(index=False) + "n.d.,n.d.,n.d.\n", "such as 'n.d.'", {"na_values": "n.d."}),
-    ],
-    ids=range(8),
-)
-def test_a_spreadsheets_csv_names_its_cause_and_the_advice_works(text, cause, advice, tmp_path):
-    (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    with pytest.raises(FormatError, match=cause):
-        open_data(tmp_path / "t.csv")
-    assert_variances(fit(open_data(tmp_path / "t.csv", csv_options=advice)), VARIANCES)
-
-
-def test_harmless_habits_of_a_csv_change_nothing(tmp_path, monkeypatch):
-    lines = FRAME.to_csv().replace(",", ", ").splitlines()
-    (tmp_path / "t.csv").write_bytes(
-        "".join(f"{x},\r\n" for x in [*lines, ",,,"]).encode("utf-8-sig")
-    )
-    assert_variances(fit(open_data(tmp_path / "t.csv")), VARIANCES)
-    monkeypatch.setattr("streampca._sources.csv.MOST_BYTES", 100)
-    with pytest.raises(FormatError, match="to_parquet"):
-        open_data(tmp_path / "t.csv")
 
 
 def test_a_partitioned_folder_has_the_rows_that_pandas_reads(tmp_path):

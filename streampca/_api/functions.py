@@ -10,9 +10,9 @@ import xarray as xr
 from streampca._api.choosing import job_for
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
 from streampca._api.resuming import checkpoint_of
-from streampca._api.streams import consume, is_stream
+from streampca._api.streams import consume
 from streampca._errors import PlanError, warn
-from streampca._labels.inputs import Labelled
+from streampca._labels.inputs import Labelled, is_stream
 from streampca._labels.keywords import (
     CacheDir,
     Conditions,
@@ -43,6 +43,7 @@ from streampca._options import FitOptions, refuse_unknown
 from streampca._run.plan import Plan
 from streampca._store.analysis_format import analysis_from_dataset
 from streampca._store.bundle import load_bundle
+from streampca._store.files import check_vector_column
 from streampca._store.formats import (
     lazy_model_from_dataset,
     model_from_dataset,
@@ -331,6 +332,7 @@ def write(
     result: xr.DataArray | xr.Dataset,
     store: StoreLike | Shaped,
     *,
+    vector_column: str | None = None,
     overwrite: bool = False,
     progress: bool | None = None,
     storage_options: StorageOptions = None,
@@ -345,7 +347,9 @@ def write(
         Scores, a reconstruction, or any other labelled array.
     store
         A path or a bucket's URL. It becomes zarr, unless it ends in .nc, .parquet, .csv, .tsv,
-        .npy or .tif. Scores also go to the obsm["X_pca"] of an AnnData or a local .h5ad file.
+        .npy, .npz, .safetensors or .tif. Scores also go to an AnnData or a local .h5ad file.
+    vector_column
+        For Parquet: one column of this name holds each sample's values, as a list of fixed size.
     overwrite
         Replace an earlier result of `write`. An input is never replaced.
     progress
@@ -362,7 +366,7 @@ def write(
     (20, 2)
     """
     if hasattr(store, "obsm"):
+        check_vector_column(None, vector_column)
         return write_obsm(result, store, overwrite)
-    return write_result(
-        result, locate(cast(StoreLike, store), storage_options), overwrite, progress
-    )
+    target = locate(cast(StoreLike, store), storage_options)
+    return write_result(result, target, overwrite, progress, vector_column=vector_column)

@@ -14,7 +14,7 @@ from streampca._cli.report import (
     rotated_as_asked,
 )
 from streampca._cli.settings import RESULTS, Settings
-from streampca._errors import PlanError, listing
+from streampca._errors import PlanError, listing, warn
 from streampca._locations.locate import locate
 from streampca._locations.location import Location
 from streampca._models.coupled import CoupledField, CoupledModel
@@ -28,7 +28,12 @@ from streampca._store.ownership import refuse_inputs
 
 def export(settings: Settings) -> None:
     model, asked = chosen_modes(settings), settings.arguments.what
-    found = _of_analysis(model, asked) if isinstance(model, Result) else _of_pca(model, asked)
+    if settings.arguments.whiten is not None and asked != ("affine",):
+        raise PlanError("Of all that export writes, only --what affine can be whitened.")
+    if isinstance(model, Result):
+        found = _of_analysis(model, asked)
+    else:
+        found = _affine(model, settings) if "affine" in (asked or ()) else _of_pca(model, asked)
     write(settings, found, outputs(settings, "output")["output"])
 
 
@@ -52,6 +57,21 @@ def _of_pca(model: Any, asked: Sequence[str] | None) -> Any:
     return xr.merge(parts, compat="override", combine_attrs="drop") if parts[1:] else parts[0]
 
 
+def _affine(model: Any, settings: Settings) -> xr.Dataset:
+    """scores = x @ W + b, where x has been through the steps that the attributes name."""
+    if len(settings.arguments.what) > 1:
+        raise PlanError("The affine map is a file of its own. Export the rest to another.")
+    matrix, offset = model.affine(whiten=settings.arguments.whiten)
+    metadata, coords = model._metadata, {"mode": model.explained_variance["mode"].values}
+    if metadata.is_table:
+        coords["feature"] = model.mean["feature"].values
+    steps = list(metadata.options["preprocess"] or ())
+    if steps:
+        warn(f"The map is for samples that have been through {listing(steps)}.")
+    variables = {"W": (("feature", "mode"), matrix), "b": ("mode", offset)}
+    return xr.Dataset(variables, coords, {"preprocess": " ".join(steps)})
+
+
 def _variances(model: Any) -> xr.Dataset:
     found = [model.explained_variance, model.explained_variance_ratio]
     found += [model.north_errors()] if isinstance(model, PCAModel) else []
@@ -73,16 +93,23 @@ def transform(settings: Settings) -> None:
         found = model.transform(data, **usage(settings))  # type: ignore[union-attr]
         return xr.Dataset(real_parts(found, "scores")) if found.dtype.kind == "c" else found
 
-    _apply(settings, model, scores)
+    _apply(settings, inputs.open_as_fitted(settings, model._metadata), scores)
 
 
 def reconstruct(settings: Settings) -> None:
-    model = chosen_modes(settings)
+    model = chosen_modes(settings, whole := inputs.load_model(settings))
     if isinstance(model, Result):
         raise PlanError("Only the model of a fit reconstructs its data. Use transform or export.")
+    k = len(whole.explained_variance)
+    if (scores := inputs.input_as_scores(settings, model._metadata, k)) is not None:
+        if "mode" not in scores.coords:
+            warn(f"Took the {scores.sizes['mode']} columns of the input for scores.")
+        scores = scores.isel(mode=slice(settings.arguments.modes))
+        return _apply(settings, scores, model.inverse_transform)
     if settings.arguments.modes:  # They ask for the part that these modes explain.
         model = model._smoothing()
-    _apply(settings, model, partial(model.reconstruct, **usage(settings)))
+    data = inputs.open_as_fitted(settings, model._metadata)
+    return _apply(settings, data, partial(model.reconstruct, **usage(settings)))
 
 
 def usage(settings: Settings) -> dict[str, Any]:
@@ -90,8 +117,7 @@ def usage(settings: Settings) -> dict[str, Any]:
     return {"baseline": baseline, "missing": missing, "device": settings.fit.device}
 
 
-def _apply(settings: Settings, model: Any, method: Callable[[Any], Any]) -> None:
-    data = inputs.open_as_fitted(settings, model._metadata)
+def _apply(settings: Settings, data: Any, method: Callable[[Any], Any]) -> None:
     target = outputs(settings, "output")["output"]
     with running(settings.cluster, unfinished(target)):
         if settings.projection.baseline == "own":  # It reads the data before anything is written.
@@ -99,8 +125,8 @@ def _apply(settings: Settings, model: Any, method: Callable[[Any], Any]) -> None
         write(settings, method(data), target)
 
 
-def chosen_modes(settings: Settings) -> Any:
-    arguments, model = settings.arguments, inputs.load_model(settings)
+def chosen_modes(settings: Settings, loaded: Any = None) -> Any:
+    arguments, model = settings.arguments, loaded or inputs.load_model(settings)
     changes_modes = arguments.modes or arguments.varimax or arguments.promax
     if isinstance(model, Result) and (changes_modes or arguments.whiten):
         raise PlanError(f"The modes of {model._kind} cannot be cut, rotated or whitened.")
@@ -114,6 +140,7 @@ def write(settings: Settings, result: Any, target: Location) -> None:
     arguments = settings.arguments
     refuse_inputs(target, [locate(arguments.model, settings.input.storage_options).name])
     writing: dict[str, Any] = {"overwrite": arguments.overwrite, "progress": arguments.progress}
+    writing["vector_column"] = arguments.vector_column
     api.write(result, arguments.output, **writing, **remote(settings))
     sizes = ", ".join(f"{dim}: {size:,}" for dim, size in result.sizes.items())
     print(f"Wrote {target.name} ({sizes})")

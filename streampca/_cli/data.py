@@ -1,5 +1,6 @@
 """Open what a command reads: its input, with the weights and labels that it names, or a model."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from itertools import combinations
@@ -10,16 +11,19 @@ import xarray as xr
 
 from streampca._api.functions import load
 from streampca._cli.settings import Settings
-from streampca._errors import FormatError, LayoutError, PlanError
+from streampca._errors import FormatError, LayoutError, PlanError, StreamPCAError
 from streampca._labels.metadata import Metadata
 from streampca._labels.remembering import opening_options
+from streampca._labels.stored_scores import last_as_modes, with_modes
 from streampca._labels.table import as_table
 from streampca._locations.locate import locate
 from streampca._locations.location import Folder
 from streampca._locations.places import Places
+from streampca._models.labelling import as_scores
 from streampca._models.statistics import Statistics, merge
 from streampca._sources.finding import expand, natural_key
 from streampca._sources.opening import open_data
+from streampca._store import obsm
 from streampca._store.bundle import is_bundle
 
 
@@ -39,9 +43,41 @@ def load_model(settings: Settings) -> Any:
     return model
 
 
-def open_scores(settings: Settings) -> Any:
-    path, options = settings.arguments.scores, settings.input.storage_options
-    return path and open_data(path, variables="scores", storage_options=options)
+def open_scores(settings: Settings, metadata: Metadata) -> Any:
+    if not (path := settings.arguments.scores):
+        return None
+    if path.lower().endswith(".h5ad"):
+        return _opened(path, settings, f"obsm/{obsm.KEY}").rename(feature="mode")
+    return as_scores(_scores_in(path, settings), metadata.grid)[0]
+
+
+def input_as_scores(settings: Settings, metadata: Metadata, k: int) -> Any:
+    """Return the input if it holds scores, and None if it may be data."""
+    paths = input_paths(settings)
+    with suppress(StreamPCAError), warnings.catch_warnings(action="ignore"):
+        first = with_modes(_scores_in(paths[0], settings))
+        is_narrow = first.shape[-1] <= k and first.size // len(first) % metadata.grid.size
+        if "mode" in (last_as_modes(first) if is_narrow else first).dims:
+            return as_scores(_scores_in(paths, settings) if paths[1:] else first, metadata.grid)[0]
+    return None
+
+
+def open_index(settings: Settings) -> Any:
+    return _opened(settings.arguments.index, settings, settings.arguments.index_variable)
+
+
+def _scores_in(source: Any, settings: Settings) -> Any:
+    try:
+        return _opened(source, settings, "scores")
+    except LayoutError:  # Only some formats name their array.
+        return _opened(source, settings, None)
+
+
+def _opened(source: Any, settings: Settings, variable: str | None) -> Any:
+    """The columns that are not series are their labels, so none is left out."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(Left out|Took) the columns")
+        return open_data(source, variables=variable, storage_options=settings.input.storage_options)
 
 
 def load_statistics(settings: Settings) -> Statistics:
@@ -60,7 +96,8 @@ def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
     options = {spec.name: getattr(settings.fit, spec.name) for spec in fields(settings.fit)}
     first = locate(input_paths(settings)[0], settings.input.storage_options)
     is_ours = is_bundle(first)
-    data = load_statistics(settings) if is_ours else open_input(settings, settings.fit.label_names)
+    labels = [*settings.fit.label_names, *filter(None, [settings.arguments.color])]
+    data = load_statistics(settings) if is_ours else open_input(settings, labels)
     weights = options["feature_weights"]
     if weights not in (None, "coslat"):
         options["feature_weights"] = _weights(weights, data, settings)

@@ -33,7 +33,7 @@ def info(settings: Settings) -> None:
         return
     metadata, is_model = loaded._metadata, isinstance(loaded, Model)
     is_pca = isinstance(loaded, PCAModel)
-    given, scores = settings.arguments.effective_samples, inputs.open_scores(settings)
+    given, scores = settings.arguments.effective_samples, inputs.open_scores(settings, metadata)
     effective = effective_samples(given, loaded, scores) if is_pca else None
     if not settings.arguments.json:
         print((loaded._summary(effective) if is_pca else loaded._summary()).as_text(most_rows=50))
@@ -89,5 +89,5 @@ def report(settings: Settings) -> None:
         figure = model.plot_modes(arguments.modes or 4, select=arguments.level)
         write_analysis_page(page, model._summary(), figure)
     else:
-        write_page(page, model, inputs.open_scores(settings), arguments)
+        write_page(page, model, inputs.open_scores(settings, model._metadata), arguments)
     print(page.name)

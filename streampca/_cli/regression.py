@@ -8,7 +8,6 @@ from streampca._cli.report import check_page, write_analysis_page
 from streampca._cli.settings import Settings
 from streampca._display import regression
 from streampca._methods.regress import regressed
-from streampca._sources.opening import open_data
 from streampca._store.checkpoint import discard_checkpoint
 from streampca._store.output import check_output
 
@@ -18,7 +17,7 @@ def regress(settings: Settings) -> None:
     field, options = inputs.open_for_fit(settings)
     if "missing" not in settings.given:  # Gaps are then taken as they are.
         del options["missing"]
-    index = open_data(arguments.index, variables=arguments.index_variable, **remote(settings))
+    index = inputs.open_index(settings)
     with held(outputs(settings, "output", "report", "checkpoint")) as places:
         check_output(places["output"], arguments.overwrite)
         if arguments.report:

@@ -24,7 +24,7 @@ from streampca._options import (
 )
 
 RESULTS = ("patterns", "components", "covariance_maps", "correlation_maps", "mean", "variances")
-RESULTS += ("explained_variance", "explained_variance_ratio")  # type: ignore[assignment]
+RESULTS += ("explained_variance", "explained_variance_ratio", "affine")  # type: ignore[assignment]
 
 
 def path(value: Any) -> str:
@@ -148,6 +148,12 @@ class Arguments(Record):
     parts: Any = option(None, paths, "statistics from accumulate, or a pattern", "PART")
     scores: str | None = option(
         None, path, "the scores, in any OUTPUT format: fit writes them, report plots them", "STORE"
+    )
+    vector_column: str | None = option(
+        None, text, "write each sample's values to Parquet as one list, under this name", "NAME"
+    )
+    color: str | None = option(
+        None, text, "the label that colours the scores in a report, such as species", "NAME"
     )
     report: str | None = option(None, path, "the HTML page to write", "FILE")
     checkpoint: str | None = option(
@@ -300,7 +306,9 @@ COMMANDS = {
         ("input", "model"),
         (
             "scores",
+            "vector_column",
             "report",
+            "color",
             "checkpoint",
             "level",
             "whiten",
@@ -316,13 +324,13 @@ COMMANDS = {
         "project data onto a model, and write the variable `scores`",
         "transform model.zarr new.zarr scores.zarr",
         ("model", "input", "output"),
-        ("whiten", "side", *_APPLYING),
+        ("whiten", "side", "vector_column", *_APPLYING),
     ),
     "reconstruct": Command(
-        "write the part of the data that a model explains, or fill its gaps",
+        "write the part of the data that a model explains, fill its gaps, or undo transform",
         "reconstruct model.zarr data.zarr smooth.nc --modes 3",
         ("model", "input", "output"),
-        _APPLYING,
+        ("vector_column", *_APPLYING),
     ),
     "diagnostics": Command(
         "write each sample's squared residual and Hotelling's T2, and flag those over the limits",
@@ -331,10 +339,10 @@ COMMANDS = {
         ("level", "modes", *_PROJECTING),
     ),
     "export": Command(
-        "write a model's maps or variances",
+        "write a model's maps or variances, or the affine map to its scores",
         "export model.zarr maps.nc --what covariance_maps --varimax 4",
         ("model", "output"),
-        ("what", "modes", "varimax", "promax", *_WRITING, "storage_options"),
+        ("what", "whiten", "modes", "varimax", "promax", *_WRITING, "storage_options"),
     ),
     "plan": Command(
         "show the solver, reads and memory that a fit would take; no data is read",
@@ -355,6 +363,7 @@ COMMANDS = {
         (
             "scores",
             "report",
+            "color",
             "modes",
             "varimax",
             "promax",

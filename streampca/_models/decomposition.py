@@ -17,7 +17,7 @@ import xarray as xr
 
 from streampca._errors import PlanError
 from streampca._labels.design import Design
-from streampca._labels.inputs import Labelled, as_chunked
+from streampca._labels.inputs import Labelled, as_chunked, is_stream
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table
 from streampca._locations.location import Location
@@ -30,6 +30,7 @@ from streampca._matrix.projection import expand, with_gaps_from
 from streampca._matrix.source import grown_chunks
 from streampca._matrix.vouching import vouched
 from streampca._models import labelling
+from streampca._models.batches import joined_scores
 from streampca._models.matched import Labels, Matched, Usage, by_rows, plain_missing
 from streampca._models.scoring import anomalies, gappy_scores
 from streampca._store.bundle import save_bundle
@@ -79,6 +80,13 @@ class Decomposition:
         return self.metadata.grid.wrap_fields(copies, name, leading, has_units=has_units)
 
     def transform(self, data: Any, usage: Usage, whiten: bool | None = None) -> xr.DataArray:
+        if is_stream(data):
+            if usage.baseline == "own" or usage.groupby is not None:
+                raise PlanError(
+                    'Batches take neither baseline="own" nor groupby, which are of all the samples '
+                    "at once. Let each batch carry its labels."
+                )
+            return joined_scores(data, partial(self.transform, usage=usage, whiten=whiten))
         labels, scores = self._project(data, usage)
         return labelling.labelled_scores(scores, labels, self.modes.variance, self.metadata, whiten)
 

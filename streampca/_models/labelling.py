@@ -13,6 +13,7 @@ from streampca._labels import provenance
 from streampca._labels.grid import Grid, without_stale
 from streampca._labels.inputs import Labelled, as_labelled, fields_of, require_numbers
 from streampca._labels.metadata import Metadata
+from streampca._labels.stored_scores import last_as_modes, on_dims, with_modes
 from streampca._labels.table import Table, coords_on
 from streampca._math.arrays import Array, Floats, Ints, divide, namespace, to_host
 from streampca._models.matched import Labels
@@ -78,6 +79,9 @@ def as_scores(given: Any, grid: Grid) -> tuple[xr.DataArray, bool]:
         if "scores" not in scores.data_vars:
             raise LayoutError(f"The Dataset has no 'scores', only {listing(scores.data_vars)}.")
         scores = scores["scores"]
+    if not is_bare and scores.ndim:
+        scores = on_dims(last_as_modes(with_modes(scores)), grid.sample_dims)
+        is_bare = scores.dims[0] == "dim_0" and "dim_0" not in grid.sample_dims
     require_numbers(scores.dtype, "The scores array")
     if is_bare and scores.ndim:
         dims = grid.sample_dims

@@ -11,14 +11,21 @@ from streampca._errors import PlanError, listing, require
 from streampca._locations.bucket import Bucket
 from streampca._locations.location import Folder, Location
 from streampca._locations.lock import refuse_website
-from streampca._store.arrays import only_variable, write_npy
+from streampca._options import checked, text
+from streampca._store.arrays import (
+    numeric_variables,
+    only_variable,
+    write_npy,
+    write_npz,
+    write_safetensors,
+)
 from streampca._store.geotiff import SIDECARS, as_raster, write_geotiff
 from streampca._store.netcdf import SUFFIXES, check_netcdf, write_netcdf
 from streampca._store.obsm import check_h5ad, write_h5ad
 from streampca._store.tables import table_dims, write_csv, write_parquet
 
 _UNWRITABLE = {
-    *(".xlsx", ".xls", ".ods", ".json", ".txt", ".h5", ".hdf5", ".hdf", ".npz", ".mat", ".pkl"),
+    *(".xlsx", ".xls", ".ods", ".json", ".txt", ".h5", ".hdf5", ".hdf", ".mat", ".pkl"),
     *(".pickle", ".joblib", ".grib", ".grib2", ".grb", ".zip", ".gz", ".feather", ".arrow"),
     *(".png", ".jpg", ".pdf", ".html", ".loom", ".rds"),
 }
@@ -54,6 +61,11 @@ def format_of(target: Location, is_result: bool = True) -> Format | None:
     return found
 
 
+def check_vector_column(form: Format | None, name: str | None) -> None:
+    if name is not None and checked("vector_column", text, name) and form is not _PARQUET:
+        raise PlanError("vector_column is for Parquet. End the output's name in .parquet.")
+
+
 def refuse_unless_file(target: Location, what: str) -> None:
     if not (isinstance(target, Folder) or (isinstance(target, Bucket) and target.can_be_object)):
         raise PlanError(
@@ -63,11 +75,10 @@ def refuse_unless_file(target: Location, what: str) -> None:
 
 
 NETCDF = Format("netCDF", write_netcdf, check_netcdf)
+_PARQUET = Format("Parquet", write_parquet, table_dims)
 _FORMATS = {
     **dict.fromkeys(SUFFIXES, NETCDF),
-    **dict.fromkeys(
-        [".parquet", ".pq"], Format("Parquet", write_parquet, table_dims, ("pyarrow", "parquet"))
-    ),
+    **dict.fromkeys([".parquet", ".pq"], _PARQUET),
     ".csv": Format("CSV", write_csv, table_dims),
     ".tsv": Format("CSV", partial(write_csv, sep="\t"), table_dims),
     **dict.fromkeys(
@@ -75,5 +86,7 @@ _FORMATS = {
         Format("GeoTIFF", write_geotiff, as_raster, ("rioxarray", "geotiff"), SIDECARS),
     ),
     ".npy": Format("npy", write_npy, only_variable),
+    ".npz": Format("npz", write_npz, numeric_variables),
+    ".safetensors": Format("safetensors", write_safetensors, numeric_variables),
     ".h5ad": Format("AnnData", write_h5ad, check_h5ad, ("anndata", "hdf5")),
 }

@@ -37,7 +37,7 @@ from streampca._store.bundle import encoded
 from streampca._store.chunk_writer import ChunkWriter
 from streampca._store.draft import Draft, workplace
 from streampca._store.file_output import publish_here, publish_in_bucket
-from streampca._store.files import format_of
+from streampca._store.files import check_vector_column, format_of
 from streampca._store.obsm import check_h5ad_target
 from streampca._store.outbox import Outbox
 from streampca._store.ownership import SEAL
@@ -78,11 +78,18 @@ def unfinished(target: Location) -> Location:
 
 
 def write_result(
-    result: Any, target: Location, overwrite: bool, progress: bool | None, kind: str = KIND
+    result: Any,
+    target: Location,
+    overwrite: bool,
+    progress: bool | None,
+    kind: str = KIND,
+    vector_column: str | None = None,
 ) -> None:
     if (form := format_of(target, kind == KIND)) and kind != KIND:
         raise PlanError(f"A lazy {kind} is stored as zarr. Choose a name other than {target.name}.")
     dataset = as_dataset(result).assign_attrs(streampca=kind)
+    check_vector_column(form, vector_column)
+    dataset.encoding["vector_column"] = vector_column
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
     identity = Identity(list(lazy.values()))
     source, watch = result.encoding.get("source"), Watch(identity)
