@@ -13,13 +13,14 @@ from streampca._cli.report import check_page, write_page
 from streampca._cli.settings import COMMANDS, Settings
 from streampca._errors import PlanError
 from streampca._labels.grid import template
+from streampca._labels.lookup import look_up
 from streampca._labels.table import as_table, coords_on
 from streampca._locations.location import Location
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
 from streampca._store.bundle import check_bundle, is_bundle
 from streampca._store.checkpoint import MANIFEST, discard_checkpoint
-from streampca._store.files import NETCDF, format_of
+from streampca._store.files import NETCDF, check_vector_column, format_of
 from streampca._store.output import check_output, unfinished
 from streampca._store.ownership import exists_error
 
@@ -42,9 +43,16 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
     check_bundle(places["model"], "model", overwrite)
     if arguments.scores:
         check_output(places["scores"], overwrite)
-        _check_scores(places["scores"], data, options)
+        _check_scores(places["scores"], data, options, arguments.vector_column)
+    elif arguments.vector_column:
+        raise PlanError("vector_column is a form of the scores. Give --scores too.")
     if arguments.report:
         check_page(places["report"], overwrite)
+    if arguments.color:
+        if not arguments.report or isinstance(data, Statistics):
+            raise PlanError("color is for the scores in a report. Give --report, and the data.")
+        look_up(arguments.color, data, "color")
+    shows_rows = arguments.color or "feature" in getattr(data, "coords", ())
 
     unfinished_scores = unfinished(places["scores"]) if arguments.scores else None
     with running(settings.cluster, places.get("checkpoint"), unfinished_scores):
@@ -53,7 +61,7 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
             options,
             places.get("checkpoint"),
             arguments.progress,
-            wants_scores=bool(arguments.scores),
+            wants_scores=bool(arguments.scores or (arguments.report and shows_rows)),
             orient=arguments.orient,
             flip=arguments.flip or (),
             whiten=bool(arguments.whiten),
@@ -68,6 +76,7 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
             api.write(
                 scores,
                 arguments.scores,
+                vector_column=arguments.vector_column,
                 overwrite=overwrite,
                 progress=arguments.progress,
                 **remote(settings),
@@ -75,16 +84,19 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
     if arguments.report:
         # Reading the scores back costs less than computing them again.
         is_readable = arguments.scores and format_of(places["scores"]) in (None, NETCDF)
-        scores = inputs.open_scores(settings) if is_readable else scores
+        scores = inputs.open_scores(settings, model._metadata) if is_readable else scores
         write_page(places["report"], model, scores, arguments)
     if arguments.checkpoint and not isinstance(data, Statistics):
         discard_checkpoint(places["checkpoint"])
     print(model._summary()._replace(warnings=[]).as_text(most_rows=20))
 
 
-def _check_scores(target: Location, data: Any, options: FitOptions) -> None:
+def _check_scores(
+    target: Location, data: Any, options: FitOptions, vector_column: str | None
+) -> None:
     """Whether the format suits the samples shows before any model exists."""
-    if form := format_of(target):
+    check_vector_column(form := format_of(target), vector_column)
+    if form:
         with warnings.catch_warnings(action="ignore"):  # The fit will give them.
             table = as_table(data, options)
         coords = coords_on(table.holder, table.sample_dims).coords

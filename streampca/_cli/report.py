@@ -9,21 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from streampca._cli.settings import Arguments
 from streampca._display.summary import Summary
 from streampca._errors import LayoutError, PlanError, require
+from streampca._labels.text_labels import as_typed
 from streampca._locations.bucket import Bucket
 from streampca._locations.location import Folder, Location
 from streampca._locations.lock import confirm_lock, guarded, refuse_website
-from streampca._models.labelling import is_whitened
+from streampca._models.labelling import is_whitened, mode_positions
 from streampca._models.pca_model import PCAModel
 from streampca._store.draft import workplace
 from streampca._store.files import refuse_unless_file
 from streampca._store.ownership import exists_error, foreign_error
 from streampca._version import VERSION
 
+_MOST_LOADINGS, _MOST_CLASSES = 200, 12
 _SIGNATURE = b'<meta name="generator" content="streampca'
 
 
@@ -65,17 +68,51 @@ def write_page(
         )
     effective = effective_samples(arguments.effective_samples, model, scores)
     summary = model._summary(effective)
-    _render(
-        page,
-        summary=summary,
-        rotated=rotated and rotated._summary(),
-        options={key: value for key, value in model._metadata.options.items() if value is not None},
-        scree=_png(model.plot_scree(effective)),
-        modes=_png((rotated or model).plot_modes(k, select=arguments.level)),
-        scores=None
-        if scores is None
-        else _png(model.plot_scores(_like_maps(scores, model, rotated), k)),
-    )
+    shown, scores = rotated or model, None if scores is None else _like_maps(scores, model, rotated)
+    parts: dict[str, Any] = {
+        "summary": summary,
+        "rotated": rotated and rotated._summary(),
+        "options": {key: x for key, x in model._metadata.options.items() if x is not None},
+        "scree": _png(model.plot_scree(effective)),
+        "modes": _png(shown.plot_modes(k, select=arguments.level)),
+    }
+    color = arguments.color
+    if color and scores is None:
+        raise PlanError("color needs the scores. Give them with --scores.")
+    if model._metadata.is_table and not model._decomposition.is_lazy:
+        parts["loadings"] = _loadings(shown, k)
+        color = color or (None if scores is None else _only_classes(scores))
+        if len(shown.explained_variance) > 1 and (scores is None or scores.sizes["mode"] > 1):
+            parts["biplot"] = _png(shown.plot_biplot(scores, color=color))
+    if scores is not None:
+        parts["scores"] = _png(shown.plot_scores(scores, k, color=color))
+    _render(page, **parts)
+
+
+def _loadings(model: Any, k: int) -> dict[str, Any]:
+    """Of many columns, those that weigh most."""
+    components = model.components[:k].fillna(0)
+    order = np.argsort(-(components**2).sum("mode").values, kind="stable")
+    kept = components[:, np.sort(order[:_MOST_LOADINGS])]
+    rows = [
+        [str(name), *(f"{x:.3f}" for x in values)]
+        for name, values in zip(kept["feature"].values, kept.values.T)
+    ]
+    header = ["column", *(f"mode {mode}" for mode in kept["mode"].values)]
+    return {"rows": [header, *rows], "of": components.shape[1]}
+
+
+def _only_classes(scores: xr.DataArray) -> str | None:
+    """If one label sorts the samples into a few classes, it is the one to colour them by."""
+    found = [
+        str(name)
+        for name, x in scores.coords.items()
+        if x.dims == scores.dims[:1]
+        and x.dtype.kind in "OUb"
+        and not str(name).endswith(as_typed(""))
+        and 1 < len(pd.unique(x.values)) <= min(_MOST_CLASSES, x.size / 2)
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def write_analysis_page(page: Location, summary: Summary, figure: Any) -> None:
@@ -115,6 +152,7 @@ def effective_samples(given: int | None, model: Any, scores: xr.DataArray | None
 
 def _like_maps(scores: xr.DataArray, model: PCAModel, rotated: Any) -> xr.DataArray:
     """The maps go with scores of unit variance, and may be rotated."""
+    scores = scores.assign_coords(mode=mode_positions(scores, len(model.explained_variance)) + 1)
     deviation = model.explained_variance.sel(mode=scores["mode"]) ** 0.5
     scores = scores * deviation if is_whitened(scores, model._metadata) else scores
     if rotated is not None:
@@ -124,7 +162,8 @@ def _like_maps(scores: xr.DataArray, model: PCAModel, rotated: Any) -> xr.DataAr
         mixing = rotated._modes.from_principal_scores()
         scores = scores.isel(mode=slice(0, k)).transpose(..., "mode")
         scores = scores.copy(data=scores.data @ mixing)
-    return (scores / deviation.where(deviation > 0, np.inf)).drop_attrs(deep=False)
+    scores = (scores / deviation.where(deviation > 0, np.inf)).drop_attrs(deep=False)
+    return scores.assign_coords(whitened=True)
 
 
 def _png(figure: Any) -> str:

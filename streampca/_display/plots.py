@@ -1,7 +1,7 @@
-"""Plots, chosen by what the features and the samples are."""
+"""The canvas of every plot, the scree, and modes as maps, curves or bars."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 from streampca._display.maps import TEXT, draw_map, label, marks, places, plane
 from streampca._errors import LayoutError, PlanError, listing, require
 from streampca._labels.conditions import meets
-from streampca._labels.lookup import date_names
-from streampca._labels.times import calendar_of, label_values, unboxed
+from streampca._labels.times import calendar_of, unboxed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_BLUE, _RED = "#2166ac", "#b2182b"
-_MOST_BARS, _MOST_POINTS, _MOST_PIXELS, _MOST_SCREE = 24, 20_000, 1000, 40
+BLUE, RED = "#2166ac", "#b2182b"
+_MOST_BARS, _MOST_SCREE = 24, 40
 
 
 class Canvas(NamedTuple):
@@ -48,22 +47,26 @@ class Canvas(NamedTuple):
         ]
 
 
-def scree(ratio: xr.DataArray, errors: xr.DataArray, canvas: Canvas) -> "Figure":
+def scree(
+    ratio: xr.DataArray, errors: xr.DataArray, is_cumulative: bool, canvas: Canvas
+) -> "Figure":
     figure, [axes] = canvas.panels(1, 1, (7, 3.4))
     ratio, errors = ratio[:_MOST_SCREE] * 100, errors[:_MOST_SCREE] * 100
     for is_separated, face, text in (
-        (True, _BLUE, "separated"),
+        (True, BLUE, "separated, by North's rule"),
         (False, "white", "not separated"),
     ):
         shown = errors["separated"].values == is_separated
         if shown.any():
             x, y, error = ratio["mode"].values[shown], ratio.values[shown], errors.values[shown]
-            axes.errorbar(x, y, error, fmt="o", color=_BLUE, mfc=face, capsize=3, label=text)
+            axes.errorbar(x, y, error, fmt="o", color=BLUE, mfc=face, capsize=3, label=text)
+    if is_cumulative:
+        axes.plot(ratio["mode"], ratio.cumsum(), ".-", color=RED, label="cumulative")
     axes.set(
         xlabel="mode", ylabel="share of variance (%)", ylim=(0, None), xlim=(0.5, len(ratio) + 0.5)
     )
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-    axes.legend(title="North's rule", frameon=False)
+    axes.legend(frameon=False)
     return figure
 
 
@@ -90,7 +93,7 @@ def titled_maps(
     known = {name: None for x in fields.values() for name in (*x.dims, *x.coords)}
     for name in (name for name in select or () if name not in known):
         raise LayoutError(f"The maps have no {name!r} to select, only {listing(known)}.")
-    levels = {name: _one_level(field, select or {}) for name, field in fields.items()}
+    levels = {name: one_level(field, select or {}) for name, field in fields.items()}
     columns = len(fields) if 1 < len(fields) <= 4 else min(len(titles) * len(fields), 2)
     figure, panels = canvas.panels(
         len(titles) * len(fields), columns, (min(5.2, 13 / columns), 3.3)
@@ -100,31 +103,11 @@ def titled_maps(
         field, level = levels[name]
         title = f"{titles[mode]}{level}"
         title = title if name is None else f"{name}, {title}"
-        _draw_features(axes, field.isel(mode=mode, drop=True), title, unit)
+        draw_features(axes, field.isel(mode=mode, drop=True), title, unit)
     return figure
 
 
-def scores(values: xr.DataArray, canvas: Canvas) -> "Figure":
-    values = values.squeeze([d for d in values.dims if d != "mode" and values.sizes[d] == 1])
-    values = values if values.ndim > 1 else values.expand_dims("sample")
-    dims = [dim for dim in values.dims if dim != "mode"]
-    along = next(
-        (values[name] for name in date_names(values, tuple(dims)) if values[name].ndim == 1), None
-    )
-    if along is None and len(dims) == 1 and dims[0] in values.coords:
-        along = values[dims[0]] if values[dims[0]].dtype.kind in "fium" else None
-    if along is not None:
-        return _series(values, along, canvas)
-    if len(dims) == 1:
-        return _scatter(_thinned(values, {dims[0]: _MOST_POINTS}).transpose("mode", ...), canvas)
-    figure, panels = canvas.panels(values.sizes["mode"], min(values.sizes["mode"], 2), (5.2, 3.8))
-    values, level = _one_level(_thinned(values, dict.fromkeys(dims, _MOST_PIXELS)), {})
-    for axes, mode in zip(panels, values["mode"].values):
-        _draw_features(axes, values.sel(mode=mode, drop=True), f"mode {mode}{level}", None)
-    return figure
-
-
-def _one_level(field: xr.DataArray, select: Mapping[str, Any]) -> tuple[xr.DataArray, str]:
+def one_level(field: xr.DataArray, select: Mapping[str, Any]) -> tuple[xr.DataArray, str]:
     """Leave one map for each mode: where chosen, or else where the modes together are strongest."""
     index: dict[Any, Any] = {}
     for name in (name for name in select if name in (*field.dims, *field.coords)):
@@ -141,26 +124,29 @@ def _one_level(field: xr.DataArray, select: Mapping[str, Any]) -> tuple[xr.DataA
     return chosen, "".join(f", {dim}={field[dim].values[index[dim]]}" for dim in levels)
 
 
-def _thinned(values: xr.DataArray, most: dict[Hashable, int]) -> xr.DataArray:
-    return values.thin({dim: math.ceil(values.sizes[dim] / n) for dim, n in most.items()}).compute()
-
-
-def _draw_features(axes: "Axes", field: xr.DataArray, title: str, unit: str | None) -> None:
+def draw_features(axes: "Axes", field: xr.DataArray, title: str, unit: str | None) -> None:
     unit = unit or str(field.attrs.get("units", ""))
     axes.set_title(title, fontsize="medium", **TEXT)
     if field.ndim == 2 or places(field):
         draw_map(axes, field, unit)
-    elif field.size <= 8 or field[field.dims[0]].dtype.kind in "OUS":
+    elif field.size <= 8 or not _is_axis(field[field.dims[0]]):
         _draw_bars(axes, field, unit)
     else:
         coord = field[field.dims[0]]
         axes.axhline(0, color="grey", linewidth=0.6)
-        x = _as_numbers(coord.values)
-        axes.plot(x, field.values, color=_BLUE, linewidth=1.2)
+        x = as_numbers(coord.values)
+        axes.plot(x, field.values, color=BLUE, linewidth=1.2)
         if (marked := marks(field)).any():
             axes.scatter(x[marked], field.values[marked], s=8, c="black", zorder=3)
         axes.set_xlabel(label(coord), **TEXT)
         axes.set_ylabel(unit, **TEXT)
+
+
+def _is_axis(coord: xr.DataArray) -> bool:
+    """A table's headings may be numbers that only name its columns."""
+    index = coord.to_index()
+    is_ordered = index.is_monotonic_increasing or index.is_monotonic_decreasing
+    return coord.dtype.kind not in "OUS" and (is_ordered or coord.name != "feature")
 
 
 def _draw_bars(axes: "Axes", field: xr.DataArray, unit: str) -> None:
@@ -169,7 +155,7 @@ def _draw_bars(axes: "Axes", field: xr.DataArray, unit: str) -> None:
     shown = np.arange(len(values))
     if len(values) > _MOST_BARS:
         shown = np.argsort(-np.abs(np.nan_to_num(values)), kind="stable")[:_MOST_BARS]
-    axes.barh(range(len(shown)), values[shown], color=np.where(values[shown] > 0, _RED, _BLUE))
+    axes.barh(range(len(shown)), values[shown], color=np.where(values[shown] > 0, RED, BLUE))
     if (marked := np.atleast_1d(marks(field))[shown]).any():
         axes.scatter(values[shown][marked], np.flatnonzero(marked), s=12, c="black", zorder=3)
     size = "small" if len(shown) < 15 else "xx-small"
@@ -178,56 +164,12 @@ def _draw_bars(axes: "Axes", field: xr.DataArray, unit: str) -> None:
     )
     axes.axvline(0, color="grey", linewidth=0.6)
     axes.invert_yaxis()
+    axes.locator_params(axis="x", nbins=6)
     note = f" (the {len(shown)} largest of {len(values):,})" if len(shown) < len(values) else ""
     axes.set_xlabel(f"{unit}{note}", **TEXT)
 
 
-def _series(values: xr.DataArray, along: xr.DataArray, canvas: Canvas) -> "Figure":
-    [dim] = along.dims
-    others = [other for other in values.dims if other not in (dim, "mode")]
-    values = _thinned(values, {dim: _MOST_POINTS, **dict.fromkeys(others, 8)}).transpose(
-        "mode", dim, ...
-    )
-    figure, panels = canvas.panels(values.sizes["mode"], 1, (10.4, 1.7))
-    x = _as_numbers(label_values(values[along.name]))
-    order = np.argsort(x, kind="stable")
-    steps = np.diff(x := x[order]).astype(float)
-    gaps: Any = np.flatnonzero(steps > 1.5 * np.median(steps[steps > 0])) + 1 if steps.any() else []
-    x = np.insert(x, gaps, x[gaps])  # A line is broken at NaN.
-    for axes, series in zip(panels, values):
-        axes.axhline(0, color="grey", linewidth=0.6)
-        y = np.insert(series.values.reshape(len(order), -1)[order], gaps, np.nan, axis=0)
-        axes.plot(x, y, color=_BLUE, linewidth=0.9, marker="." if len(gaps) else "", markersize=3)
-        axes.set_ylabel(f"mode {int(series['mode'])}")
-        if x.dtype.kind != "M":
-            axes.ticklabel_format(axis="x", useOffset=False)
-        else:
-            dates = require("matplotlib.dates", "plot", "Plotting")
-            axes.xaxis.set_major_formatter(
-                dates.ConciseDateFormatter(axes.xaxis.get_major_locator())
-            )
-    panels[-1].set_xlabel(label(along), **TEXT)
-    return figure
-
-
-def _scatter(values: xr.DataArray, canvas: Canvas) -> "Figure":
-    """Samples in no order are shown against each other, two modes at a time."""
-    count = max(values.sizes["mode"] // 2, 1)
-    figure, panels = canvas.panels(count, min(count, 2), (5.2, 3.8))
-    for i, axes in enumerate(panels):
-        x, y = values[2 * i], values[min(2 * i + 1, len(values) - 1)]
-        if len(values) == 1:
-            axes.hist(x.values[np.isfinite(x.values)], color=_BLUE)
-        else:
-            axes.scatter(x, y, s=14 if x.size < 2000 else 2, color=_BLUE, alpha=0.6, linewidths=0)
-        axes.set(
-            xlabel=f"mode {int(x['mode'])}",
-            ylabel=f"mode {int(y['mode'])}" if len(values) > 1 else "samples",
-        )
-    return figure
-
-
-def _as_numbers(values: NDArray[Any]) -> NDArray[Any]:
+def as_numbers(values: NDArray[Any]) -> NDArray[Any]:
     """Matplotlib knows only one calendar, so the others become decimal years."""
     if (values := unboxed(values, local=True)).dtype == object and calendar_of(values):
         return xr.DataArray(values).dt.decimal_year.values

@@ -1,5 +1,6 @@
 """What a model or statistics amount to, as text for a terminal and as HTML for a notebook."""
 
+import re
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from streampca._labels.remembering import of_variables
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
 
+_MOST_COLUMNS = 24
 _MOST_FIELDS = 6  # Whose shares of each mode are shown.
 
 
@@ -208,6 +210,7 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
         else "",
         "redone": metadata.diagnostics.get("redone", ""),
         "features": "; ".join(variables),
+        **(_columns(metadata) if metadata.is_table else {}),
         "samples": ", ".join(map(str, metadata.grid.sample_dims)),
         "period": " to ".join(metadata.diagnostics.get("period") or ()),
         "region": ", ".join(_region(metadata)),
@@ -217,6 +220,16 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
         "base period": " to ".join(metadata.diagnostics.get("base_period") or ())
         or " ".join(f"{k}={v:.60}" for k, v in (metadata.options["base_period"] or {}).items()),
     }
+
+
+def _columns(metadata: Metadata) -> dict[str, str]:
+    [features] = metadata.grid.templates.values()
+    headings = (re.sub(r"\[\d+\]$", "[…]", str(x)) for x in features["feature"].values)
+    names = list(dict.fromkeys(headings))
+    if len(names) > _MOST_COLUMNS:
+        names[_MOST_COLUMNS // 2 : -2] = [f"… {len(names) - _MOST_COLUMNS // 2 - 2:,} more …"]
+    others = [name for each in of_variables(metadata).values() for name in each.get("unfitted", ())]
+    return {"columns fitted": ", ".join(names), "not fitted": ", ".join(others)}
 
 
 def _opening(metadata: Metadata) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, cast
 import numpy as np
 import xarray as xr
 
-from streampca._display import plots, summary
+from streampca._display import plots, scatters, score_plots, summary
 from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels.inputs import fields_of
 from streampca._labels.keywords import (
@@ -25,6 +25,7 @@ from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.arrays import Floats, divide
 from streampca._math.modes import Modes
+from streampca._models import labelling
 from streampca._models.decomposition import Decomposition
 from streampca._models.matched import Usage
 from streampca._options import FitOptions, checked, integer
@@ -91,7 +92,8 @@ class Model(summary.Summarised, Generic[Maps]):
         Parameters
         ----------
         data
-            Any samples of the fitted features, which are matched by label.
+            Any samples of the fitted features, which are matched by label; or an iterator of
+            batches of them, which is consumed at once.
         whiten
             Give scores of unit variance; by default, only if `streampca fit --whiten` did.
         baseline
@@ -194,24 +196,31 @@ class Model(summary.Summarised, Generic[Maps]):
         """
         return self._signed(self._signs_at(labels))
 
-    def affine(self) -> tuple[Floats, Floats]:
-        """Give the model as one matrix and one offset, if it needs no labels or preprocessing.
+    def affine(self, *, whiten: bool | None = None) -> tuple[Floats, Floats]:
+        """Give the model as one matrix and one offset, if it needs no labels.
+
+        Parameters
+        ----------
+        whiten
+            As in `transform`.
 
         Returns
         -------
         W : ndarray
             Of shape (n, k). Put 0 for the features that had no values.
         b : ndarray
-            Of shape (k,), such that x @ W + b are the scores of ravelled samples.
+            Of shape (k,), such that x @ W + b are the scores of ravelled samples that have been
+            through any `preprocess`.
         """
         self._decomposition.require_in_memory("affine", "Use transform.")
         metadata = self._metadata
-        if needs := [*metadata.design.label_names, *(metadata.options["preprocess"] or ())]:
+        if needs := metadata.design.label_names:
             raise PlanError(
                 f"This model needs {listing(needs)} for each sample, so is not one matrix and "
                 "offset. Use transform."
             )
-        scale = divide(1, np.sqrt(self._modes.variance)) if metadata.whitens else 1
+        whiten = metadata.whitens if whiten is None else whiten
+        scale = divide(1, np.sqrt(self._modes.variance)) if whiten else 1
         matrix = self._modes.to_scores() * scale
         return matrix, -np.nan_to_num(self._modes.baseline.mean[0]) @ matrix
 
@@ -277,6 +286,7 @@ class Model(summary.Summarised, Generic[Maps]):
         scores: xr.DataArray,
         k: int = 4,
         *,
+        color: str | None = None,
         ax: "Axes | Iterable[Axes] | None" = None,
         projection: object = None,
     ) -> "Figure":
@@ -286,6 +296,9 @@ class Model(summary.Summarised, Generic[Maps]):
         ----------
         scores
             From `transform`.
+        color
+            A coordinate of the samples, or a date part. The modes are then drawn against each
+            other, with a legend. Of over 20,000 samples, so many are drawn at random.
         k, ax, projection
             As in `plot_modes`.
 
@@ -295,7 +308,55 @@ class Model(summary.Summarised, Generic[Maps]):
             Series, images or a scatter, by what the samples are.
         """
         first = slice(0, checked("k", integer(1), k))
-        return plots.scores(scores.isel(mode=first), plots.Canvas(ax, projection))
+        scores = labelling.as_scores(scores, self._metadata.grid)[0].isel(mode=first)
+        canvas, shares = plots.Canvas(ax, projection), self.explained_variance_ratio
+        if color is not None or (self._metadata.is_table and not scatters.is_series(scores)):
+            return scatters.pairs(scores, shares, color, canvas)
+        return score_plots.scores(scores, shares, canvas)
+
+    def plot_biplot(
+        self,
+        scores: xr.DataArray | None = None,
+        *,
+        color: str | None = None,
+        modes: tuple[int, int] = (1, 2),
+        ax: "Axes | None" = None,
+    ) -> "Figure":
+        """Draw samples as points and features as arrows, on two modes (Gabriel, 1971).
+
+        Parameters
+        ----------
+        scores
+            From `transform`. They are drawn in standard deviations.
+        color, ax
+            As in `plot_scores`.
+        modes
+            The two to draw, across and up.
+
+        Returns
+        -------
+        Figure
+            An arrow is a feature's covariance with the two scores, after any scaling and
+            weighting: for a standardised fit, its correlation. The 15 longest are drawn.
+        """
+        self._decomposition.require_in_memory("A biplot", "Use plot_scores.")
+        variance, numbers = self.explained_variance, list(modes)
+        if len(numbers) != 2 or not np.isin(numbers, variance["mode"]).all():
+            raise PlanError(
+                f"A biplot needs two of the model's {len(variance)} modes, not {modes}."
+            )
+        rows, grid = np.subtract(numbers, 1), self._metadata.grid
+        arrows = self._modes.components[rows] * np.sqrt(self._modes.variance[rows, None])
+        if scores is not None:
+            scores = labelling.as_scores(scores, grid)[0]
+            scores = scores.assign_coords(mode=labelling.mode_positions(scores, len(variance)) + 1)
+            if not np.isin(numbers, scores["mode"]).all():
+                raise LayoutError(f"The scores lack one of the modes {modes}. Give all of them.")
+            scores = scores.sel(mode=numbers)
+            if not labelling.is_whitened(scores, self._metadata):
+                scores = scores * divide(1, np.sqrt(self._modes.variance[rows]))
+        shares = self.explained_variance_ratio.sel(mode=numbers)
+        return scatters.biplot(scores, arrows, grid, shares, color, plots.Canvas(ax))
 
     def to_dataset(self) -> xr.Dataset:
         """Give the whole model as plain xarray.

@@ -234,7 +234,11 @@ class PCAModel(Model[Maps]):
         return RotatedModel(self._decomposition.with_modes(rotated))
 
     def plot_scree(
-        self, effective_samples: float | Shaped | None = None, *, ax: "Axes | None" = None
+        self,
+        effective_samples: float | Shaped | None = None,
+        *,
+        cumulative: bool | None = None,
+        ax: "Axes | None" = None,
     ) -> "Figure":
         """Draw each mode's share of the variance.
 
@@ -242,6 +246,8 @@ class PCAModel(Model[Maps]):
         ----------
         effective_samples
             As in `rule_n`.
+        cumulative
+            Draw their running total too; by default, for a table.
         ax
             The axes to draw on.
 
@@ -251,7 +257,8 @@ class PCAModel(Model[Maps]):
             The shares, with North's error bars.
         """
         errors = self._error_bars(effective_samples) / (self.total_variance or 1)
-        return plots.scree(self.explained_variance_ratio, errors, plots.Canvas(ax))
+        cumulative = self._metadata.is_table if cumulative is None else cumulative
+        return plots.scree(self.explained_variance_ratio, errors, cumulative, plots.Canvas(ax))
 
     def _error_bars(self, effective_samples: Any) -> xr.DataArray:
         """Return North's errors for the independent samples, where their number is known."""

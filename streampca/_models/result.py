@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import xarray as xr
 
-from streampca._display import plots, summary
+from streampca._display import plots, score_plots, summary
 from streampca._labels.inputs import fields_of
 from streampca._labels.metadata import Metadata
 from streampca._locations.locate import StorageOptions, StoreLike, locate
@@ -89,7 +89,7 @@ class Result(summary.Summarised):
             Series, images or a scatter, by what the samples are.
         """
         first = slice(0, checked("k", integer(1), k))
-        return plots.scores(scores.real.isel(mode=first), plots.Canvas(ax))
+        return score_plots.scores(scores.real.isel(mode=first), None, plots.Canvas(ax))
 
     def plot_modes(
         self,
