@@ -4,7 +4,7 @@
     python scripts/benchmark.py fit --chart docs/images/benchmark.png
     python scripts/benchmark.py jobs --chart docs/images/jobs.png
     python scripts/benchmark.py buckets --chart docs/images/buckets.png
-    python scripts/benchmark.py transform anomalies options formats sparse series batches
+    python scripts/benchmark.py transform anomalies options formats csv sparse series batches
     python scripts/benchmark.py memory limits choices planning cluster cold
     python scripts/benchmark.py methods calibration scaling traffic gil
     python scripts/benchmark.py against --checkout ../another-commit
@@ -16,7 +16,20 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import choices, cold, distant, features, fits, gil, jobs, limits, methods, scale, scaling
+from bench import (
+    choices,
+    cold,
+    distant,
+    features,
+    fits,
+    gil,
+    jobs,
+    limits,
+    methods,
+    scale,
+    scaling,
+    tables,
+)
 from bench.calibration import suites as calibration
 from bench.measure import Bench
 from bench.workloads import WORKLOADS
@@ -31,6 +44,7 @@ SUITES = {
     "anomalies": features.anomalies_suite,
     "options": features.options_suite,
     "formats": features.formats_suite,
+    "csv": tables.csv_suite,
     "sparse": features.sparse_suite,
     "series": features.series_suite,
     "methods": methods.methods_suite,
