@@ -28,6 +28,7 @@ nav:
   - Tutorial: tutorial.md
   - Recipes: recipes.md
   - Inputs and outputs: inputs.md
+  - Tables: tables.md
   - What to analyse: options.md
   - Which modes are real: significance.md
   - New data: projection.md
