@@ -17,11 +17,13 @@ from streampca._secrets import scrubbed
 Reader = Callable[[Any], Any]
 _LARGEST_COUNT = 10**12
 _MOST_LABELS = 10_000_000  # In a range that a condition spells out.
+SCALINGS = ("field", "binomial")
 _MAY_BE_EMPTY = ("select", "base_period", "preprocess", "covariates")
 # The options that statistics keep from their read, and that no later fit can change.
 OF_THE_READ = (
     "select",
     "preprocess",
+    "target_sum",
     "groupby",
     "detrend",
     "harmonics",
@@ -82,11 +84,18 @@ def switch(value: Any) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
-def switch_or_field(value: Any) -> bool | str:
+def scaling_kind(value: Any) -> bool | str:
     try:
-        return "field" if str(value) == "field" else switch(value)
+        return str(value) if str(value) in SCALINGS else switch(value)
     except ValueError:
-        raise ValueError('true, false or "field"') from None
+        raise ValueError('true, false, "field" or "binomial"') from None
+
+
+def total_or_median(value: Any) -> float | str:
+    try:
+        return "median" if str(value) == "median" else positive(value)
+    except ValueError as wanted:
+        raise ValueError(f'{wanted}, or "median"') from None
 
 
 def choice(*allowed: str) -> Reader:
@@ -112,7 +121,9 @@ def names(value: Any) -> tuple[Any, ...]:
 
 
 def steps(value: Any) -> tuple[str, ...]:
-    return tuple(map(choice("normalize_total", "l2", "log1p", "sqrt"), names(value)))
+    return tuple(
+        map(choice("normalize_total", "l2", "log1p", "sqrt", "pearson_residuals"), names(value))
+    )
 
 
 def numbers_list(value: Any) -> tuple[float, ...]:
@@ -249,6 +260,12 @@ class InputOptions(Record):
     nodata: Any = option(None, numbers_list, "a value that means missing, such as -9999", "VALUE")
     valid_range: bool = option(True, switch, "mask values outside a variable's valid range")
     concat_dim: str | None = option(None, text, "join files along this dim, old or new", "DIM")
+    join: str = option(
+        "exact",
+        choice("exact", "inner"),
+        "inner keeps the features that all files have",
+        "exact|inner",
+    )
     id_column: str | None = option(None, text, "the column of a table that names samples", "NAME")
     exclude: Any = option(None, names, "columns of a table that are not features", "NAME")
     csv_options: Any = option(
@@ -292,7 +309,16 @@ class FitOptions(Record):
         None, conditions, "what to keep, such as lat=20..80 or time.month=12,1,2", "NAME=LABELS"
     )
     preprocess: Any = option(
-        None, steps, "steps on each sample, in order: normalize_total, l2, log1p, sqrt", "STEP"
+        None,
+        steps,
+        "steps on each sample, in order: normalize_total, l2, log1p, sqrt; or pearson_residuals",
+        "STEP",
+    )
+    target_sum: Any = option(
+        None, total_or_median, "what normalize_total scales to (default: 10000)", "SUM|median"
+    )
+    top_features: int | None = option(
+        None, integer(1), "keep the most variable features, as scanpy chooses genes", "N"
     )
     n_components: Any = option(
         None,
@@ -304,7 +330,13 @@ class FitOptions(Record):
         None, fraction, "keep the fewest modes that explain this share of the variance", "F"
     )
     standardize: bool | str = option(
-        False, switch_or_field, "scale each feature, or each variable, to unit variance", "field"
+        False,
+        scaling_kind,
+        "scale each feature to unit variance; or each variable; or allele counts",
+        "field|binomial",
+    )
+    clip: float | None = option(
+        None, positive, "limit standardised values to this size, and centre them again", "SIZE"
     )
     feature_weights: Any = option(
         None,
@@ -388,9 +420,32 @@ class FitOptions(Record):
                 'missing="iterate" needs a number of modes to keep. Give n_components as one, '
                 "and no variance_fraction."
             )
+        self._check_baseline()
+        given = self.preprocess or ()
+        if self.target_sum is not None and given.count("normalize_total") != 1:
+            raise PlanError('target_sum is for preprocess="normalize_total". Give that step, once.')
+        if len(given) > 1 and "pearson_residuals" in given:
+            raise PlanError("pearson_residuals takes raw counts, and replaces the other steps.")
+        if self.target_sum == "median" and given[:1] != ("normalize_total",):
+            raise PlanError('target_sum="median" is of the raw totals. Put normalize_total first.')
+        if self.clip and self.standardize is not True:
+            raise PlanError("clip limits standardised values. Give standardize=True too.")
+
+    def _check_baseline(self) -> None:
+        about_the_mean = "clip" if self.clip else ""
+        if self.standardize == "binomial":
+            about_the_mean = 'standardize="binomial"'
+        if about_the_mean and not self.center:
+            raise PlanError(f"{about_the_mean} is about the mean, so takes no center=False.")
         for name in ("groupby", "detrend", "harmonics", "covariates", "base_period"):
-            if not self.center and (value := getattr(self, name)) is not None and str(value) != "0":
+            if (value := getattr(self, name)) is None or str(value) == "0":
+                continue
+            if not self.center:
                 raise PlanError(f"center=False removes no baseline, so takes no {name}. Drop one.")
+            if about_the_mean:
+                raise PlanError(
+                    f"{about_the_mean} is about one mean, so takes no {name}. Drop one."
+                )
 
     @property
     def label_names(self) -> list[str]:

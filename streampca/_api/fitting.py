@@ -177,7 +177,17 @@ def part_job(
         raise PlanError("A sketch is sized before its read. Give n_components a number.")
     k = options.n_components if solver.form is Sketch else None
     options = replace(options, solver=solver.name, n_components=k or 1)
-    return Job(data, options, checkpoint, is_part=True, accepted=accepted)
+    job = Job(data, options, checkpoint, is_part=True, accepted=accepted)
+    if job.analysis.needs_survey:
+        raise _needs_all([*job.analysis.survey_purposes, "clip"][0])
+    return job
+
+
+def _needs_all(option: str) -> PlanError:
+    return PlanError(
+        f"{option} needs a read of all the samples before the fit's own, which batches and "
+        "statistics cannot give. Fit a stored array."
+    )
 
 
 def accumulate_part(job: Job, progress: bool | None) -> Statistics:
@@ -218,6 +228,8 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
                 f"These statistics were read with {name}={value!r}, which cannot become "
                 f"{given!r} without the data. Pass it to accumulate instead."
             )
+    if options.top_features or options.clip:
+        raise _needs_all("clip" if options.clip else "top_features")
     if options.base_period:
         raise PlanError(
             "Statistics do not keep a base_period's samples apart. Fit the data itself."

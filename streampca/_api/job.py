@@ -143,6 +143,10 @@ class Job:
         job._try = str(n_components)
         return job
 
+    def follow(self, surveys: "list[Job]") -> None:
+        """Count their reads, and hold the input to what they saw."""
+        self._passes, self.watch = [x for job in surveys for x in job._passes], surveys[0].watch
+
     def choose_modes(self) -> None:
         """Its n_components are only a first try."""
         self.chooses_modes = True
@@ -170,6 +174,7 @@ class Job:
 
         A job that is run again, for other passes, names that `stage`.
         """
+        assert not self.analysis.needs_survey
         identity, journal = self.matrix.identity, None
         scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
         require_cache_folder(self._planning.cache_folder)

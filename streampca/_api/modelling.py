@@ -34,7 +34,13 @@ def request_of(
     grid, diagnostics = metadata.grid, metadata.diagnostics
     fields = grid.field_numbers() if options.standardize == "field" else None
     scaling, stored = (
-        Scaling(options.standardize is True, weights, fields),
+        # Clipped values keep the deviations that they had before, which are among the weights.
+        Scaling(
+            options.standardize is True and not options.clip,
+            weights,
+            fields,
+            options.standardize == "binomial",
+        ),
         diagnostics["stored_rounding"],
     )
     if features is not None:

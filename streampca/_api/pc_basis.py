@@ -21,6 +21,7 @@ from streampca._api import redoing
 from streampca._api.basis_planning import Room, Wanted, basis_job
 from streampca._api.fitting import as_model, fit_data, request_for, solved
 from streampca._api.resuming import checkpoint_of
+from streampca._api.surveying import surveyed
 from streampca._errors import MissingDataError, PlanError
 from streampca._labels.analysis import Analysis
 from streampca._labels.inputs import is_stream
@@ -76,8 +77,9 @@ class PCBasis:
         )
         if wanted.n_pcs is not None:
             wanted = wanted._replace(n_pcs=checked("n_pcs", integer(1), wanted.n_pcs))
-        self._data, self._wanted, self._side = data, wanted, side
         self._checkpoint, self._progress = checkpoint_of(running), running.get("progress")
+        self._data = surveyed(data, options, self._checkpoint, self._progress, side)
+        self._wanted, self._side = wanted, side
         self._is_strict = False  # Whether every mode is made right or null.
         self.noise = 0.0  # How far rounding may have moved the variance along any direction.
         self.falls_short = False  # Whether a result has turned out to need more.

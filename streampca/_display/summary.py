@@ -1,7 +1,7 @@
 """What a model or statistics amount to, as text for a terminal and as HTML for a notebook."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import xarray as xr
 from streampca._errors import listing
 from streampca._labels.geography import latitudes, longitudes
 from streampca._labels.metadata import Metadata
-from streampca._labels.remembering import of_variables
+from streampca._labels.remembering import of_variables, steps_of
 from streampca._math.modes import Modes
 from streampca._math.moments import Moments
 
@@ -77,9 +77,14 @@ def of_modes(
         f"{kind}: {_count(len(modes.variance), 'mode')} of {modes.n_samples:,} samples × "
         f"{_count(metadata.grid.size, 'feature')}"
     )
-    scaling = {False: [], True: ["standardised"], "field": ["standardised by field"]}[
-        options["standardize"]
-    ]
+    scaling = {
+        False: [],
+        True: ["standardised"],
+        "field": ["standardised by field"],
+        "binomial": ["binomial"],
+    }[options["standardize"]]
+    if options["clip"]:
+        scaling.append(f"clipped at {options['clip']:g}")
     if options["feature_weights"]:
         scaling.append(f"weighted by {options['feature_weights']}")
     if options["sample_weights"]:
@@ -215,11 +220,19 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
         "period": " to ".join(metadata.diagnostics.get("period") or ()),
         "region": ", ".join(_region(metadata)),
         "selected": " ".join(f"{k}={v:.60}" for k, v in (metadata.options["select"] or {}).items()),
-        "preprocessing": ", ".join(metadata.options["preprocess"] or ()),
+        "preprocessing": ", ".join(_preprocessing(metadata)),
         "removed": "; ".join(terms) if metadata.options["center"] else "nothing",
         "base period": " to ".join(metadata.diagnostics.get("base_period") or ())
         or " ".join(f"{k}={v:.60}" for k, v in (metadata.options["base_period"] or {}).items()),
     }
+
+
+def _preprocessing(metadata: Metadata) -> Iterator[str]:
+    options, total = metadata.options, steps_of(metadata).get("total")
+    for step in options["preprocess"] or ():
+        yield f"{step} to {total:g}" if total and step == "normalize_total" else step
+    if options["top_features"]:
+        yield f"the {metadata.grid.size:,} most variable features"
 
 
 def _columns(metadata: Metadata) -> dict[str, str]:

@@ -5,7 +5,7 @@ import scipy.sparse
 
 from streampca._kernels import csr_products
 from streampca._kernels.csr_scatter import SparseScatter
-from streampca._math.arrays import Array, Floats
+from streampca._math.arrays import Array, Floats, spans
 from streampca._math.centring import Centred, mean_only
 from streampca._math.counts import Counts
 from streampca._math.features import FeatureMoments
@@ -15,6 +15,7 @@ from streampca._math.probes import Need
 from streampca._math.slab import Kernel, Slab
 
 DENSE_ENOUGH = 0.15  # Above this share of stored values, dense BLAS is quicker.
+_DENSE_VALUES = 1 << 20
 
 
 class CSRKernel(Kernel):
@@ -79,10 +80,16 @@ def _as_csr(slab: Slab) -> Array | None:
 
 def _mean_and_squares(block: Array) -> tuple[Floats, Floats, Floats]:
     """Return each column's mean, as an origin and an offset, and its scatter about that."""
-    (n_rows, n_columns), columns = block.shape, block.indices.astype(np.intp)
-    zeros = n_rows - np.bincount(columns, minlength=n_columns)
-    origin = block[[0]].toarray()[0] * (zeros == 0)  # So a constant becomes exactly zero.
-    values = block.data - origin[columns] if origin.any() else block.data
-    offset = np.bincount(columns, values, n_columns) / n_rows
-    squares = np.bincount(columns, (values - offset[columns]) ** 2, n_columns)
-    return origin, offset, squares + zeros * offset**2
+    n_rows, ones = block.shape[0], np.ones(block.shape[0])
+    squared = scipy.sparse.csr_array((block.data**2, block.indices, block.indptr), block.shape)
+    offset, about_zero = ones @ block / n_rows, ones @ squared
+    origin, squares = np.zeros_like(offset), about_zero - n_rows * offset**2
+    # That difference is safe where zeros prevail. The few other columns are centred first.
+    if len(full := np.flatnonzero(4 * squares < about_zero)):
+        for some in spans(len(full), max(_DENSE_VALUES // n_rows, 1)):
+            values = block[:, full[some]].toarray()
+            origin[full[some]] = values[0]  # So a constant becomes exactly zero.
+            values -= values[:1].copy()
+            offset[full[some]] = mean = values.mean(axis=0)
+            squares[full[some]] = ((values - mean) ** 2).sum(axis=0)
+    return origin, offset, squares

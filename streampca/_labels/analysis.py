@@ -11,16 +11,17 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing
-from streampca._labels import doubts, periods, remembering, weights
+from streampca._labels import doubts, periods, remembering, survey, variants, weights
 from streampca._labels.base_period import require_covered
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import require_numbers
 from streampca._labels.lookup import date_names, look_up, on_samples, per_sample
-from streampca._labels.preprocessing import preprocess
+from streampca._labels.preprocessing import DEVIATION, clip, preprocess
 from streampca._labels.selection import Selection
+from streampca._labels.survey import Survey, Surveyed
 from streampca._labels.table import Table, as_table
-from streampca._math.arrays import Floats, Ints, Mask
+from streampca._math.arrays import Floats, Ints, Mask, divide
 from streampca._math.centring import design_regression
 from streampca._math.slab import FITTED, IN_BASE, Samples
 from streampca._options import FitOptions
@@ -42,10 +43,20 @@ class Analysis:
     """Making one reads labels, and no data. A part may be too short to fit a baseline alone."""
 
     def __init__(self, data: Any, options: FitOptions, *, is_part: bool = False) -> None:
-        self._options, self.whole = options, (whole := as_table(data, options))
+        is_surveyed = isinstance(data, Surveyed)
+        data, found = data if is_surveyed else (data, Survey())
+        whole = as_table(data, options)
         _check_input(whole, options)
-        selection, dims = Selection.of(whole, options.select, "select", is_part), whole.sample_dims
+        self.survey_purposes = survey.purposes(whole, options)
+        self.needs_survey = not is_surveyed and bool(self.survey_purposes or options.clip)
+        whole, conditions = survey.with_survey(whole, options, found)
+        self._options, self.whole, self._numbers = options, whole, dict(found.numbers)
+        if isinstance(options.target_sum, float):
+            self._numbers["total"] = options.target_sum
+        selection, dims = Selection.of(whole, conditions, "select", is_part), whole.sample_dims
         self._features, rows = selection.on(dims, rest=True), selection.on(dims)
+        if options.top_features and self.needs_survey:
+            self._features = self._features.thinned(whole, options.top_features)
         base = self._base_period()
         self.sample_weight = self._sample_weights(rows if base is None else rows.union(base))
         if self.sample_weight is not None and not self.sample_weight.all():
@@ -83,9 +94,14 @@ class Analysis:
         unit = weights.unit_of(options.feature_weights, given, self.grid, self.fitted.table.holder)
         if given and unit != 1:
             self.weights = [each / unit for each in given]
+        if options.clip:  # The deviations stay those from before it.
+            [features] = self.grid.templates.values()
+            inverse = divide(1, np.nan_to_num(features[DEVIATION].values) ** 2)
+            self.weights = [inverse * (self.weights[0] if self.weights else 1)]
         whole_grid = Grid.of(whole) if self._features.masks else self.grid
         self.warnings = weights.weight_warnings(options.feature_weights, whole_grid)
-        self.input = remembering.record_of(whole, self.grid)
+        self.warnings += variants.of_sex_chromosomes(self.grid)
+        self.input = remembering.record_of(whole, self.grid, options, self._numbers)
 
     def spread_weights(self) -> Floats | None:
         return weights.spread(self.weights, self.grid) if self.weights else None
@@ -121,14 +137,16 @@ class Analysis:
         return self._rows.take(self._base.mask).set_dims(sizes).values.ravel()
 
     def positions(self, dim: Hashable) -> Ints:
-        """Return where the fitted samples lie along a dim of the input."""
-        return self._rows.positions.get(dim, np.arange(self.whole.holder.sizes[dim]))
+        """Return where the fitted samples, or features, lie along a dim of the input."""
+        kept = self._features.positions | self._rows.positions
+        return kept.get(dim, np.arange(self.whole.holder.sizes[dim]))
 
     def _cut(self, rows: Selection) -> Table:
         if not all(len(kept) for kept in rows.positions.values()):
             raise LayoutError("sample_weights are zero for all that is selected, or for the base.")
-        steps, precision = self._options.preprocess, self._options.precision
-        return self._features.cut(preprocess(rows.cut(self.whole), steps, precision))
+        options = vars(self._options)
+        table = preprocess(rows.cut(self.whole), options, self._numbers)
+        return clip(self._features.cut(table), options)
 
     def _labelled(self, table: Table, rows: Selection) -> Part:
         samples = self.design.samples(table.holder, table.sample_dims, self._groupby(rows))

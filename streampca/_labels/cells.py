@@ -1,8 +1,9 @@
-"""Tell the cells of one AnnData from another's when they have only the names "0", "1" and so on."""
+"""Tell apart genes that share a name, and cells that have only the names "0", "1" and so on."""
 
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 from numpy.typing import NDArray
 
@@ -11,6 +12,15 @@ from streampca._math.digest import digest
 
 # Whole rows of a CSC matrix would cost a read of all of it, so the columns are cut too.
 _CORNER = 256
+
+
+def distinct_genes(names: Any) -> pd.Index:
+    """Repeats gain -1, -2 and so on, as scanpy gives them."""
+    names = pd.Series(np.asarray(names, object))
+    while not names.is_unique:
+        repeats = names.groupby(names, sort=False).cumcount()
+        names = names.where(repeats == 0, names.astype(str) + "-" + repeats.astype(str))
+    return pd.Index(names, dtype=object)
 
 
 def fingerprint(X: Any) -> str:

@@ -80,6 +80,12 @@ def _in_range(coord: xr.DataArray, values: NDArray[Any], span: slice, wraps: boo
     if values.dtype.kind in "Mm" or are_dates(values):
         return _at_times(values, slice(*(_time(end, values) for end in (span.start, span.stop))))
     if values.dtype.kind not in "fiu":  # Names have only the order that they are stored in.
+        if all(end is None or str(end).isdecimal() for end in (span.start, span.stop)):
+            member, names = pd.factorize(values)
+            numbers = pd.to_numeric(pd.Index(names).astype(str), errors="coerce")
+            if 2 * numbers.notna().sum() > len(names):  # But for numbers, as of chromosomes.
+                start, stop = _numbers(span)
+                return np.append((numbers >= start) & (numbers <= stop), False)[member]
         ends = (None if end is None else str(end) for end in (span.start, span.stop))
         mask = np.zeros(len(values), bool)
         mask[pd.Index(values).astype(str).slice_indexer(*ends)] = True

@@ -23,7 +23,9 @@ Dims = Hashable | Sequence[Hashable] | None
 Conditions = Mapping[str, object] | None
 SampleLabels = str | Shaped | Sequence[object] | None
 FeatureWeights = str | Shaped | xr.Dataset | Sequence[float] | None
-Step = Literal["normalize_total", "l2", "log1p", "sqrt"]
+Step = Literal["normalize_total", "l2", "log1p", "sqrt", "pearson_residuals"]
+TargetSum = float | Literal["median"] | None
+Standardize = bool | Literal["field", "binomial"]
 Missing = Literal["raise", "drop_samples", "drop_features", "fill_mean", "iterate"]
 Solver = Literal["auto", "covariance", "gram", "svd", "randomized", "sketch"]
 Precision = Literal["auto", "double"]
@@ -42,6 +44,8 @@ class AnomalyOptions(TypedDict, total=False):
     feature_dims: Dims
     select: Conditions
     preprocess: Step | Sequence[Step] | None
+    target_sum: TargetSum
+    top_features: int | None
     groupby: SampleLabels
     detrend: str | None
     harmonics: int | None
@@ -61,7 +65,8 @@ class AnomalyOptions(TypedDict, total=False):
 class FieldOptions(AnomalyOptions, total=False):
     """Those, and how the field is scaled and its modes are found."""
 
-    standardize: bool | Literal["field"]
+    standardize: Standardize
+    clip: float | None
     feature_weights: FeatureWeights
     tol: float | None
     max_passes: int | None

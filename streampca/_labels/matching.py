@@ -1,5 +1,6 @@
 """Match new data to a fitted grid by label. Nothing is ever joined or interpolated."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,15 +9,16 @@ import pandas as pd
 import xarray as xr
 
 from streampca._errors import LayoutError, listing, warn
+from streampca._labels import variants
 from streampca._labels.areas import CELL_AREA
 from streampca._labels.geography import BAND_NAME, conflict, is_cyclic, latitudes, longitudes
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
 from streampca._labels.metadata import Metadata
-from streampca._labels.preprocessing import preprocess
-from streampca._labels.remembering import as_fitted, opening_options
+from streampca._labels.preprocessing import DEVIATION, MEAN, SHARE, clip, preprocess
+from streampca._labels.remembering import as_fitted, opening_options, steps_of
 from streampca._labels.selection import cut
-from streampca._labels.table import Picked, Table, check_fields
+from streampca._labels.table import Picked, Table, check_fields, coords_on
 from streampca._labels.text_labels import as_typed
 from streampca._math.arrays import Ints
 from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
@@ -54,15 +56,62 @@ def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
     if not (is_bare or is_nameless):
         _warn_of_positions(grid, fields)
     table = as_fitted(table, metadata, baseline)
-    steps = options["preprocess"]
-    for dim, old in grid.picked.items() if NEEDS_WHOLE_SAMPLES & set(steps or ()) else ():
-        if (size := holder.sizes.get(dim, 1)) != old.size:
+    table = variants.aligned(first, table)
+    if NEEDS_WHOLE_SAMPLES & set(options["preprocess"] or ()):
+        table = _as_summed(table, metadata)
+    if (
+        first.dims in (("feature",), ("var",))
+        and first.dims[0] in first.indexes
+        and not grid.picked
+    ):
+        table = _with_fitted_columns(first, table)
+    if SHARE in first.coords:
+        table = _with_fitted_values(grid, table, [SHARE])
+    table = _as_selected(grid, preprocess(table, options, steps_of(metadata)))
+    if options["clip"]:
+        table = clip(_with_fitted_values(grid, table, [MEAN, DEVIATION]), options)
+    return table
+
+
+def _as_summed(table: Table, metadata: Metadata) -> Table:
+    """A step that adds up each sample must do so over the features that it did in the fit."""
+    for dim, names in steps_of(metadata).get("summed", {}).items():
+        if dim not in table.holder.indexes:
+            continue
+        theirs = table.holder.indexes[dim].astype(str)
+        if len(lacking := pd.Index(names).difference(theirs, sort=False)):
+            raise LayoutError(
+                f"Each sample was normalised over {len(names):,} entries of {dim!r} in the fit, "
+                f"and this data lacks {len(lacking):,}, such as {listing(lacking, 3)}. Pass it "
+                'whole; or fit again on those that both have, as with open_data(join="inner").'
+            )
+        if not (is_summed := theirs.isin(names)).all():
+            warn(f"Left out {listing(theirs[~is_summed], 4)}, which the fitted data lacked.")
+            table = cut(table, {dim: Picked(len(theirs), np.flatnonzero(is_summed), False)}, {})
+    for dim, old in metadata.grid.picked.items():
+        if (size := table.holder.sizes.get(dim, 1)) != old.size:
             raise LayoutError(
                 f"Each sample was normalised over {old.size:,} entries of {dim!r} in the fit, and "
                 f"this data has {size:,}. Pass it whole, and the model selects its own."
             )
-    table = _with_fitted_columns(first, table) if has_columns and not grid.picked else table
-    return _as_selected(grid, preprocess(table, steps, options["precision"]))
+    return table
+
+
+def _with_fitted_values(grid: Grid, table: Table, names: list[str]) -> Table:
+    """Give the data some coordinates of the model's features. They are NaN on any others."""
+    [(key, field)] = table.fields.items()
+    dims, fitted = table.feature_dims(key), grid.templates[key]
+    shape = [field.sizes[dim] for dim in dims]
+    places = xr.Variable(dims, np.arange(math.prod(shape)).reshape(shape))
+    numbered = xr.DataArray(places, coords_on(field, dims).coords)
+    own = _as_selected(grid, Table({key: numbered}, (), numbered, False, False, False)).fields[key]
+    [numbers] = feature_numbers(grid, {key: own}, "The data is not on the model's grid")
+    new = {}
+    for name in names:
+        values = np.full(places.size, np.nan)
+        values[own.values] = fitted[name].variable.set_dims(fitted.dims).values.ravel()[numbers]
+        new[name] = places.copy(data=values.reshape(places.shape))
+    return table.holding({key: field.assign_coords(new)}, lambda rest: rest)
 
 
 def _headed_like(fitted: xr.DataArray, holder: Labelled) -> Labelled:
@@ -90,17 +139,15 @@ def _warn_of_positions(grid: Grid, fields: dict[Hashable, xr.DataArray]) -> None
 
 
 def _with_fitted_columns(fitted: xr.DataArray, table: Table) -> Table:
-    ours, theirs = fitted.indexes["feature"], table.holder.indexes.get("feature")
-    if (
-        theirs is None
-        or "O" not in (ours.dtype.kind, theirs.dtype.kind)
-        or not ours.isin(theirs).all()
-        or theirs.isin(ours).all()
-    ):
+    [dim] = fitted.dims
+    ours, theirs = fitted.indexes[dim], table.holder.indexes.get(dim)
+    if theirs is None or "O" not in (ours.dtype.kind, theirs.dtype.kind):
         return table
     is_fitted = theirs.isin(ours)
+    if is_fitted.all() or not ours.isin(theirs).all():
+        return table
     warn(f"Left out the columns {listing(theirs[~is_fitted])}, which the model lacks.")
-    return cut(table, {"feature": Picked(len(theirs), np.flatnonzero(is_fitted), False)}, {})
+    return cut(table, {dim: Picked(len(theirs), np.flatnonzero(is_fitted), False)}, {})
 
 
 def _as_selected(grid: Grid, table: Table) -> Table:

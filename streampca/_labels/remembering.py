@@ -16,19 +16,34 @@ from streampca._labels import periods, provenance, undecoded, units
 from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table
+from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
+from streampca._options import FitOptions
 
 _MOST_COLUMNS = 40
 _KEPT = {"options": provenance.OPTIONS, "range": provenance.RANGE, "stage": provenance.STAGE}
 
 
-def record_of(table: Table, grid: Grid) -> dict[str, Any]:
+def record_of(
+    table: Table, grid: Grid, options: FitOptions, numbers: Mapping[str, float]
+) -> dict[str, Any]:
     variables = {}
     for name, field in table.fields.items():
         found = {key: field.encoding.get(stored) for key, stored in _KEPT.items()}
         found["units"] = str(field.attrs.get("units", ""))
         found["unfitted"] = _unfitted_columns(field, grid.templates[name])
         variables[str(name)] = {key: value for key, value in found.items() if value}
-    return {"variables": variables, "has_midpoints": bool(periods.midpoint_names(table.holder))}
+    steps: dict[str, Any] = dict(numbers)
+    if NEEDS_WHOLE_SAMPLES & set(options.preprocess or ()):
+        # The model keeps only some features, and new samples must be added up over the same ones.
+        for dim in grid.picked.keys() & table.holder.indexes.keys():
+            if table.holder[dim].dtype.kind in "OU":
+                steps["summed"] = {str(dim): list(map(str, table.holder.indexes[dim]))}
+    has_midpoints = bool(periods.midpoint_names(table.holder))
+    return {"variables": variables, "has_midpoints": has_midpoints, "steps": steps}
+
+
+def steps_of(metadata: Metadata) -> dict[str, Any]:
+    return metadata.diagnostics.get("input", {}).get("steps", {})
 
 
 def _unfitted_columns(field: xr.DataArray, fitted: xr.DataArray) -> list[str]:
@@ -87,7 +102,9 @@ def differences(a: Metadata, b: Metadata) -> dict[str, tuple[Any, Any]]:
 
 
 def refuse_second_log(field: xr.DataArray, steps: Sequence[str] | None) -> None:
-    if "log1p" in (steps or ()) and field.encoding.get(provenance.STAGE) == "logged":
+    if {"log1p", "pearson_residuals"} & set(steps or ()) and field.encoding.get(
+        provenance.STAGE
+    ) == "logged":
         raise LayoutError(
             'These cells are logged already, as uns["log1p"] shows, and preprocess would log them '
             'again. Pass the raw counts, as with variables="layers/counts" or "raw/X".'

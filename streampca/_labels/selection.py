@@ -93,6 +93,16 @@ class Selection:
     def also(self, mask: xr.Variable) -> "Selection":
         return replace(self, masks=(*self.masks, mask))
 
+    def thinned(self, table: Table, count: int) -> "Selection":
+        """Keep some of the selected features, evenly spread, if they lie along one dim."""
+        dims = table.feature_dims(next(iter(table.fields)))
+        if len(dims) != 1:
+            return self
+        mask = np.zeros(table.holder.sizes[dims[0]], bool)
+        kept = self.positions.get(dims[0], np.arange(len(mask)))
+        mask[kept[np.linspace(0, len(kept) - 1, min(count, len(kept))).astype(int)]] = True
+        return self.also(xr.Variable(dims, mask))
+
     def union(self, other: "Selection") -> "Selection":
         mask = self.mask | other.mask
         return Selection((mask,) if mask.ndim else ())

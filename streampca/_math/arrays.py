@@ -66,6 +66,8 @@ def take(block: Array, index: NDArray[Any], axis: int) -> Array:
         index = np.flatnonzero(index)
     if isinstance(block, np.ndarray) and block.flags.c_contiguous:
         return block.take(index, axis, mode="wrap")  # Which skips the check of each position.
+    if _is_by_columns(block) and block.ndim == 2:
+        return take(block.T, index, 1 - axis).T
     xp = namespace(block)
     return xp.take(block, xp.asarray(index), axis=axis)
 

@@ -96,6 +96,11 @@ class FeatureMoments(NamedTuple):
     def baseline(self, n_groups: int) -> Baseline:
         return self.regression.baseline(n_groups, self.present > 0, self.squares)
 
+    def first_mean(self) -> Floats:
+        """Return the (n,) means of the first group, or zeros if there is none."""
+        means = self.regression.means
+        return (means.origin[:1] + means.offset[:1]).sum(axis=0)
+
     def varying_squares(self) -> Floats:
         return self.regression.above_rounding(self.squares)
 

@@ -41,7 +41,7 @@ class ModelArray(NamedTuple):
         moments, centred = measured
         baseline = Baseline.side_by_side([moments.baseline(self.n_groups)], self.origin)
         squares, c = moments.varying_squares(), anomalies_of(slab, moments, centred)
-        factor = scaling.factor(squares, baseline.seen, slab.columns)
+        factor = scaling.factor(squares, baseline.seen, baseline.mean[0], slab.columns)
         factor *= np.sqrt(divisor) if scaling.standardize else 1
         patterns = to_host(like(to_patterns, c).T @ c) * (squares > 0)
         stack = np.vstack([patterns, baseline.mean, baseline.slope, factor, squares / divisor])

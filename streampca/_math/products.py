@@ -76,7 +76,7 @@ def gram(
             own = baseline.take(slab.columns)
             squares, c = moments.squares_about(own), _about(slab, own)
         seen = centred.counts.seen
-        factor = scaling.factor(squares * seen, seen, slab.columns)
+        factor = scaling.factor(squares * seen, seen, moments.first_mean(), slab.columns)
         if isinstance(basis, Sketching):
             c *= like(factor, c)
             totals.put("sketch", slab.rows, basis.of(c.T), Sketch.add)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streampca._errors import MissingDataError
 from streampca._math import eigen, precision
 from streampca._math.arrays import Floats, Ints, Mask, divide
 from streampca._math.faults import InfinityFound, WeightMissing
@@ -23,6 +24,7 @@ class Scaling(NamedTuple):
     standardize: bool = False
     weights: Floats | None = None  # (n,) on variance
     fields: Ints | None = None  # (n,) Features of one number are scaled together, to a total of 1.
+    is_binomial: bool = False  # Whether the deviation is that of two draws of an allele.
 
     def by_field(self, squares: Floats) -> "Scaling":
         """Return plain weights that give each field a unit sum of squares."""
@@ -47,15 +49,20 @@ class Scaling(NamedTuple):
         return self if self.weights is None else self._replace(weights=self.weights / self.heaviest)
 
     def take(self, features: Mask | Ints) -> "Scaling":
-        taken: list[Any] = [None if each is None else each[features] for each in self[1:]]
-        return Scaling(self.standardize, *taken)
+        weights, fields = self.weights, self.fields
+        return self._replace(
+            weights=None if weights is None else weights[features],
+            fields=None if fields is None else fields[features],
+        )
 
     def check(self, seen: Mask, features: slice = slice(0, None)) -> None:
         if self.weights is not None and (lacking := seen & np.isnan(self.weights[features])).any():
             raise WeightMissing(features.start + int(lacking.argmax()))
 
-    def factor(self, squares: Floats, seen: Mask, features: slice = slice(0, None)) -> Floats:
-        """Return what multiplies each anomaly, given the sums of their squares.
+    def factor(
+        self, squares: Floats, seen: Mask, mean: Floats, features: slice = slice(0, None)
+    ) -> Floats:
+        """Return what multiplies each anomaly, given the sums of their squares and the mean.
 
         It is zero for features that are constant or never seen. Standardising gives a unit sum of
         squares, as the number of samples may not be known yet.
@@ -65,9 +72,21 @@ class Scaling(NamedTuple):
         factor = varies.astype(float)
         if self.standardize:
             factor[varies] = squares[varies] ** -0.5
+        if self.is_binomial:
+            factor[varies] = _binomial_variance(mean[varies]) ** -0.5
         if self.weights is not None:
             factor[varies] *= np.sqrt(self.weights[features][varies])
         return factor
+
+
+def _binomial_variance(mean: Floats) -> Floats:
+    if (is_outside := (mean <= 0) | (mean >= 2)).any():
+        raise MissingDataError(
+            'standardize="binomial" is for counts of an allele, from 0 to 2, and a feature that '
+            f"varies has a mean of {mean[is_outside][0]:.3g}. If a code marks missing calls, give "
+            "it as nodata. For other data, pass standardize=True."
+        )
+    return mean * (1 - mean / 2)
 
 
 class Request(NamedTuple):
@@ -119,7 +138,7 @@ class Scale:
                 features.baseline.mean, squares, features.trend, self.weight, is_integer
             )
         scaling = request.scaling.relative()
-        self.factor = scaling.by_field(squares).factor(squares, seen)
+        self.factor = scaling.by_field(squares).factor(squares, seen, features.baseline.mean[0])
         self.used: Mask = self.factor > 0
         # The patterns of these come from their regression on the scores.
         self.low_weight: Mask = np.zeros_like(self.used)

@@ -64,10 +64,10 @@ def _stack_of_chunk(
     axes: Any,
     whole: Slab,
     stack: ModelArray,
-    standardize: bool,
+    scaling: Scaling,
     **how: Any,
 ) -> Floats:
-    chunk, scaling = ravel_chunk(chunk, *axes), Scaling(standardize, weights.ravel())
+    chunk, scaling = ravel_chunk(chunk, *axes), scaling._replace(weights=weights.ravel())
     rows = np.empty((stack.height, chunk.shape[1]))
     with in_task():
         for slab in slabs_of([[chunk]], whole, 1, max(_SLAB_VALUES // chunk.shape[0], 64), ()):

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ class Selected(Wrapper):
         self._is_box = not masks and self.ndim == array.ndim and all(map(is_run, self._positions))
         if self._is_box or not array.packed_bytes:
             self.packed_bytes, self.reads_runs = array.packed_bytes, array.reads_runs
+        # Values of a few bits are smaller with all their neighbours than once they are picked.
+        self._stays_packed = 0 < array.packed_bytes < 1 and array.packed_bytes * self.overread < 1
+        if self._stays_packed:
+            self.packed_bytes = array.packed_bytes * self.overread
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
         """What is left of each of the array's own."""
@@ -59,29 +64,40 @@ class Selected(Wrapper):
                 yield from self.array.requests(_around(positions))
 
     def decode(self, box: Box, fetch: Fetch) -> Array | Packed:
-        shape = tuple(span.stop - span.start for span in box)
-        if 0 in shape:
+        if 0 in (shape := tuple(span.stop - span.start for span in box)):
             return np.empty(shape, self.dtype)
         if self._is_box:
             inside = [each[span] for each, span in zip(self._positions, box)]
             return self.array.decode(tuple(slice(int(x[0]), int(x[-1]) + 1) for x in inside), fetch)
-        block = self._gathered([], self._runs_in(box), fetch)
+        runs = self._runs_in(box)
+        blocks = (self.array.decode(_around(each), fetch) for each in itertools.product(*runs))
+        if self._stays_packed:
+            return Packed(tuple(blocks), partial(self._picked, box, runs))
+        return self._picked(box, runs, blocks, ())
+
+    def _picked(
+        self, box: Box, runs: list[list[Ints]], blocks: Iterable[Any], within: Box
+    ) -> Array:
+        shape = tuple(span.stop - span.start for span in box)
+        block = self._gathered([], runs, iter(blocks))
         block = block if block.shape == shape else dense(block).reshape(shape)
         for mask in self._masks:
             xp, kept = namespace(block), np.broadcast_to(mask, self.shape)[box]
             block = xp.where(xp.asarray(kept), dense(block).astype(self.dtype), xp.nan)
-        return block
+        return unpacked(block, within)
 
-    def _gathered(self, chosen: list[Ints], runs: list[list[Ints]], fetch: Fetch) -> Array:
+    def _gathered(
+        self, chosen: list[Ints], runs: list[list[Ints]], decoded: Iterator[Any]
+    ) -> Array:
         """Join the runs of each axis after those for which one has been chosen."""
         if (axis := len(chosen)) < len(runs):
-            blocks = [self._gathered([*chosen, run], runs, fetch) for run in runs[axis]]
+            blocks = [self._gathered([*chosen, run], runs, decoded) for run in runs[axis]]
             if len(blocks) == 1:
                 return blocks[0]
             if scipy.sparse.issparse(blocks[0]):
                 return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(blocks, "csr")
             return np.concatenate(blocks, axis)
-        block = unpacked(self.array.decode(_around(chosen), fetch))
+        block = unpacked(next(decoded))
         for axis, kept in enumerate(chosen):
             if not is_run(kept):
                 index = (slice(None),) * axis + (kept - kept.min(),)

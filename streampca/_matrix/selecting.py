@@ -12,6 +12,7 @@ from streampca._debugging import fast_paths_are_on
 from streampca._fetch.ranges import Fetch
 from streampca._math.arrays import Array, Mask
 from streampca._matrix.graph import plain_source, stored_behind, traced, with_requests
+from streampca._matrix.preprocessed import Preprocessed
 from streampca._matrix.selected import Selected, is_run, with_nan
 from streampca._matrix.source import (
     CHUNK_BYTES,
@@ -33,9 +34,11 @@ def selected(array: da.Array, indexers: Sequence[Any], masks: Sequence[Mask]) ->
         return array
     if (source := plain_source(array)) is not None:
         token = tokenize(array.name, indexers, masks)
-        return as_dask(
-            Selected(source, indexers, masks), token, like=da.utils.meta_from_array(array)
-        )
+        if isinstance(source, Preprocessed):
+            source, indexers = source.keeping(indexers)
+        if masks or any(indexer is not None for indexer in indexers):
+            source = Selected(source, indexers, masks)
+        return as_dask(source, token, like=da.utils.meta_from_array(array))
     for axis in reversed(range(array.ndim)):
         if (indexer := indexers[axis]) is not None:
             array = array[(slice(None),) * axis + (_as_slice(indexer),)]

@@ -12,6 +12,7 @@ from streampca._api.fitting import as_model
 from streampca._api.job import Job
 from streampca._api.modelling import request_of
 from streampca._api.resuming import checkpoint_of
+from streampca._api.surveying import surveyed
 from streampca._errors import MissingDataError, PlanError, warn
 from streampca._labels.analysis import Analysis
 from streampca._labels.grid import Grid
@@ -102,7 +103,9 @@ def regressed(
 ) -> Regressed:
     options, match = _checked_options(given), checked_match(match)
     lags = None if lags is None else checked_lags(lags, least=-(10**12))
-    analysis = Analysis(field, options)
+    analysis = Analysis(
+        surveyed(field, options, checkpoint_of(given), given.get("progress")), options
+    )
     index = Index(given_index, analysis.whole, lags, match)
     regressors = Regressors(index, analysis, options)
     # With no word on gaps, each feature is regressed on its own samples, if there is room for that.

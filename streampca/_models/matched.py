@@ -10,6 +10,7 @@ from streampca._labels.design import Design
 from streampca._labels.matching import feature_numbers, table_on
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table
+from streampca._labels.variants import has_alleles
 from streampca._math.arrays import Ints, Mask
 from streampca._math.baseline import Baseline
 from streampca._math.modes import Modes
@@ -36,7 +37,9 @@ class Usage(NamedTuple):
         options = metadata.options
         baseline = checked("baseline", choice("model", "own", "none"), baseline)
         if missing is None:
-            missing = "least_squares" if options["missing"] in ("fill_mean", "iterate") else "nan"
+            has_gaps = options["missing"] in ("fill_mean", "iterate")
+            has_gaps |= any(map(has_alleles, metadata.grid.templates.values()))  # Any cohort has.
+            missing = "least_squares" if has_gaps else "nan"
         missing = checked("missing", choice("least_squares", "fill_mean", "nan"), missing)
         if baseline == "none" and options["preprocess"]:
             raise PlanError(

@@ -9,6 +9,7 @@ import xarray as xr
 
 from streampca._display import plots, scatters, score_plots, summary
 from streampca._errors import LayoutError, PlanError, listing
+from streampca._labels import origin
 from streampca._labels.inputs import fields_of
 from streampca._labels.keywords import (
     Conditions,
@@ -114,7 +115,11 @@ class Model(summary.Summarised, Generic[Maps]):
             The (*samples, mode) scores. They are lazy if the data is chunked.
         """
         usage = Usage.of(self._metadata, baseline, missing, groupby, device)
-        return self._decomposition.transform(data, usage, whiten)
+        scores = self._decomposition.transform(data, usage, whiten)
+        is_of_cells = isinstance(data, xr.DataArray) and data.dims == ("obs", "var") and data.chunks
+        cells = cast(xr.DataArray, data) if is_of_cells else None
+        scores.encoding[origin.KEY] = origin.Origin(self._modes, self._metadata, cells)
+        return scores
 
     def inverse_transform(
         self, scores: Shaped | xr.Dataset, *, groupby: SampleLabels = None

@@ -181,12 +181,12 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
         a._metadata,
         design=design,
         source=a._metadata.source if a._metadata.source == b._metadata.source else None,
-        diagnostics=_pooled_findings(a._metadata.diagnostics, b._metadata.diagnostics),
+        diagnostics=_pooled_diagnostics(a._metadata.diagnostics, b._metadata.diagnostics),
     )
     return Statistics(left.merge(right), metadata, a._coverage + b._coverage)
 
 
-def _pooled_findings(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+def _pooled_diagnostics(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     """Numbers, such as roundings, take the larger. Of anything else unnamed, the first holds."""
     diagnostics = b | a
     for key in a.keys() & b.keys():

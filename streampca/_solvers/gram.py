@@ -104,7 +104,8 @@ def read_gram(
         again = partial(statistic, scaling=scaling._replace(weights=weights))
         totals = x.reduce("gram", again, whole="columns")
     if is_one_field:  # Its one number can wait until the end.
-        total = float(scaling.factor(squares := scale.features.squares, counts.seen) ** 2 @ squares)
+        squares, mean = scale.features.squares, scale.features.baseline.mean[0]
+        total = float(scaling.factor(squares, counts.seen, mean) ** 2 @ squares)
         totals = PartialSums(
             {k: x / (total or 1) if k[0] == "sum" else x for k, x in totals.items()}
         )

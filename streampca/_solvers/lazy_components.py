@@ -20,7 +20,7 @@ from streampca._math.faults import GapFound
 from streampca._math.features import FeatureMoments
 from streampca._math.model_array import ModelArray
 from streampca._math.partial_sums import PartialSums
-from streampca._math.scale import Request, Scaling
+from streampca._math.scale import Request
 from streampca._math.slab import Slab
 from streampca._matrix.chunks import ColumnValues
 from streampca._matrix.matrix import Matrix
@@ -46,7 +46,7 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
     m, standardize = x.shape[0], request.scaling.standardize
     heaviest = max(float(np.nanmax(each)) for each in weights) if weights else 1
     relative = weights and ColumnValues(x.grid, [each / heaviest for each in weights])
-    scaling = Scaling(standardize, relative)  # type: ignore[arg-type]
+    scaling = request.scaling._replace(weights=relative)  # type: ignore[arg-type]
     totals = x.reduce("gram", partial(_gram, request._replace(scaling=scaling)), whole="columns")
     n_seen, n_values = (
         totals.matrix((size, 1), kind)[:, 0] for size, kind in ((1, "seen"), (m, "values"))
@@ -75,7 +75,7 @@ def solve(x: Matrix, request: Request, weights: Sequence[Floats] | None) -> Lazy
     stack = ModelArray(k, x.samples.n_groups, origin)
     how = {
         "to_patterns": divide(vectors.T, lengths),
-        "standardize": standardize,
+        "scaling": request.scaling._replace(weights=None),
         "divisor": divisor,
     }
     stacks = [

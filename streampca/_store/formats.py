@@ -1,6 +1,6 @@
 """Models and statistics as stored. Every stored name is written out here.
 
-Each is in the oldest format whose readers would not misread it. Only rotated models need format 3.
+Each is in the oldest format whose readers would not misread it.
 """
 
 import json
@@ -61,7 +61,9 @@ def model_to_dataset(modes: Modes, metadata: Metadata) -> xr.Dataset:
 def lazy_model_to_dataset(
     modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any]]
 ) -> xr.Dataset:
-    return _model_dataset(modes, metadata, maps).assign_attrs(format_version=2, lazy=1)
+    return _model_dataset(modes, metadata, maps).assign_attrs(
+        format_version=max(_version_for(metadata), 2), lazy=1
+    )
 
 
 def _model_dataset(modes: Modes, metadata: Metadata, maps: Mapping[str, list[Any]]) -> xr.Dataset:
@@ -287,11 +289,19 @@ def _is_format_2(metadata: Metadata) -> bool:
     )
 
 
+def _version_for(metadata: Metadata) -> int:
+    options = metadata.options
+    is_new = options["standardize"] == "binomial" or "pearson_residuals" in (
+        options["preprocess"] or ()
+    )
+    return 3 if is_new or options["clip"] or options["target_sum"] else 1 + _is_format_2(metadata)
+
+
 def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dataset) -> xr.Dataset:
     dataset, layout = pack(metadata.grid, metadata.design, features, others)
     dataset.attrs = {
         "streampca": kind,
-        "format_version": 2 if "sketch" in others or _is_format_2(metadata) else 1,
+        "format_version": max(_version_for(metadata), 1 + ("sketch" in others)),
         "streampca_version": VERSION,
         "source": metadata.source or "",
         "options": json.dumps(metadata.options),
