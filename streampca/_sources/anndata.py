@@ -19,15 +19,16 @@ from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.failures import reading
 from streampca._sources.files import File
 from streampca._sources.hdf5 import stored_dataset
+from streampca._sources.lanes import as_one_lane
 
-_PARTS = ("data", "indices", "indptr")
+PARTS = ("data", "indices", "indptr")
 
 
-class _Compressed(Source):
+class Compressed(Source):
     """A CSR matrix, read by whole rows, or a CSC one, read by whole columns."""
 
-    def __init__(self, group: Any, is_by_rows: bool, parts: dict[str, Source], name: str) -> None:
-        m, n = shape = group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
+    def __init__(self, shape: Any, is_by_rows: bool, parts: dict[str, Source], name: str) -> None:
+        m, n = shape
         dtype = parts["data"].dtype.newbyteorder("=")  # SciPy takes no other order, nor float16.
         dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else dtype
         super().__init__(shape, dtype, (1, n) if is_by_rows else (m, 1))
@@ -51,7 +52,7 @@ class _Compressed(Source):
         return grown_chunks(self.shape, self.unit, 2 * n_bytes / self.dtype.itemsize)
 
     def requests(self, box: Box) -> Iterator[Range]:
-        return (x for name in _PARTS[:2] for x in self._parts[name].requests(self._entries(box)))
+        return (x for name in PARTS[:2] for x in self._parts[name].requests(self._entries(box)))
 
     def _entries(self, box: Box) -> Box:
         lines = box[not self._is_by_rows]
@@ -60,7 +61,7 @@ class _Compressed(Source):
     def decode(self, box: Box, fetch: Fetch) -> Any:
         lines, across = box if self._is_by_rows else box[::-1]
         starts = self._starts[lines.start : lines.stop + 1]
-        data, indices = (self._parts[x].decode(self._entries(box), fetch) for x in _PARTS[:2])
+        data, indices = (self._parts[x].decode(self._entries(box), fetch) for x in PARTS[:2])
         with reading(self._name):
             # A view of a mapped file would change with it.
             data = np.require(data, self.dtype, "W")
@@ -91,17 +92,27 @@ def _catalog(
     source_at: Callable[[str], Source],
 ) -> Catalog:
     groups = [x for x in ("layers", "obsm") if hasattr(root.get(x), "keys")]
-    tables, arrays = {x: _table(root, x) for x in ("obs", "var", "raw/var") if x in root}, {}
+
+    def place(path: str) -> str:  # Before anndata 0.7, raw/X was raw.X.
+        return path if path in root else path.replace("raw/", "raw.")
+
+    tables = {x: _table(root, place(x)) for x in ("obs", "var", "raw/var") if place(x) in root}
+    arrays = {}
     for path in ("X", "raw/X", *(f"{group}/{key}" for group in groups for key in root[group])):
-        node = root.get(path)
+        node = root.get(place(path))
         source: Source | None = None
         attrs = {} if node is None else node.attrs
         layout = str(attrs.get("encoding-type", attrs.get("h5sparse_format", "")))
         if "csr" in layout or "csc" in layout:
-            parts = {part: source_at(f"{path}/{part}") for part in _PARTS}
-            source = _Compressed(node, "csr" in layout, parts, name)
+            parts = {part: source_at(f"{place(path)}/{part}") for part in PARTS}
+            source = Compressed(
+                attrs["shape" if "shape" in attrs else "h5sparse_shape"],
+                "csr" in layout,
+                parts,
+                name,
+            )
         elif getattr(node, "ndim", 0) == 2:
-            source = source_at(path)
+            source = source_at(place(path))
         if source is not None:
             features = {"obsm": "", "raw": "raw/var"}.get(path.partition("/")[0], "var")
             own = {
@@ -116,7 +127,7 @@ def _catalog(
                 encoding = provenance.of_cells(node, root.get("X"), names, is_marked)
             dims = ("obs", "var" if features else "feature")
             arrays[path] = Stored(dims, {}, source, (), table_coords(own), encoding)
-    return Catalog(name, arrays, default="X" if "X" in arrays else None)
+    return Catalog(name, arrays, default="X" if "X" in arrays else None, join=as_one_lane)
 
 
 def _table(root: Any, path: str) -> pd.DataFrame:
@@ -127,6 +138,8 @@ def _table(root: Any, path: str) -> pd.DataFrame:
             return pd.DataFrame(table).set_index(root[path].attrs["_index"])
         if isinstance(table, np.ndarray):  # Once a compound dataset, with its categories apart.
             table = pd.DataFrame({name: table[name] for name in table.dtype.names or ()})
+            for name in (name for name, column in table.items() if column.dtype.kind in "OS"):
+                table[name] = [x.decode() if isinstance(x, bytes) else x for x in table[name]]
             table = table.set_index(table.columns[0])
             for name in (name for name in table if f"uns/{name}_categories" in root):
                 categories = read(root[f"uns/{name}_categories"])

@@ -2,26 +2,39 @@
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from streampca._errors import LayoutError, listing
+from streampca._labels.cells import distinct_genes
 from streampca._matrix.selected import Selected
 from streampca._sources.series import Opened
 
 
-def with_same_features(files: list[Opened], dim: str) -> list[Opened]:
+def with_same_features(files: list[Opened], dim: str, how: str) -> list[Opened]:
     names = [pd.Index(file.coords[dim].values) for file in files]
-    return [
-        file if own.equals(names[0]) else _reordered(file, dim, own, names[0], files[0].name)
-        for file, own in zip(files, names)
-    ]
-
-
-def _reordered(file: Opened, dim: str, own: pd.Index, wanted: pd.Index, first: str) -> Opened:
-    if len(odd := own.symmetric_difference(wanted, sort=False)):
+    if all(own.equals(names[0]) for own in names[1:]):
+        return files
+    names = [distinct_genes(own) for own in names]
+    shared = names[0]
+    for file, own in zip(files[1:], names[1:]):
+        if how == "exact" and len(odd := own.symmetric_difference(shared, sort=False)):
+            raise LayoutError(
+                f"{files[0].name} and {file.name} differ in their features: only one has "
+                f'{listing(odd, 4)}. To keep those that all have, pass join="inner" (--join inner).'
+            )
+        shared = shared[shared.isin(own)]
+    if len(shared) == 0:
         raise LayoutError(
-            f"{first} and {file.name} differ in their features: only one has {listing(odd, 4)}. "
-            "Narrow the pattern, or name the features with variables= (--variables)."
+            f"No feature is in all of {files[0].name} and the others. Check their names."
         )
+    if n_lost := len(set().union(*names)) - len(shared):
+        files[0].catalog.warnings.append(
+            f"Kept the {len(shared):,} features that all files have, and left out {n_lost:,}."
+        )
+    return [_reordered(file, dim, own, shared) for file, own in zip(files, names)]
+
+
+def _reordered(file: Opened, dim: str, own: pd.Index, wanted: pd.Index) -> Opened:
     positions = np.asarray(own.get_indexer(wanted))
     fields = {
         name: x._replace(
@@ -30,4 +43,5 @@ def _reordered(file: Opened, dim: str, own: pd.Index, wanted: pd.Index, first: s
         for name, x in file.fields.items()
     }
     coords = {k: x.isel({dim: positions}, missing_dims="ignore") for k, x in file.coords.items()}
-    return file._replace(fields=fields, coords=coords)
+    coords[dim] = xr.Variable(dim, wanted.to_numpy(), coords[dim].attrs)
+    return file._replace(fields=file.fields if own.equals(wanted) else fields, coords=coords)

@@ -35,6 +35,7 @@ class Catalog:
     is_table: bool = False  # Whether its one array is made of columns, which `variables` names.
     texts: dict[str, Any] = field(default_factory=dict)  # Labels that are yet to be given a type,
     notation: Notation = Notation()  # and how they are written.
+    join: Callable[..., Any] | None = None  # What makes one of a series, if the format has a way.
 
     def choose(self, wanted: Sequence[str] | None) -> list[str]:
         """Return the arrays that were asked for, or else the only one that looks like data."""

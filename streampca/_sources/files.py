@@ -62,6 +62,12 @@ class File:
                 for start, stop in other.header
             )
 
+    def neighbour(self, path: str) -> "File | None":
+        """Return a file that belongs with this one, if it is there. Call it while opening."""
+        assert self.places is not None
+        is_there = Path(path).is_file() if self.is_local else self.places.stamp(path)
+        return File(path, self.places) if is_there else None
+
     def end_opening(self) -> None:
         if self._parts:
             self.header = merged(self._parts.asked, WIDEST_GAP)

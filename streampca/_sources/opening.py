@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, TypedDict, Unpack, cast, overload
+from typing import Any, Literal, TypedDict, Unpack, cast, overload
 
 import xarray as xr
 
@@ -22,8 +22,7 @@ from streampca._math.digest import digest
 from streampca._matrix.source import as_dask
 from streampca._options import InputOptions
 from streampca._run.progress import file_counter
-from streampca._sources import cf, tables
-from streampca._sources.by_name import with_same_features
+from streampca._sources import cf, series
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.cell_areas import cell_area
 from streampca._sources.failures import reading
@@ -32,7 +31,7 @@ from streampca._sources.finding import expand
 from streampca._sources.holes import WithHoles, warning_of
 from streampca._sources.parquet import refuse_versioned_table
 from streampca._sources.readers import PARQUET, Format, StoreFormat, with_formats
-from streampca._sources.series import Opened, join
+from streampca._sources.series import Opened
 from streampca._sources.zarr_stores import ZarrStore
 
 _OPENED_AT_ONCE = 64
@@ -46,6 +45,7 @@ class _OpenOptions(TypedDict, total=False):
     nodata: float | Sequence[float] | None
     valid_range: bool
     concat_dim: str | None
+    join: Literal["exact", "inner"]
     id_column: str | None
     exclude: str | Sequence[str] | None
     csv_options: Mapping[str, object] | None
@@ -78,6 +78,7 @@ def open_data(
     nodata: float | Sequence[float] | None = None,
     valid_range: bool = True,
     concat_dim: str | None = None,
+    join: Literal["exact", "inner"] = "exact",
     id_column: str | None = None,
     exclude: str | Sequence[str] | None = None,
     csv_options: Mapping[str, object] | None = None,
@@ -100,6 +101,8 @@ def open_data(
         False keeps the values that lie outside a variable's stated range.
     concat_dim
         The dim to join files along, such as "member" or "band". It may be new.
+    join
+        For tables or cells whose files differ in their features, "inner" keeps those in all.
     id_column, exclude, csv_options
         For a table: the column that names samples, those that are not features, and what
         overrules the reading of a text file, such as {"encoding": "cp1252"}.
@@ -128,10 +131,10 @@ def open_data(
     if is_stream(source):
         return (_open_frame(batch, options) for batch in cast(Iterator[object], source))
     files = _open_all(source, options)
-    series: dict[tuple[str, ...], list[Opened]] = {}
+    alike: dict[tuple[str, ...], list[Opened]] = {}
     for file in files:
-        series.setdefault(tuple(file.fields), []).append(file)
-    joined = [_joined(each, concat_dim) for each in series.values()]
+        alike.setdefault(tuple(file.fields), []).append(file)
+    joined = [_joined(each, options) for each in alike.values()]
     warnings = list(dict.fromkeys(warning for file in files for warning in file.catalog.warnings))
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [
@@ -149,7 +152,7 @@ def open_data(
         )
     for warning in warnings:
         warn(warning)
-    names = [name for each in series for name in each]
+    names = [name for each in alike for name in each]
     is_one = len(names) == 1 and (is_table or variables is None or isinstance(variables, str))
     result = dataset[names[0]] if is_one else dataset
     is_pattern = len(files) > 1 and isinstance(source, str | os.PathLike)
@@ -157,12 +160,15 @@ def open_data(
     return result
 
 
-def _joined(files: list[Opened], concat_dim: str | None) -> Opened:
-    if not all(file.catalog.is_table for file in files):
-        return join(files, concat_dim)
-    files = [file for file in files if file.fields["data"].source.shape[0]] or files[:1]
-    files = with_same_features(tables.with_text_labels(files), "feature")
-    return tables.with_numeric_headings(join(files, concat_dim))
+def _joined(files: list[Opened], options: InputOptions) -> Opened:
+    ways = {file.catalog.join for file in files}
+    if len(ways) == 1 and (own_way := ways.pop()):
+        return own_way(files, options)
+    if options.join != "exact" and files[1:]:
+        raise PlanError(
+            'join="inner" is for the named features of tables and cells. Select others.'
+        )
+    return series.join(files, options.concat_dim)
 
 
 def _open_frame(frame: Any, options: InputOptions) -> xr.DataArray:
@@ -185,8 +191,9 @@ def _as_dataset(opened: Opened, options: InputOptions, warnings: list[str]) -> x
         options.exclude,
         options.csv_options,
         not options.valid_range,
+        *([options.join] if options.join != "exact" else []),
     ]
-    said = [options.nodata, later] if any(later) else [options.nodata]
+    given = [options.nodata, later] if any(later) else [options.nodata]
     fields = {}
     for name, x in opened.fields.items():
         x.source.warnings = warnings
@@ -195,7 +202,7 @@ def _as_dataset(opened: Opened, options: InputOptions, warnings: list[str]) -> x
             provenance.OPTIONS: options.remembered(),
             provenance.WARNINGS: warnings,
         }
-        values = as_dask(x.source, digest(opened.token, name, *said))
+        values = as_dask(x.source, digest(opened.token, name, *given))
         fields[name] = xr.Variable(x.dims, values, x.attrs, encoding)
     try:
         dataset = xr.Dataset(fields, {k: v for k, v in opened.coords.items() if k not in fields})

@@ -22,12 +22,14 @@ from streampca._sources.files import File
 from streampca._sources.finding import files_under, in_bucket, names_in, natural_key
 from streampca._sources.geotiff import read_geotiff
 from streampca._sources.grib import read_grib
-from streampca._sources.hdf5 import read_hdf5
 from streampca._sources.netcdf import read_netcdf
 from streampca._sources.npy import read_npy, read_npz
 from streampca._sources.parquet import parquet_parts, read_parquet
+from streampca._sources.plink import read_bed
 from streampca._sources.references import ParquetReferences, references_in_json
 from streampca._sources.safetensors import read_safetensors
+from streampca._sources.tenx import read_h5, read_mtx
+from streampca._sources.vcf_zarr import GENOTYPES, read_vcf_zarr
 from streampca._sources.zarr_stores import ZarrStore
 
 
@@ -57,6 +59,8 @@ def _open_zip(path: str, options: InputOptions) -> ZarrStore:
 def _annotated(store: ZarrStore, options: InputOptions) -> ZarrStore:
     if store.is_anndata:
         store.catalog = read_annotated_zarr(store.catalog, store.group(), options.wanted)
+    elif GENOTYPES in store.catalog.arrays and options.wanted in (None, ["calls"]):
+        store.catalog = read_vcf_zarr(store)
     return store
 
 
@@ -81,6 +85,7 @@ Format = FileFormat | StoreFormat
 ZARR = StoreFormat(_open_zarr, (".zarr",))
 PARQUET = FileFormat(read_parquet, (".parquet", ".pq"))
 _ARROW = FileFormat(read_arrow, (".arrow", ".arrows", ".feather", ".ipc"), (b"ARRO",))
+_MTX = FileFormat(read_mtx, (".mtx", ".mtx.gz"))
 _NPY = FileFormat(read_npy, (".npy",))
 _PARQUET_REFERENCES = StoreFormat(_open_parquet_references, (".parq",))
 _FORMATS: list[Format] = [
@@ -90,13 +95,15 @@ _FORMATS: list[Format] = [
     StoreFormat(_open_json_references, (".json",)),
     _PARQUET_REFERENCES,
     FileFormat(read_netcdf, (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"), (b"CDF", b"\x89HDF")),
-    FileFormat(read_hdf5, (".h5", ".hdf5", ".he5", ".hdf")),
+    FileFormat(read_h5, (".h5", ".hdf5", ".he5", ".hdf")),
     FileFormat(read_grib, (".grib", ".grib2", ".grb", ".grb2"), (b"GRIB",)),
     FileFormat(read_geotiff, (".tif", ".tiff")),
     PARQUET,
     _ARROW,
     FileFormat(read_safetensors, (".safetensors",)),
     FileFormat(read_h5ad, (".h5ad",)),
+    _MTX,
+    FileFormat(read_bed, (".bed",)),
     _NPY,
     FileFormat(read_npz, (".npz",)),
 ]
@@ -162,8 +169,11 @@ def _in_bucket(url: str, places: Places) -> list[tuple[Any, Format]]:
 
 def _shards(names: list[str]) -> list[tuple[str, Format]]:
     """Hugging Face keeps what was derived from a dataset beside it, under "cache-"."""
-    arrow = [x for x in names if x.endswith(_ARROW.suffixes) and not x.startswith("cache-")]
-    return [(x, _NPY) for x in names if x.endswith(".npy")] or [(x, _ARROW) for x in arrow]
+    for form in (_NPY, _MTX, _ARROW):
+        found = [x for x in names if x.endswith(form.suffixes)]
+        if found := [x for x in found if not (form is _ARROW and x.startswith("cache-"))]:
+            return [(x, form) for x in found]
+    return []
 
 
 def _by_suffix(path: str) -> Format | None:

@@ -44,7 +44,7 @@ class Opened(NamedTuple):
         return {d: n for each in self.fields.values() for d, n in zip(each.dims, each.source.shape)}
 
 
-class _Joined(Source):
+class Joined(Source):
     """Sources end to end along one axis. With `is_new`, each is one step of a new first axis."""
 
     def __init__(self, parts: Sequence[Source], axis: int, is_new: bool) -> None:
@@ -111,7 +111,8 @@ def _end_to_end(axis: int, is_new: bool, dtype: Any, parts: tuple[Any, ...], wit
     return np.concatenate([dense(block) for block in blocks], axis, out=out)
 
 
-def join(files: list[Opened], concat_dim: str | None) -> Opened:
+def join(files: list[Opened], concat_dim: str | None, along: str | None = None) -> Opened:
+    """`along` is a dim that the format itself joins by, in the order given."""
     if len(files) == 1 and (concat_dim is None or concat_dim in files[0].sizes):
         return files[0]
     if concat_dim and all(getattr(file.coords.get(concat_dim), "ndim", 1) == 0 for file in files):
@@ -124,7 +125,7 @@ def join(files: list[Opened], concat_dim: str | None) -> Opened:
     for file in (file for file in files if counts[file.token] > 1):
         raise LayoutError(f"{file.name} is given {counts[file.token]} times. List each file once.")
     if concat_dim is None:
-        dim, key = _axis_and_key(files)
+        dim, key = (along, None) if along else _axis_and_key(files)
     else:
         dim, key = concat_dim, concat_dim if _is_ordering(files, concat_dim) else None
     is_new = dim not in files[0].sizes
@@ -136,7 +137,7 @@ def join(files: list[Opened], concat_dim: str | None) -> Opened:
     for name, first in files[0].fields.items():
         if is_new or dim in first.dims:
             parts = [file.fields[name].source for file in files]
-            source = _Joined(parts, 0 if is_new else first.dims.index(dim), is_new)
+            source = Joined(parts, 0 if is_new else first.dims.index(dim), is_new)
             first = first._replace(dims=(dim,) * is_new + first.dims, source=source)
         fields[name] = first
     coords = {}

@@ -15,9 +15,11 @@ from streampca._labels.columns import Layout
 from streampca._labels.text_labels import AMBIGUITY, heading_coords, label_coords
 from streampca._math.arrays import Floats
 from streampca._matrix.source import Source
+from streampca._options import InputOptions
+from streampca._sources.by_name import with_same_features
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File
-from streampca._sources.series import Opened
+from streampca._sources.series import Opened, join
 
 # Labels are held in memory, which whole documents could not be. So a column is carried if it has
 _LONGEST_LABEL = 128  # short cells,
@@ -37,7 +39,15 @@ def catalog_of(file: File, layout: Layout, source: Source) -> Catalog:
             coords[key] = xr.Variable(layout.dim, np.full(source.shape[0], label, label.dtype))
     encoding = {provenance.OTHER_COLUMNS: layout.others}
     stored = Stored((layout.dim, "feature"), {}, source, encoding=encoding)
-    return Catalog(file.name, {"data": stored}, coords, "data", layout.warnings, is_table=True)
+    return Catalog(
+        file.name,
+        {"data": stored},
+        coords,
+        "data",
+        layout.warnings,
+        is_table=True,
+        join=_as_one_table,
+    )
 
 
 def may_hold(file: File, n_rows: float, cell_bytes: float, is_named: bool) -> bool:
@@ -74,7 +84,16 @@ def refuse_totals(name: str, last_rows: Floats, n_rows: int) -> None:
         )
 
 
-def with_text_labels(files: list[Opened]) -> list[Opened]:
+def _as_one_table(files: list[Opened], options: InputOptions) -> Opened:
+    files = [file for file in files if file.fields["data"].source.shape[0]] or files[:1]
+    table = join(
+        with_same_features(_with_text_labels(files), "feature", options.join), options.concat_dim
+    )
+    numbers = heading_coords(table.coords["feature"].to_base_variable(), table.catalog.notation)
+    return table._replace(coords=table.coords | numbers)
+
+
+def _with_text_labels(files: list[Opened]) -> list[Opened]:
     """All the files together show whether a column is numbers or dates, and in what order."""
     first = files[0].catalog
     dim, edges = (
@@ -96,8 +115,3 @@ def with_text_labels(files: list[Opened]) -> list[Opened]:
         file._replace(coords=file.coords | {name: x[start:stop] for name, x in coords.items()})
         for file, start, stop in zip(files, edges, edges[1:])
     ]
-
-
-def with_numeric_headings(table: Opened) -> Opened:
-    numbers = heading_coords(table.coords["feature"].to_base_variable(), table.catalog.notation)
-    return table._replace(coords=table.coords | numbers)
