@@ -1,5 +1,6 @@
 """The public functions."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack, cast, overload
 
@@ -11,6 +12,7 @@ from streampca._api.choosing import job_for
 from streampca._api.fitting import accumulate_data, fit_data, fit_statistics, plan_statistics
 from streampca._api.resuming import checkpoint_of
 from streampca._api.streams import consume
+from streampca._api.surveying import surveyed_job, with_survey
 from streampca._errors import PlanError, warn
 from streampca._labels.inputs import Labelled, is_stream
 from streampca._labels.keywords import (
@@ -21,12 +23,15 @@ from streampca._labels.keywords import (
     Dims,
     FeatureWeights,
     Missing,
+    NewMissing,
     PCAOptions,
     Precision,
     SampleLabels,
     Shaped,
     Solver,
+    Standardize,
     Step,
+    TargetSum,
 )
 from streampca._labels.nearest import distances
 from streampca._locations.locate import StorageOptions, StoreLike, locate
@@ -43,6 +48,7 @@ from streampca._options import FitOptions, refuse_unknown
 from streampca._run.plan import Plan
 from streampca._store.analysis_format import analysis_from_dataset
 from streampca._store.bundle import load_bundle
+from streampca._store.eigenvec import as_plink, eigenval_beside, is_eigenvec
 from streampca._store.files import check_vector_column
 from streampca._store.formats import (
     lazy_model_from_dataset,
@@ -50,7 +56,7 @@ from streampca._store.formats import (
     statistics_from_dataset,
 )
 from streampca._store.obsm import write_obsm
-from streampca._store.output import write_result
+from streampca._store.output import check_output, write_result
 
 _ANALYSES: dict[str, type[CoupledModel | ExtendedModel | HilbertModel | POPModel]] = {
     "mca": CoupledModel,
@@ -74,7 +80,8 @@ def fit(
     feature_dims: Dims = None,
     n_components: int | Literal["auto"] | None = None,
     variance_fraction: float | None = None,
-    standardize: bool | Literal["field"] = False,
+    standardize: Standardize = False,
+    clip: float | None = None,
     feature_weights: FeatureWeights = None,
     groupby: SampleLabels = None,
     detrend: str | None = None,
@@ -85,6 +92,8 @@ def fit(
     center: bool = True,
     base_period: Conditions = None,
     preprocess: Step | Sequence[Step] | None = None,
+    target_sum: TargetSum = None,
+    top_features: int | None = None,
     missing: Missing = "raise",
     ddof: int = 1,
     solver: Solver = "auto",
@@ -115,6 +124,9 @@ def fit(
         n_components="auto" keeps those that stand above noise, by the test of `rule_n`.
     standardize
         Scale each feature to unit variance; or with "field", each variable as a whole.
+        "binomial" divides counts of an allele by √(2p(1-p)), for p half their mean.
+    clip
+        Limit standardised values to this size, and centre them again. It costs one more read.
     feature_weights
         Weights on variance: "coslat", "area", a variable's name, or an array.
     groupby, detrend
@@ -124,7 +136,13 @@ def fit(
     select
         For each coordinate or date part, a label, a list or an inclusive slice.
     preprocess
-        Steps on each sample, before any selection: "normalize_total", "l2", "log1p", "sqrt".
+        Steps on each sample, before any selection: "normalize_total", "l2", "log1p", "sqrt";
+        or "pearson_residuals" alone.
+    target_sum
+        What "normalize_total" scales each sample to: by default 10,000; or their "median".
+    top_features
+        Keep the most variable features, as scanpy's `highly_variable_genes` chooses them. That,
+        the median and Pearson residuals share one more read.
     base_period
         Fit the baseline on the samples that meet these conditions, whatever `select` says.
     center
@@ -171,7 +189,7 @@ def fit(
         return fit_statistics(data, options)
     if is_stream(data):
         return consume(data, options, checkpoint, progress).model()
-    return fit_data(job_for(data, options, checkpoint_of(locals())), progress)[0]
+    return fit_data(surveyed_job(data, options, checkpoint_of(locals()), progress), progress)[0]
 
 
 def fit_and_score(
@@ -184,6 +202,7 @@ def fit_and_score(
     orient: Mapping[str, Any] | None = None,
     flip: Sequence[int] = (),
     whiten: bool = False,
+    missing: NewMissing = None,
 ) -> tuple[PCAModel, Any]:
     """Return the model and any scores, which are lazy unless the fit had them at no cost."""
     is_read = isinstance(data, Statistics)
@@ -192,6 +211,8 @@ def fit_and_score(
         distances(job.metadata.grid, orient)
     if job and max(flip, default=0) > job.plan.n_components:
         raise PlanError(f"flip names mode {max(flip)}, and the fit seeks {job.plan.n_components}.")
+    if job and job.analysis.needs_survey:
+        job = surveyed_job(data, options, checkpoint, progress, wants_scores=wants_scores)
     model, found = fit_data(job, progress) if job else (fit_statistics(data, options), None)
     if max(flip, default=0) > (k := len(model.explained_variance)) and job and job.chooses_modes:
         warn(f"flip names mode {max(flip)}, and only {k} stand above noise.")
@@ -199,7 +220,7 @@ def fit_and_score(
     signs *= np.where(np.isin(model.explained_variance["mode"], flip), -1, 1)
     model = model._signed(signs) if (signs < 0).any() else model
     model = model._whitening() if whiten else model
-    scores = model.transform(data, device=options.device) if wants_scores else None
+    scores = model.transform(data, missing=missing, device=options.device) if wants_scores else None
     if scores is not None and found is not None:
         signs = divide(signs, np.sqrt(model.explained_variance.values)) if whiten else signs
         values = (found * signs).reshape(scores.shape).astype(scores.dtype)
@@ -234,7 +255,7 @@ def plan(data: Data | Statistics, **options: Unpack[PCAOptions]) -> Plan:
         return plan_statistics(data, FitOptions.pick(options))
     if is_stream(data):
         raise PlanError("An iterator cannot be planned without consuming it. Plan one batch.")
-    return job_for(data, FitOptions.pick(options), checkpoint_of(options)).plan
+    return with_survey(job_for(data, FitOptions.pick(options), checkpoint_of(options)))
 
 
 def accumulate(
@@ -250,6 +271,7 @@ def accumulate(
     sample_weights: SampleLabels = None,
     center: bool = True,
     preprocess: Step | Sequence[Step] | None = None,
+    target_sum: float | None = None,
     missing: Literal["raise", "drop_samples", "drop_features"] = "raise",
     solver: Literal["auto", "covariance", "svd", "sketch"] = "auto",
     precision: Precision = "auto",
@@ -347,7 +369,8 @@ def write(
         Scores, a reconstruction, or any other labelled array.
     store
         A path or a bucket's URL. It becomes zarr, unless it ends in .nc, .parquet, .csv, .tsv,
-        .npy, .npz, .safetensors or .tif. Scores also go to an AnnData or a local .h5ad file.
+        .npy, .npz, .safetensors or .tif. Scores also go, with their loadings, to an AnnData or a
+        local .h5ad file; or to plink2's .eigenvec, with its .eigenval beside it.
     vector_column
         For Parquet: one column of this name holds each sample's values, as a list of fixed size.
     overwrite
@@ -369,4 +392,10 @@ def write(
         check_vector_column(None, vector_column)
         return write_obsm(result, store, overwrite)
     target = locate(cast(StoreLike, store), storage_options)
-    return write_result(result, target, overwrite, progress, vector_column=vector_column)
+    if not is_eigenvec(target):
+        return write_result(result, target, overwrite, progress, vector_column=vector_column)
+    vectors, values = as_plink(result)
+    beside = locate(eigenval_beside(os.fspath(cast(str, store))), storage_options)
+    check_output(beside, overwrite)
+    write_result(vectors, target, overwrite, progress, vector_column=vector_column)
+    return write_result(values, beside, overwrite, False)

@@ -8,6 +8,7 @@ import yaml
 
 from streampca._cli.settings import COMMANDS, SPECS, path, paths
 from streampca._errors import FormatError, PathNotFoundError, PlanError, listing, suggestion
+from streampca._options import conditions
 
 VERSION = 1
 MOST_BYTES = 256 << 10
@@ -43,6 +44,9 @@ def read_config(name: str) -> tuple[str, dict[str, Any]]:
         is_weights_file = (
             key == "feature_weights" and isinstance(value, str) and ("." in value or ":" in value)
         )
+        if SPECS[key].metadata["read"] is conditions and isinstance(value, dict):
+            lists = {k: x[1:] for k, x in value.items() if isinstance(x, str) and x.startswith("@")}
+            value |= {name: f"@{_anchored(each, folder)}" for name, each in lists.items()}
         is_cache = key == "cache_dir" and str(value).lower() not in ("true", "false")
         if SPECS[key].metadata["read"] in (path, paths) or is_weights_file or is_cache:
             values[key] = (

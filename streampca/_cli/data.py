@@ -15,6 +15,7 @@ from streampca._errors import FormatError, LayoutError, PlanError, StreamPCAErro
 from streampca._labels.metadata import Metadata
 from streampca._labels.remembering import opening_options
 from streampca._labels.stored_scores import last_as_modes, with_modes
+from streampca._labels.survey import MEASURES
 from streampca._labels.table import as_table
 from streampca._locations.locate import locate
 from streampca._locations.location import Folder
@@ -155,7 +156,8 @@ def open_input(settings: Settings, labels: list[str], fitted: list[Any] | None =
             data = open_data(source, variables=fitted, **options)  # The model knows which.
         except LayoutError:
             raise ambiguous from None
-    for name in {label.partition(".")[0] for label in labels} - {*data.coords, *data.dims}:
+    known = {*data.coords, *data.dims, *MEASURES}
+    for name in {label.partition(".")[0] for label in labels} - known:
         if name in np.asarray(data.coords.get("feature", ())).tolist():
             raise LayoutError(
                 f"The column {name!r} is a feature. To use it as a label, exclude it."

@@ -15,12 +15,15 @@ from streampca._errors import PlanError
 from streampca._labels.grid import template
 from streampca._labels.lookup import look_up
 from streampca._labels.table import as_table, coords_on
+from streampca._locations.locate import locate
 from streampca._locations.location import Location
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions
 from streampca._store.bundle import check_bundle, is_bundle
 from streampca._store.checkpoint import MANIFEST, discard_checkpoint
+from streampca._store.eigenvec import eigenval_beside, is_eigenvec
 from streampca._store.files import NETCDF, check_vector_column, format_of
+from streampca._store.obsm import require_free_genes
 from streampca._store.output import check_output, unfinished
 from streampca._store.ownership import exists_error
 
@@ -41,9 +44,15 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
     is_resumed = "checkpoint" in places and places["checkpoint"].get(MANIFEST) is not None
     overwrite = arguments.overwrite or (is_resumed and is_bundle(places["model"]))
     check_bundle(places["model"], "model", overwrite)
+    is_plink = "scores" in places and is_eigenvec(places["scores"])
     if arguments.scores:
         check_output(places["scores"], overwrite)
+        if is_plink:
+            beside = eigenval_beside(arguments.scores or "")
+            check_output(locate(beside, settings.input.storage_options), overwrite)
         _check_scores(places["scores"], data, options, arguments.vector_column)
+        if options.top_features and places["scores"].name.lower().endswith(".h5ad"):
+            require_free_genes(Path(places["scores"].name), overwrite)
     elif arguments.vector_column:
         raise PlanError("vector_column is a form of the scores. Give --scores too.")
     if arguments.report:
@@ -65,6 +74,8 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
             orient=arguments.orient,
             flip=arguments.flip or (),
             whiten=bool(arguments.whiten),
+            # plink2's vectors are those of the filled calls, as the fit saw them.
+            missing="fill_mean" if is_plink and options.missing == "fill_mean" else None,
         )
         if overwrite and not arguments.overwrite:
             earlier: Any = api.load(arguments.model, **remote(settings))

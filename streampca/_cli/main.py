@@ -35,13 +35,14 @@ from streampca._debugging import log
 from streampca._errors import PlanError, StreamPCAError
 from streampca._locations.hdf5_locks import spare_hdf5_its_locks
 from streampca._options import (
+    SCALINGS,
     conditions,
     mapping,
     names,
     numbers_list,
+    scaling_kind,
     steps,
     switch,
-    switch_or_field,
 )
 from streampca._version import VERSION
 
@@ -221,14 +222,14 @@ def _add_flag(group: Any, spec: Field[Any]) -> None:
     if spec.default is not None and "default" not in description:
         description += f" (default: {spec.default})"
     many = {"nargs": "+", "action": "extend"} if read in _LISTS else {}
-    many = {"nargs": "?"} if read is switch_or_field else many
+    many = {"nargs": "?"} if read is scaling_kind else many
     group.add_argument(*flags, dest=key, metavar=spec.metadata["metavar"], help=description, **many)
 
 
 def _unambiguous(arguments: Sequence[str]) -> Iterator[str]:
     """argparse would take -3.4e38 for a flag, and a path for the value of --standardize."""
     for word, following in zip(arguments, [*arguments[1:], None]):
-        if word == "--standardize" and following != "field":
+        if word == "--standardize" and following not in SCALINGS:
             yield f"{word}=true"
         else:
             yield f" {word}" if re.fullmatch(r"-(inf|[0-9.]+e[-+]?[0-9]+)", word, re.I) else word

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import Field, dataclass, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from streampca._errors import PlanError
@@ -242,7 +243,19 @@ def _conditions(key: str, given: Any) -> dict[str, Any]:
         if len(given) < len(pairs) or not all(given.values()):
             raise PlanError(f"Write each {key} as NAME=LABEL, NAME=A,B or NAME=A..B, once a name.")
 
-    return {name: condition_of(labels) for name, labels in given.items()}
+    return {name: condition_of(_from_file(name, labels)) for name, labels in given.items()}
+
+
+def _from_file(name: str, labels: Any) -> Any:
+    """@FILE has a label on each line. People may follow their families, as for plink's --keep."""
+    if not (isinstance(labels, str) and labels.startswith("@")):
+        return labels
+    try:
+        text = Path(labels[1:]).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise PlanError(f"Cannot read the labels in {labels[1:]}: {error}.") from None
+    lines = [line.strip() for line in text.splitlines() if line.strip() and line[0] != "#"]
+    return [line.split()[:2][-1] for line in lines] if name == "sample" else lines
 
 
 class Settings(NamedTuple):

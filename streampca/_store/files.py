@@ -19,6 +19,7 @@ from streampca._store.arrays import (
     write_npz,
     write_safetensors,
 )
+from streampca._store.eigenvec import VALUES, VECTORS, people_of, write_eigenval, write_eigenvec
 from streampca._store.geotiff import SIDECARS, as_raster, write_geotiff
 from streampca._store.netcdf import SUFFIXES, check_netcdf, write_netcdf
 from streampca._store.obsm import check_h5ad, write_h5ad
@@ -88,5 +89,7 @@ _FORMATS = {
     ".npy": Format("npy", write_npy, only_variable),
     ".npz": Format("npz", write_npz, numeric_variables),
     ".safetensors": Format("safetensors", write_safetensors, numeric_variables),
+    VECTORS: Format("eigenvec", write_eigenvec, people_of),
+    VALUES: Format("eigenval", write_eigenval, only_variable),
     ".h5ad": Format("AnnData", write_h5ad, check_h5ad, ("anndata", "hdf5")),
 }

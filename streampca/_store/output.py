@@ -89,7 +89,7 @@ def write_result(
         raise PlanError(f"A lazy {kind} is stored as zarr. Choose a name other than {target.name}.")
     dataset = as_dataset(result).assign_attrs(streampca=kind)
     check_vector_column(form, vector_column)
-    dataset.encoding["vector_column"] = vector_column
+    dataset.encoding |= {"vector_column": vector_column, "overwrite": overwrite}
     lazy = {name: v.data for name, v in dataset.variables.items() if v.chunks is not None}
     identity = Identity(list(lazy.values()))
     source, watch = result.encoding.get("source"), Watch(identity)

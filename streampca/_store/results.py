@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, MissingDataError, listing
+from streampca._labels import origin
 from streampca._labels.packing import jsonable, storable
 from streampca._labels.provenance import CELLS
 from streampca._locations.location import is_desktop_file
@@ -27,7 +28,7 @@ Block = tuple[Hashable, tuple[int, ...], NDArray[Any]]  # A variable, a chunk's 
 
 def as_dataset(result: Any) -> xr.Dataset:
     """Return the result with fresh encoding, and lazy variables in even chunks."""
-    cells = cells_of(result)
+    cells, came_of = cells_of(result), origin.origin_of(result)
     if isinstance(result, xr.DataArray):
         name = "data" if result.name is None or result.name in result.coords else result.name
         result = result.to_dataset(name=name)
@@ -44,6 +45,7 @@ def as_dataset(result: Any) -> xr.Dataset:
     names = _stored_names(dataset)
     dataset = dataset.rename(names)
     dataset.encoding = {CELLS: cells, "names": {new: str(old) for old, new in names.items()}}
+    dataset.encoding[origin.KEY] = came_of
     return dataset
 
 
