@@ -271,10 +271,11 @@ def _from_a_sketch(budget: Budget) -> list[_Space]:
     if cost_of.sparse_share(problem) < 1:  # It would be dense.
         return []
     ladder = [(5, 8, 2), (5, 4, 2.1), (5, 2, 2.3), (3, 4, 3.8), (2, 2, 5.3)]
+    has_dear_reads = problem.traffic.is_distant or problem.value_bytes > 1
     if k > _MANY_MODES:  # Only a wide one pays, and only if reads do cost something.
         is_worthwhile = not budget.caches and min(problem.shape) > 150 * k
         ladder = ladder[:3] if is_worthwhile else []
-    elif k <= _FEW_MODES and not budget.caches:
+    elif k <= _FEW_MODES and not budget.caches and has_dear_reads:
         ladder = [(8, 8, 1.6), (8, 4, 1.7), *ladder[1:]]
     spaces = []
     for times, kept, usual in ladder:
