@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 
 from bench import (
+    biology,
     choices,
     cold,
     distant,
@@ -37,6 +38,7 @@ from bench.workloads import WORKLOADS
 SUITES = {
     "fit": fits.fit_suite,
     "jobs": jobs.jobs_suite,
+    "biology": biology.biology_suite,
     "buckets": distant.buckets_suite,
     "cold": cold.cold_suite,
     "batches": jobs.batches_suite,
