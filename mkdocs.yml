@@ -29,6 +29,7 @@ nav:
   - Recipes: recipes.md
   - Inputs and outputs: inputs.md
   - Tables: tables.md
+  - Genomes and cells: biology.md
   - What to analyse: options.md
   - Which modes are real: significance.md
   - New data: projection.md
