@@ -1,6 +1,7 @@
 """Which coordinates are latitudes and longitudes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -30,6 +31,14 @@ def _found(field: xr.DataArray | xr.Dataset, kind: str) -> list[xr.DataArray]:
     coords = [coord for coord in field.coords.values() if coord.dtype.kind in "fiu"]
     declared = [coord for coord in coords if _is_declared(coord, kind)]
     return declared or [coord for coord in coords if str(coord.name).lower() in _NAMES[kind]]
+
+
+def is_place(name: Hashable, attrs: Mapping[Any, Any]) -> bool:
+    """Whether a variable holds latitudes or longitudes, by its name or its metadata."""
+    described = xr.DataArray(0, attrs=attrs)
+    return any(
+        str(name).lower() in names or _is_declared(described, x) for x, names in _NAMES.items()
+    )
 
 
 def latitudes(field: xr.DataArray | xr.Dataset) -> list[xr.DataArray]:

@@ -10,7 +10,7 @@ import xarray as xr
 
 from streampca._errors import LayoutError, listing, suggestion, warn
 from streampca._labels import provenance, undecoded
-from streampca._labels.geography import latitudes, longitudes
+from streampca._labels.geography import is_place, latitudes, longitudes
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
 from streampca._math.arrays import Ints
 from streampca._matrix.fields import Field
@@ -99,6 +99,7 @@ def as_table(data: Any, options: FitOptions) -> Table:
     if isinstance(data, list | tuple) and is_bare and holder.ndim > 2:  # type: ignore[operator]
         warnings += _check_list(len(data), options)
     if isinstance(holder, xr.Dataset):
+        holder = with_places(holder)
         fields = _data_variables(holder, options)
     else:
         fields = {holder.name: holder}
@@ -126,6 +127,21 @@ def as_table(data: Any, options: FitOptions) -> Table:
         warn(warning)
     table = replace(table, warnings=[*_warnings_at_opening(varying.values()), *warnings])
     return table.with_fields({name: undecoded.masked(x) for name, x in varying.items()})
+
+
+def with_places(dataset: xr.Dataset) -> xr.Dataset:
+    """Latitudes and longitudes on some of the dims of other variables are their coordinates."""
+    dims = [set(each.dims) for each in dataset.data_vars.values()]
+    places = [
+        name
+        for name, each in dataset.data_vars.items()
+        if is_place(name, each.attrs) and any(set(each.dims) < other for other in dims)
+    ]
+    return (
+        dataset.assign_coords({name: dataset[name].variable.compute() for name in places})
+        if places
+        else dataset
+    )
 
 
 def _warnings_at_opening(fields: Iterable[xr.DataArray]) -> list[str]:

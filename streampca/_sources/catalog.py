@@ -13,6 +13,9 @@ from streampca._labels.spelling import Notation
 from streampca._labels.table import describing_names, is_bounds
 from streampca._matrix.source import Source
 
+_MESH_DIMS = ("ncol", "ncell", "cell", "nod", "station", "site", "point", "grid", "lndgrid", "loc")
+_PLACES = ("lat", "lon", "latitude", "longitude", "latCell", "lonCell")
+
 
 class Stored(NamedTuple):
     """One array, which has not been read."""
@@ -79,7 +82,7 @@ class Catalog:
         sizes = dict(zip(stored.dims, stored.source.shape))
         listed = f"{stored.attrs.get('coordinates', '')} {stored.attrs.get('grid_mapping', '')}"
         found = {}
-        for label in (*stored.dims, *listed.replace(":", " ").split()):
+        for label in (*stored.dims, *listed.replace(":", " ").split(), *_unlisted_places(stored)):
             other = self.beside(name, label)
             if other is None or other is stored or (label in sizes and other.dims[:1] != (label,)):
                 continue
@@ -91,6 +94,9 @@ class Catalog:
     def _numeric(self) -> dict[str, Stored]:
         attributes = [stored.attrs for stored in self.arrays.values()]
         labels = describing_names(attributes)
+        labels |= {
+            name for x in self.arrays.values() if len(x.dims) > 1 for name in _unlisted_places(x)
+        }
         labels |= {
             word for attrs in attributes for word in str(attrs.get("coordinates", "")).split()
         }
@@ -134,9 +140,16 @@ def companions_of(name: str, stored: Stored) -> list[str]:
     words = [word for key in keys for word in str(stored.attrs.get(key, "")).split()]
     names = [
         *stored.dims,
+        *_unlisted_places(stored),
         *(word.rstrip(":") for word in words if word not in ("area:", "volume:")),
     ]
     return [path for other in names for path in _paths_from(name, other)]
+
+
+def _unlisted_places(stored: Stored) -> tuple[str, ...]:
+    """On a mesh, as in CAM-SE, the places are often plain variables that nothing points to."""
+    is_mesh = any(dim.lower().startswith(_MESH_DIMS) for dim in stored.dims)
+    return _PLACES if is_mesh and "coordinates" not in stored.attrs else ()
 
 
 def _paths_from(name: str, other: str) -> list[str]:

@@ -15,7 +15,7 @@ from streampca._fetch.ranges import Fetch, Range
 from streampca._labels.geography import BAND_NAME
 from streampca._locations.location import AccessDenied
 from streampca._locations.threads import side_by_side
-from streampca._matrix.source import Box
+from streampca._matrix.source import Box, Source
 from streampca._options import InputOptions
 from streampca._sources.catalog import Catalog, Stored
 from streampca._sources.files import File, FileSource
@@ -27,13 +27,16 @@ _WORLD_FILE = ".tfw"
 _one_opener = threading.Lock()
 
 
-class _Raster:
-    """A GeoTIFF with the files beside it, as GDAL is to see them."""
+class Raster:
+    """A raster with the files beside it, as GDAL is to see them."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, envi_header: File | None = None) -> None:
         self.file, self._name = file, PurePosixPath(file.name).name
         self._beside: dict[str, File] = {}
-        if not file.is_local and file.key:  # A signed address allows only its own file.
+        self._driver = "GTiff" if envi_header is None else "ENVI"
+        if envi_header is not None:
+            self._beside[PurePosixPath(envi_header.name).name] = envi_header
+        elif not file.is_local and file.key:  # A signed address allows only its own file.
             paths = [file.path + suffix for suffix in _SIDECARS]
             paths.append(file.path.rpartition(".")[0] + _WORLD_FILE)
             found = filter(None, side_by_side(self._sidecar, paths))
@@ -47,9 +50,11 @@ class _Raster:
 
     @contextmanager
     def opened(self, ranges: Iterable[Range] = (), fetch: Fetch | None = None) -> Iterator[Any]:
-        rasterio = require("rasterio", "geotiff", "Reading GeoTIFF")
+        rasterio = require("rasterio", "geotiff", f"Reading {self._driver}")
         if self.file.is_local:
-            with rasterio.open(self.file.name) as raster:
+            with rasterio.open(
+                self.file.name, driver="ENVI" if self._driver == "ENVI" else None
+            ) as raster:
                 yield raster
             return
         with ExitStack() as stack:
@@ -63,12 +68,15 @@ class _Raster:
                 raise FileNotFoundError(path)
 
             # Other drivers may follow a file's own text to any address.
-            with _one_opener, rasterio.open(self._name, driver="GTiff", opener=opener) as raster:
+            with (
+                _one_opener,
+                rasterio.open(self._name, driver=self._driver, opener=opener) as raster,
+            ):
                 yield raster
 
 
 class _Bands(FileSource):
-    def __init__(self, tiff: _Raster, raster: Any, bands: list[int]) -> None:
+    def __init__(self, tiff: Raster, raster: Any, bands: list[int]) -> None:
         flags = {flag.name for each in raster.mask_flag_enums for flag in each}
         self._bands, self._alpha = bands, [x for x in raster.indexes if x not in bands]
         self._has_mask = "per_dataset" in flags and "alpha" not in flags
@@ -115,8 +123,8 @@ def _tiles_of(raster: Any) -> NDArray[np.int64]:
 
 
 def read_geotiff(file: File, options: InputOptions) -> Catalog:
-    rioxarray = require("rioxarray", "geotiff", "Reading GeoTIFF")
-    tiff = _Raster(file)
+    require("rioxarray", "geotiff", "Reading GeoTIFF")
+    tiff = Raster(file)
     with tiff.opened() as raster:
         if raster.subdatasets:
             raise FormatError(
@@ -124,26 +132,30 @@ def read_geotiff(file: File, options: InputOptions) -> Catalog:
                 "depths or unrelated images. Split them into files, as with gdal_translate -sds, "
                 "and give those with concat_dim; or save the stack as .npy."
             )
-        labelled = rioxarray.open_rasterio(raster, lock=False)
         bands = [i for i, kind in zip(raster.indexes, raster.colorinterp) if kind.name != "alpha"]
-        source, names = _Bands(tiff, raster, bands), [raster.descriptions[i - 1] for i in bands]
-        coords = {
-            str(k): x.variable.to_base_variable()
-            for k, x in labelled.sel(band=bands).coords.items()
-        }
-        attrs = {
-            key: value for key, value in labelled.attrs.items() if not isinstance(value, tuple)
-        }
-        attrs["grid_mapping"] = labelled.rio.grid_mapping
-        if "scales" in labelled.attrs or "offsets" in labelled.attrs:  # They differ between bands.
-            for key, values in (("scale_factor", raster.scales), ("add_offset", raster.offsets)):
-                attrs[key] = np.array([values[i - 1] for i in bands]).reshape(-1, 1, 1)
-        warnings = [
+        catalog = catalog_of(file.name, raster, bands, _Bands(tiff, raster, bands))
+        catalog.warnings += [
             f"Took band {i} of {file.name} for a mask, as it is marked alpha."
             for i in raster.indexes
             if i not in bands
         ]
+    return catalog
+
+
+def catalog_of(name: str, raster: Any, bands: list[int], source: Source) -> Catalog:
+    """Label the (band, y, x) values of an open raster."""
+    labelled = require("rioxarray", "geotiff", "Reading rasters").open_rasterio(raster, lock=False)
+    coords = {
+        str(k): x.variable.to_base_variable() for k, x in labelled.sel(band=bands).coords.items()
+    }
+    attrs = {key: value for key, value in labelled.attrs.items() if not isinstance(value, tuple)}
+    attrs["grid_mapping"] = labelled.rio.grid_mapping
+    if "scales" in labelled.attrs or "offsets" in labelled.attrs:  # They differ between bands.
+        for key, values in (("scale_factor", raster.scales), ("add_offset", raster.offsets)):
+            attrs[key] = np.array([values[i - 1] for i in bands]).reshape(-1, 1, 1)
+    names = [raster.descriptions[i - 1] for i in bands]
     if all(names) and len(set(names)) == len(names) > 1:
         coords[BAND_NAME] = xr.Variable("band", np.array(names, object))
-    stored = Stored(("band", "y", "x"), attrs, source)
-    return Catalog(file.name, {"band_data": stored}, coords, "band_data", warnings)
+    return Catalog(
+        name, {"band_data": Stored(("band", "y", "x"), attrs, source)}, coords, "band_data"
+    )

@@ -13,7 +13,7 @@ from streampca._locations.location import Folder
 from streampca._locations.places import Places
 from streampca._locations.threads import side_by_side
 from streampca._options import InputOptions
-from streampca._sources import csv
+from streampca._sources import csv, envi
 from streampca._sources.anndata import read_annotated_zarr, read_h5ad
 from streampca._sources.arrow import read_arrow
 from streampca._sources.catalog import Catalog
@@ -98,6 +98,7 @@ _FORMATS: list[Format] = [
     FileFormat(read_h5, (".h5", ".hdf5", ".he5", ".hdf")),
     FileFormat(read_grib, (".grib", ".grib2", ".grb", ".grb2"), (b"GRIB",)),
     FileFormat(read_geotiff, (".tif", ".tiff")),
+    FileFormat(envi.read_envi, envi.SUFFIXES),
     PARQUET,
     _ARROW,
     FileFormat(read_safetensors, (".safetensors",)),
