@@ -8,6 +8,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -24,13 +25,21 @@ OF_THE_READ = (
     "select",
     "preprocess",
     "target_sum",
+    "resample",
+    "average",
     "groupby",
     "detrend",
     "harmonics",
     "covariates",
+    "base_period",
     "sample_weights",
     "missing",
     "precision",
+)
+# The options of the analyses that pair samples, which no scaling changes.
+OF_PAIRS = (
+    *("sample_dims", "feature_dims", "select", "resample", "average", "preprocess"),
+    *("groupby", "detrend", "harmonics", "covariates", "missing", "memory_limit", "cache_dir"),
 )
 
 
@@ -211,6 +220,31 @@ def name_or_array(value: Any) -> Any:
     return value
 
 
+def joined_names(value: Any) -> str:
+    """Several names are kept as one text, which `parts_of` takes apart."""
+    return text(",".join(map(text, value)) if isinstance(value, list | tuple) else value)
+
+
+def parts_of(name: str) -> list[str]:
+    return [part.strip() for part in name.split(",")]
+
+
+def names_or_array(value: Any) -> Any:
+    """Labels that all differ would leave no variance, so a list of such texts holds names."""
+    is_text = isinstance(value, list | tuple) and all(isinstance(x, str) for x in value)
+    return (
+        joined_names(value) if is_text and len(set(value)) == len(value) else name_or_array(value)
+    )
+
+
+def two_periods(value: Any) -> tuple[int, ...]:
+    given = parts_of(value) if isinstance(value, str) else value
+    with suppress(ValueError, TypeError):
+        if len(found := tuple(map(integer(2, 10**6), given))) == 2 and found[0] < found[1]:
+            return found
+    raise ValueError("two whole numbers of steps from 2, the shorter first, such as 20,100")
+
+
 def checked(name: str, read: Reader, value: Any) -> Any:
     try:
         return read(value)
@@ -308,6 +342,16 @@ class FitOptions(Record):
     select: Any = option(
         None, conditions, "what to keep, such as lat=20..80 or time.month=12,1,2", "NAME=LABELS"
     )
+    resample: str | None = option(
+        None, text, "take means over periods, such as QS-DEC for seasons", "PERIOD"
+    )
+    average: Any = option(None, names, "take the weighted mean over these feature dims", "DIM")
+    band: Any = option(
+        None,
+        two_periods,
+        "keep the anomalies' periods between these numbers of steps",
+        "SHORT,LONG",
+    )
     preprocess: Any = option(
         None,
         steps,
@@ -335,6 +379,9 @@ class FitOptions(Record):
         "scale each feature to unit variance; or each variable; or allele counts",
         "field|binomial",
     )
+    field_dims: Any = option(
+        None, names, "each label of these dims, such as level, is standardised as a field", "DIM"
+    )
     clip: float | None = option(
         None, positive, "limit standardised values to this size, and centre them again", "SIZE"
     )
@@ -348,10 +395,13 @@ class FitOptions(Record):
         None, name_or_array, "weigh the samples by this variable of the input", "NAME"
     )
     groupby: Any = option(
-        None, name_or_array, "remove the mean of each group, such as time.month", "LABEL"
+        None, names_or_array, "remove the mean of each group, such as member,time.month", "LABEL"
     )
     detrend: str | None = option(
-        None, text, "remove a linear trend along this coordinate", "COORDINATE"
+        None,
+        joined_names,
+        "remove a linear trend along this; time,member gives one for each",
+        "COORDINATE",
     )
     harmonics: int | None = option(None, integer(0, 500), "remove this many annual harmonics", "N")
     covariates: Any = option(None, names, "remove what these sample coordinates explain", "NAME")
@@ -430,6 +480,10 @@ class FitOptions(Record):
             raise PlanError('target_sum="median" is of the raw totals. Put normalize_total first.')
         if self.clip and self.standardize is not True:
             raise PlanError("clip limits standardised values. Give standardize=True too.")
+        if self.field_dims and self.standardize != "field":
+            raise PlanError('field_dims is for standardize="field". Give that too.')
+        if self.band and self.sample_weights is not None:
+            raise PlanError("band filters along even steps, so takes no sample_weights. Drop one.")
 
     def _check_baseline(self) -> None:
         about_the_mean = "clip" if self.clip else ""
@@ -458,7 +512,8 @@ class FitOptions(Record):
             *(self.select or ()),
             *(self.base_period or ()),
         )
-        return [name for name in given if isinstance(name, str)]
+        found = [name for name in given if isinstance(name, str)]
+        return list(dict.fromkeys([*found, *(part for name in found for part in parts_of(name))]))
 
     @property
     def most_passes(self) -> int:

@@ -33,7 +33,7 @@ def job_for(data: object, options: FitOptions, checkpoint: Location | None, **se
     """Return the job of a fit; under "auto", that of its first try."""
     if not is_auto(options):
         return Job(data, options, checkpoint, **settings)
-    analysis = Analysis(data, options)
+    analysis = data if isinstance(data, Analysis) else Analysis(data, options)
     n, m = analysis.grid.size, math.prod(analysis.fitted.table.sample_shape)
     k = max(n if math.isnan(m) else min(m, n), 1)
     if k < n or n > _ALL_MODES or options.solver in ("randomized", "sketch"):

@@ -102,17 +102,17 @@ def of_convergence(
         yield text
 
 
-def require_base(solution: Solution, analysis: Analysis) -> None:
+def require_base(n_usable: int, n_fitted: int, analysis: Analysis) -> None:
     """Refuse a base period that is mostly empty."""
     table, samples = analysis.with_base
     assert samples.mask is not None
     mask = np.broadcast_to(samples.mask, table.sample_shape)
     n_in_base, usual = np.count_nonzero(mask & IN_BASE), 1.0
     if mask.ndim > 1:  # Where pixels are samples, a mask may hide most of them at all times.
-        usual = solution.modes.n_samples / np.count_nonzero(mask & FITTED)
-    if solution.n_in_base < n_in_base * usual / 2:
+        usual = n_fitted / np.count_nonzero(mask & FITTED)
+    if n_usable < n_in_base * usual / 2:
         raise MissingDataError(
-            f"Only {solution.n_in_base:,} of the {n_in_base:,} samples of base_period have usable "
+            f"Only {n_usable:,} of the {n_in_base:,} samples of base_period have usable "
             "values, so its baseline would be that of a much shorter period. Choose a period "
             "that the data covers."
         )

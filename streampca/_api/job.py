@@ -174,7 +174,6 @@ class Job:
 
         A job that is run again, for other passes, names that `stage`.
         """
-        assert not self.analysis.needs_survey
         identity, journal = self.matrix.identity, None
         scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
         require_cache_folder(self._planning.cache_folder)
@@ -227,6 +226,8 @@ class Job:
     def with_base(self, x: Matrix, request: Request) -> Request:
         """Give a request its baseline, if that is known before the solver's own reads."""
         base, request = self.analysis.base, request._replace(constraints=self.analysis.constraints)
+        if known := self.analysis.baseline:
+            return request._replace(base=known.take(x.grid.column_positions()))
         if not self.options.center:
             return request._replace(base=ReferenceBaseline.zero(x.shape[1]))
         if base is None or x.samples.mask is not None:

@@ -32,7 +32,7 @@ def request_of(
 ) -> Request:
     """`features` holds the grid's number for each column; a lazy fit has none."""
     grid, diagnostics = metadata.grid, metadata.diagnostics
-    fields = grid.field_numbers() if options.standardize == "field" else None
+    fields = grid.field_numbers(options.field_dims) if options.standardize == "field" else None
     scaling, stored = (
         # Clipped values keep the deviations that they had before, which are among the weights.
         Scaling(

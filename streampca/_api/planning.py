@@ -52,6 +52,9 @@ class Planning:
         self._analysis, self._options, self._is_part = analysis, options, is_part
         self._has_checkpoint, self._wants_scores = has_checkpoint, wants_scores
         self._fields = analysis.fitted.table.chunked()
+        self._n_fields = len(self._fields)
+        if options.field_dims:
+            self._n_fields = int(analysis.grid.field_numbers(options.field_dims).max()) + 1
         self._on_gpu = options.device == "gpu" or any(is_cupy_array(x.meta) for x in self._fields)
         self.resources = scheduler.resources(options.memory_limit, self._on_gpu)
         self.cache_folder = (
@@ -168,6 +171,7 @@ class Planning:
             source_bytes=max(derived.source_bytes, decoded),
             held_bytes=derived.held_bytes + labels + held,
             step_copies=3 * bool(rounds) + (matrix.samples.mask is not None),
+            n_fields=self._n_fields,
             reads_before=len(derived.reductions),
             disk_bytes=self._disk_room(problem.traffic),
             is_part=self._is_part,
@@ -186,6 +190,7 @@ def _refuse_for_lazy(options: FitOptions) -> None:
         "base_period": options.base_period is not None,
         'standardize="field"': options.standardize == "field",
         f'missing="{options.missing}"': options.missing in ("drop_features", "iterate"),
+        "band": options.band is not None,
         "center=False": not options.center,
         "sample_weights": options.sample_weights is not None,
     }

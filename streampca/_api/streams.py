@@ -176,6 +176,15 @@ def consume(batches: Any, options: FitOptions, checkpoint: Any, progress: bool |
             "An iterator cannot be resumed, so takes no checkpoint. Accumulate it in parts, save "
             "each, and merge them."
         )
+    if options.base_period:
+        raise PlanError(
+            "Batches take no base_period, as its baseline is known only once all have passed. "
+            "Fit a stored array, which finds it in the same read."
+        )
+    if options.resample:
+        raise PlanError(
+            "Batches take no resample, as they would cut its periods. Fit a stored array."
+        )
     stream = Stream(options)
     for batch in batch_counter(batches, progress):
         stream.add(batch)

@@ -9,6 +9,8 @@ import numpy as np
 import xarray as xr
 
 from streampca._api.choosing import job_for
+from streampca._api.fit_warnings import require_base
+from streampca._api.fitting import request_for
 from streampca._api.job import Job
 from streampca._errors import MissingDataError, PlanError
 from streampca._labels import provenance, survey
@@ -22,13 +24,14 @@ from streampca._math import products
 from streampca._math.arrays import Floats, dense, divide
 from streampca._math.partial_sums import PartialSums
 from streampca._math.preprocessing import USUAL_TOTAL, Steps, preprocessed
+from streampca._math.reference import ReferenceBaseline
 from streampca._math.slab import Slab
 from streampca._math.variable_features import most_variable
 from streampca._options import FitOptions
 from streampca._run import advice, replanning
 from streampca._run.costs import Budget, Cost, Solver, feature_bytes, one_pass, total_cost
 from streampca._run.plan import Plan
-from streampca._solvers.gaps import values_per_sample
+from streampca._solvers.gaps import read_base, values_per_sample
 
 _BEARING = ("select", "preprocess", "target_sum", "top_features")  # On what is read.
 
@@ -55,7 +58,7 @@ def surveyed_job(
     job = job_for(data, options, checkpoint, **how)
     if not job.analysis.needs_survey:
         return job
-    found, jobs = _surveyed(data, job.analysis, options, checkpoint, progress, "")
+    found, jobs = _surveyed(data, job.analysis, options, checkpoint, progress, how.get("stage", ""))
     job = job_for(found, options, checkpoint, **how)
     job.follow(jobs)
     return job
@@ -70,6 +73,7 @@ def surveyed(
 ) -> object:
     """Return the data, with what a survey has found if its options need one."""
     is_open = options.top_features or options.clip or options.preprocess or options.select
+    is_open = is_open or options.band
     if not (is_open and (analysis := Analysis(data, options)).needs_survey):
         return data
     return _surveyed(data, analysis, options, checkpoint, progress, side)[0]
@@ -85,6 +89,10 @@ def with_survey(job: Job) -> Plan:
         plan = replanning.after_a_read(plan, int(n_bytes), purpose)
     if job.options.clip:
         plan = replanning.after_a_read(plan, int(n_bytes), "an earlier read finds where to clip")
+    if analysis.unfiltered and job.options.center:
+        n_bytes = sum(field.nbytes for field in analysis.unfiltered.to_read.table.fields.values())
+        purpose = "band filters anomalies, so an earlier read finds their baseline"
+        plan = replanning.after_a_read(plan, int(n_bytes), purpose)
     return plan
 
 
@@ -116,6 +124,13 @@ def _surveyed(
         return _read(jobs[-1], steps, whole, stage, progress)
 
     found = Survey()
+    if planned.unfiltered:
+        missing = "fill_mean" if options.missing == "iterate" else options.missing
+        unscaled = replace(options, n_components=1, solver="auto", missing=missing)
+        solver = Solver("survey", read_base, partial(_costs, None), 1)
+        how: dict[str, Any] = {"may_be_lazy": False, "solver": solver, "stage": f"{side}baseline"}
+        jobs.append(Job(planned.unfiltered, unscaled, checkpoint, **how))
+        found = Survey(baseline=_baseline(jobs[-1], progress))
     if planned.survey_purposes:
         steps = _steps_before_choice(planned.whole, options)
         measures = survey.measures_asked(planned.whole, options)
@@ -135,6 +150,15 @@ def _surveyed(
             coords={**found.coords, MEAN: tallies.mean, DEVIATION: variance**0.5}
         )
     return Surveyed(data, found), jobs
+
+
+def _baseline(job: Job, progress: bool | None) -> ReferenceBaseline:
+    with job.running(progress) as x:
+        request = request_for(job, x)
+        found = request.base or read_base(x, request)
+    if job.analysis.base:
+        require_base(found.n_samples, x.shape[0], job.analysis)
+    return found.take(np.argsort(x.grid.column_positions()))
 
 
 def _varies_along(table: Table, name: str, dims: set[Any]) -> bool:

@@ -12,19 +12,26 @@ import xarray as xr
 
 from streampca._errors import LayoutError, listing
 from streampca._labels import doubts, periods, remembering, survey, variants, weights
+from streampca._labels.averaging import Average
+from streampca._labels.band import band_passed
 from streampca._labels.base_period import require_covered
+from streampca._labels.conditions import NothingSelected
 from streampca._labels.design import Design
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import require_numbers
+from streampca._labels.loaded import Loaded
 from streampca._labels.lookup import date_names, look_up, on_samples, per_sample
 from streampca._labels.preprocessing import DEVIATION, clip, preprocess
+from streampca._labels.resampling import Periods
 from streampca._labels.selection import Selection
+from streampca._labels.steps import even_time
 from streampca._labels.survey import Survey, Surveyed
 from streampca._labels.table import Table, as_table
 from streampca._math.arrays import Floats, Ints, Mask, divide
+from streampca._math.baseline import Baseline
 from streampca._math.centring import design_regression
 from streampca._math.slab import FITTED, IN_BASE, Samples
-from streampca._options import FitOptions
+from streampca._options import FitOptions, parts_of
 
 
 class Part(NamedTuple):
@@ -42,14 +49,26 @@ class Part(NamedTuple):
 class Analysis:
     """Making one reads labels, and no data. A part may be too short to fit a baseline alone."""
 
-    def __init__(self, data: Any, options: FitOptions, *, is_part: bool = False) -> None:
+    def __init__(
+        self, data: Any, options: FitOptions, *, is_part: bool = False, loaded: Loaded | None = None
+    ) -> None:
         is_surveyed = isinstance(data, Surveyed)
         data, found = data if is_surveyed else (data, Survey())
         whole = as_table(data, options)
         _check_input(whole, options)
         self.survey_purposes = survey.purposes(whole, options)
-        self.needs_survey = not is_surveyed and bool(self.survey_purposes or options.clip)
+        self.needs_survey = not is_surveyed and bool(
+            self.survey_purposes or options.clip or options.band
+        )
         whole, conditions = survey.with_survey(whole, options, found)
+        self._raw, self._loaded, self.baseline = whole, loaded, found.baseline
+        self._periods: Periods | None = None
+        self._average: Average | None = None
+        self.unfiltered: Analysis | None = None  # Under `band`, that of every step in time.
+        if options.resample:
+            self._periods = Periods.of(whole, options.resample, conditions)
+            whole, options = self._periods.with_conditions(whole, options)
+            conditions = options.select or {}
         self._options, self.whole, self._numbers = options, whole, dict(found.numbers)
         if isinstance(options.target_sum, float):
             self._numbers["total"] = options.target_sum
@@ -57,7 +76,7 @@ class Analysis:
         self._features, rows = selection.on(dims, rest=True), selection.on(dims)
         if options.top_features and self.needs_survey:
             self._features = self._features.thinned(whole, options.top_features)
-        base = self._base_period()
+        base = self._base_period(is_part)
         self.sample_weight = self._sample_weights(rows if base is None else rows.union(base))
         if self.sample_weight is not None and not self.sample_weight.all():
             weighty = (self.sample_weight > 0).squeeze(
@@ -65,7 +84,34 @@ class Analysis:
             )
             rows, base = rows.also(weighty), base and base.also(weighty)
         self._is_part, self._groups = is_part, self._groups_of_all(rows)
-        self._lay_out(rows, base)
+        if options.band:
+            self._filter(rows, base)
+        self._lay_out(rows, None if options.band else base)
+
+    def _filter(self, rows: Selection, base: Selection | None) -> None:
+        """The filter takes every step, whichever are then selected."""
+        dim, band = even_time(self.whole.holder, self.whole.sample_dims, "band"), self._options.band
+        if (length := self.whole.holder.sizes[dim]) <= 2 * band[1]:
+            raise LayoutError(
+                f"band needs more than {2 * band[1]:,} steps, twice its longest period, and "
+                f"{dim!r} has {length:,}. Add data, or narrow the band."
+            )
+        self._lay_out(Selection(tuple(mask for mask in rows.masks if dim not in mask.dims)), base)
+        self.unfiltered, (table, samples) = copy(self), self.fitted
+        baseline = self.baseline.baseline if self.baseline else Baseline.zero(self.grid.size)
+        features = [each.values for each in self.grid.numbers().values()]
+        self._filtered = band_passed(
+            table, samples if self.baseline else Samples(), baseline, features, band
+        )
+
+    @property
+    def to_read(self) -> Part:
+        return self.fitted if self.base is None else self.with_base
+
+    def loaded(self) -> Loaded:
+        """Read all that it needs into memory."""
+        rows = self._rows if self._base is None else self._rows.union(self._base)
+        return Loaded.of(self.to_read.table, self._features.positions | rows.positions)
 
     def narrowed(self, kept: xr.Variable, *, in_base_too: bool = False) -> "Analysis":
         """Return the analysis of those of the fitted samples that a mask keeps."""
@@ -85,23 +131,29 @@ class Analysis:
         table = self._cut(rows)
         _require_few_harmonics(table if base is None else whole, options, is_part)
         self.grid, self.design = Grid.of(table), Design.of(table, options, self._groupby(rows))
+        self.design = self.unfiltered.design if self.unfiltered else self.design
         self.base = None if base is None else self._base_part(base)
         self.fitted = self._labelled(table, rows)
-        if (self.design.harmonics or self.design.covariates) and not is_part:
+        if (self.design.harmonics or self.design.covariates) and not (is_part or self.unfiltered):
             table, samples = self.base or self.fitted
             self.design.refuse_collinear(design_regression(samples, table.sample_shape))
-        self.weights = self.given_weights = given = self._weights(options.feature_weights)
-        unit = weights.unit_of(options.feature_weights, given, self.grid, self.fitted.table.holder)
-        if given and unit != 1:
-            self.weights = [each / unit for each in given]
+        if self._average:
+            means = options.feature_weights is not None and self._average.weights_of_means(
+                self.grid
+            )
+            self.weights = self.given_weights = means or None
+        else:
+            self.given_weights, self.weights = self._weights(self.fitted.table, self.grid)
         if options.clip:  # The deviations stay those from before it.
             [features] = self.grid.templates.values()
             inverse = divide(1, np.nan_to_num(features[DEVIATION].values) ** 2)
             self.weights = [inverse * (self.weights[0] if self.weights else 1)]
-        whole_grid = Grid.of(whole) if self._features.masks else self.grid
+        whole_grid = Grid.of(whole) if self._features.masks or self._average else self.grid
         self.warnings = weights.weight_warnings(options.feature_weights, whole_grid)
         self.warnings += variants.of_sex_chromosomes(self.grid)
-        self.input = remembering.record_of(whole, self.grid, options, self._numbers)
+        self.warnings += self._periods.warnings if self._periods else []
+        self.input = remembering.record_of(self._raw, self.grid, options, self._numbers)
+        self.input |= {"average": self._average.to_json()} if self._average else {}
 
     def spread_weights(self) -> Floats | None:
         return weights.spread(self.weights, self.grid) if self.weights else None
@@ -144,9 +196,21 @@ class Analysis:
     def _cut(self, rows: Selection) -> Table:
         if not all(len(kept) for kept in rows.positions.values()):
             raise LayoutError("sample_weights are zero for all that is selected, or for the base.")
-        options = vars(self._options)
-        table = preprocess(rows.cut(self.whole), options, self._numbers)
-        return clip(self._features.cut(table), options)
+        if self.unfiltered:
+            return Selection(tuple(map(self.unfiltered._rows.take, rows.masks))).cut(self._filtered)
+        options, periods = vars(self._options), self._periods
+        samples = periods.samples_of(rows) if periods else rows
+        table = preprocess(samples.cut(self._raw), options, self._numbers)
+        table = clip(self._features.cut(table), options)
+        if dims := self._options.average:
+            if self._average is None:
+                given, mask = self._weights(table, Grid.of(table))[1], self._features.mask
+                self._average = Average.of(table, dims, given, self._features.take(mask))
+            table = self._average.means(table)
+        table = periods.means(table, samples) if periods else table
+        if self._loaded:
+            table = self._loaded.serving(table, self._features.positions | rows.positions)
+        return table
 
     def _labelled(self, table: Table, rows: Selection) -> Part:
         samples = self.design.samples(table.holder, table.sample_dims, self._groupby(rows))
@@ -156,11 +220,16 @@ class Analysis:
             samples = samples._replace(weight=rows.take(weight.where(weight > 0, 1)).values)
         return Part(table, samples)
 
-    def _base_period(self) -> Selection | None:
+    def _base_period(self, is_part: bool) -> Selection | None:
         if not self._options.base_period:
             return None
         dims = self.whole.sample_dims
-        base = Selection.of(self.whole, self._options.base_period, "base_period")
+        try:
+            base = Selection.of(self.whole, self._options.base_period, "base_period")
+        except NothingSelected:
+            if is_part:  # Another part has it.
+                return None
+            raise
         if base.on(dims, rest=True).masks:
             raise LayoutError(
                 f"base_period picks samples, along {listing(dims)}. Pick features with select."
@@ -226,10 +295,16 @@ class Analysis:
             raise LayoutError("Every one of sample_weights is zero. Give some sample a weight.")
         return weight
 
-    def _weights(self, given: Any) -> list[Floats] | None:
+    def _weights(self, table: Table, grid: Grid) -> tuple[list[Floats] | None, list[Floats] | None]:
+        """Return the weights as they were given, and in their unit."""
+        if (given := self._options.feature_weights) is None:
+            return None, None
+        found = self._given_weights(given, table, grid)
+        unit = weights.unit_of(given, found, grid, table.holder)
+        return found, found if unit == 1 else [each / unit for each in found]
+
+    def _given_weights(self, given: Any, table: Table, grid: Grid) -> list[Floats]:
         """They too may lie on the whole grid, as areas must to be right at the edges."""
-        if given is None:
-            return None
         if self._features.masks:
             whole = Grid.of(self.whole)
             try:
@@ -240,17 +315,19 @@ class Analysis:
             else:
                 variables = map(xr.Variable, (x.dims for x in whole.templates.values()), found)
                 taken = [np.asarray(self._features.take(each)) for each in variables]
-                return weights.usable(taken, self.grid)
-        return weights.usable(
-            weights.compact(given, self.grid, self.fitted.table.holder), self.grid
-        )
+                return weights.usable(taken, grid)
+        return weights.usable(weights.compact(given, grid, table.holder), grid)
 
 
 def _check_input(table: Table, options: FitOptions) -> None:
-    uses_dates = options.harmonics or any(
-        name.partition(".")[0] in date_names(table.holder, table.sample_dims)
-        for name in options.label_names
-        if name != options.detrend
+    uses_dates = (
+        options.harmonics
+        or options.resample
+        or any(
+            name.partition(".")[0] in date_names(table.holder, table.sample_dims)
+            for name in options.label_names
+            if name not in parts_of(options.detrend or "")
+        )
     )
     for field in table.fields.values():
         if "feature" not in (options.select or ()):

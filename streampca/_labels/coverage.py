@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from numpy.typing import NDArray
 
 from streampca._labels.table import Table, coords_on
@@ -44,6 +45,19 @@ class Coverage(NamedTuple):
             last.extent.partition(", ")[0].partition(" to ")[1:]
         )
         return cls(runs, distinct, digest([part.fingerprint for part in parts]), extent)
+
+    def holds(self, table: Table) -> xr.Variable:
+        """Return which samples of a table have their labels here. Their files' names may differ."""
+        found = xr.Variable((), True)
+        for name, coord in coords_on(table.holder, table.sample_dims).coords.items():
+            is_label = (
+                name in table.sample_dims or not coord.ndim or calendar_of(label_values(coord))
+            )
+            if is_label and name in self.runs:
+                runs, codes = self.runs[str(name)], codes_of(label_values(coord).ravel())
+                is_in = runs[:, 0].searchsorted(codes, "right") > runs[:, 1].searchsorted(codes)
+                found = found & xr.Variable(coord.dims, is_in.reshape(coord.shape))
+        return found
 
     def overlaps(self, other: "Coverage") -> bool:
         """Any coordinate with no value in common, such as an ensemble member, tells them apart."""

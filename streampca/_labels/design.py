@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streampca._errors import LayoutError, listing
 from streampca._labels.inputs import Labelled
-from streampca._labels.lookup import converted, date_names, look_up, pieces
+from streampca._labels.lookup import converted, date_names, look_up, per_sample, pieces
 from streampca._labels.table import Dims, Table
 from streampca._labels.times import (
     MICROSECONDS_PER_DAY,
@@ -23,7 +23,9 @@ from streampca._labels.times import (
 from streampca._math.arrays import Floats
 from streampca._math.regression import Regression
 from streampca._math.slab import Samples
-from streampca._options import FitOptions
+from streampca._options import FitOptions, parts_of
+
+_TIMES = " × "
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Design:
 
     @classmethod
     def of(cls, table: Table, options: FitOptions, groupby: Any) -> "Design":
-        holder, dims, detrend = table.holder, table.sample_dims, options.detrend
+        holder, dims, detrend, trend_by = table.holder, table.sample_dims, options.detrend, []
+        if detrend is not None and detrend not in holder.coords:
+            detrend, *trend_by = parts_of(detrend)
         name = groups = calendar = unit = None
         if groupby is not None:
             name = groupby if isinstance(groupby, str) else _name_of(groupby, holder, dims)
@@ -52,6 +56,8 @@ class Design:
             unit = "day" if calendar else look_up(detrend, holder, "detrend").attrs.get("units")
         dates = _dates(table, options) if options.harmonics else None
         covariates = tuple(map(str, options.covariates or ()))
+        if trend_by:
+            covariates += _own_trends(table, str(detrend), trend_by, name)
         unit = str(unit).partition(" since ")[0] if unit else None
         return cls(name, groups, detrend, calendar, unit, options.harmonics or 0, dates, covariates)
 
@@ -68,7 +74,13 @@ class Design:
     @property
     def label_names(self) -> list[str]:
         """What new samples must carry."""
-        return [*filter(None, [self.groupby, self.detrend, self.dates]), *self.covariates]
+        names = filter(None, [*parts_of(self.groupby or ""), self.detrend, self.dates])
+        return [*names, *(name for name in self.covariates if name not in self.own_trends)]
+
+    @property
+    def own_trends(self) -> list[str]:
+        """The covariates by which a group's trend differs from the first group's."""
+        return [name for name in self.covariates if name.startswith(f"{self.detrend}{_TIMES}")]
 
     def trend_units(self, units: Any) -> str:
         return f"{units or 1} per {self.time_unit or f'unit of {self.detrend}'}"
@@ -86,6 +98,11 @@ class Design:
         if self.dates is not None:
             columns.append(converted(self._waves, self.dates, holder, dims, "harmonics"))
         for name in self.covariates:
+            if name in self.own_trends:
+                by, _, label = name.partition(_TIMES)[2].partition("=")
+                is_in = per_sample(by, holder, dims, "detrend").astype(str) == label
+                columns.append(columns[0] * is_in[..., None])
+                continue
             numbers = partial(_numbers, name)
             columns.append(converted(numbers, name, holder, dims, "covariates")[..., None])
         if len(columns) > 1:
@@ -116,7 +133,7 @@ class Design:
         coords: dict[str, Any] = {
             name: holder[name].variable for name in names if name in variables
         }
-        if self.groupby and "." not in self.groupby:
+        if self.groupby and not {".", ","} & set(self.groupby):
             assert self.groups is not None and samples.group is not None
             used = xr.Variable(dims, np.asarray(self.groups[samples.group], self.groups.dtype))
             sizes = holder.sizes
@@ -156,6 +173,15 @@ class Design:
         waves = np.stack([np.cos(angles), np.sin(angles)], -1)
         waves[abs(waves) < 1e-12] = 0  # Or the rounding of sin(kπ) would be fitted.
         return waves.reshape(*dates.shape, 2 * self.harmonics)
+
+
+def _own_trends(table: Table, along: str, by: list[str], groupby: str | None) -> tuple[str, ...]:
+    if not set(by) <= set(parts_of(groupby or "")):
+        raise LayoutError(
+            f"A trend for each {listing(by)} needs a mean for each. Add it to groupby."
+        )
+    labels = per_sample(",".join(by), table.holder, table.sample_dims, "detrend").astype(str)
+    return tuple(f"{along}{_TIMES}{','.join(by)}={label}" for label in np.unique(labels)[1:])
 
 
 def _numbers(name: str, values: NDArray[Any]) -> Floats:

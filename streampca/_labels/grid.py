@@ -1,5 +1,6 @@
 """The features of a fit, with their labels: a flat vector on one side, xarray on the other."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from streampca._errors import LayoutError, listing
 from streampca._labels import doubts
 from streampca._labels.inputs import Labelled
 from streampca._labels.table import Dims, Picked, Table, coords_on
@@ -74,8 +76,20 @@ class Grid:
             for name, each, span in self.spans()
         }
 
-    def field_numbers(self) -> Ints:
-        return np.repeat(np.arange(len(self.templates)), [x.size for x in self.templates.values()])
+    def field_numbers(self, dims: Dims | None = None) -> Ints:
+        """Each variable is a field; or one for each label of any of these dims that it has."""
+        known = {dim: None for each in self.templates.values() for dim in each.dims}
+        if stray := [dim for dim in dims or () if dim not in known]:
+            raise LayoutError(
+                f"field_dims has {listing(stray)}; the feature dims are {listing(known)}."
+            )
+        numbers, count = [], 0
+        for each in self.templates.values():
+            shape = [size if dim in (dims or ()) else 1 for dim, size in each.sizes.items()]
+            own = count + np.arange(math.prod(shape)).reshape(shape)
+            numbers.append(np.broadcast_to(own, each.shape).ravel())
+            count += own.size
+        return np.concatenate(numbers)
 
     def shares(self, components: Floats) -> Floats:
         """Return each variable's share of each mode."""

@@ -46,8 +46,11 @@ class AnomalyOptions(TypedDict, total=False):
     preprocess: Step | Sequence[Step] | None
     target_sum: TargetSum
     top_features: int | None
+    resample: str | None
+    average: Dims
+    band: Sequence[int] | None
     groupby: SampleLabels
-    detrend: str | None
+    detrend: Dims
     harmonics: int | None
     covariates: Dims
     base_period: Conditions
@@ -66,6 +69,7 @@ class FieldOptions(AnomalyOptions, total=False):
     """Those, and how the field is scaled and its modes are found."""
 
     standardize: Standardize
+    field_dims: Dims
     clip: float | None
     feature_weights: FeatureWeights
     tol: float | None
@@ -76,6 +80,24 @@ class JobOptions(TypedDict, total=False):
     checkpoint: StoreLike | None
     progress: bool | None
     storage_options: StorageOptions
+
+
+class PairOptions(JobOptions, total=False):
+    """The options of `tica` and `mnf`."""
+
+    sample_dims: Dims
+    feature_dims: Dims
+    select: Conditions
+    resample: str | None
+    average: Dims
+    preprocess: Step | Sequence[Step] | None
+    groupby: SampleLabels
+    detrend: Dims
+    harmonics: int | None
+    covariates: Dims
+    missing: Literal["raise", "drop_samples"]
+    memory_limit: int | str | None
+    cache_dir: CacheDir
 
 
 class RegressionOptions(AnomalyOptions, JobOptions, total=False):

@@ -15,6 +15,7 @@ from streampca._labels.table import Dims
 from streampca._labels.text_labels import AMBIGUITY
 from streampca._labels.times import are_boxed_dates, are_dates, calendar_of, label_values, unboxed
 from streampca._math.arrays import spans
+from streampca._options import parts_of
 
 _PIECE = 1 << 18  # Samples labelled at a time. Dates take many temporaries of 8 bytes a sample.
 
@@ -102,8 +103,28 @@ def per_sample(given: Any, holder: Labelled, dims: Dims, option: str) -> NDArray
     return values
 
 
+def _joined(coords: list[xr.DataArray]) -> xr.DataArray:
+    """Return labels such as "r1,12", or None where any part is missing."""
+    codes, texts = xr.Variable((), 0), np.array([""], object)
+    for coord in coords:
+        member, labels = pd.factorize(label_values(coord).ravel())
+        own = xr.Variable(coord.dims, member.reshape(coord.shape))
+        both = codes * len(labels) + own
+        is_known = ((codes >= 0) & (own >= 0)).transpose(*both.dims).values
+        found, inverse = np.unique(both.values[is_known], return_inverse=True)
+        texts = np.array(
+            [f"{texts[i // len(labels)]},{labels[i % len(labels)]}" for i in found], object
+        )
+        codes = both.copy(data=np.full(both.shape, -1))
+        codes.values[is_known] = inverse
+    joined = np.array([*(each[1:] for each in texts), None], object)
+    return xr.DataArray(joined[codes.values], dims=codes.dims)
+
+
 def look_up(name: str, holder: Labelled, option: str) -> xr.DataArray:
     known = list(holder.variables if isinstance(holder, xr.Dataset) else holder.coords)
+    if "," in name and name not in known:
+        return _joined([look_up(each, holder, option) for each in parts_of(name)])
     base, _, part = name.partition(".")
     if name not in known and base not in known:
         raise LayoutError(

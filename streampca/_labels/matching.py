@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,20 @@ import xarray as xr
 from streampca._errors import LayoutError, listing, warn
 from streampca._labels import variants
 from streampca._labels.areas import CELL_AREA
+from streampca._labels.averaging import Average
 from streampca._labels.geography import BAND_NAME, conflict, is_cyclic, latitudes, longitudes
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import Labelled, as_labelled
 from streampca._labels.metadata import Metadata
 from streampca._labels.preprocessing import DEVIATION, MEAN, SHARE, clip, preprocess
-from streampca._labels.remembering import as_fitted, opening_options, steps_of
+from streampca._labels.remembering import as_fitted, average_of, opening_options, steps_of
+from streampca._labels.resampling import Periods
 from streampca._labels.selection import cut
-from streampca._labels.table import Picked, Table, check_fields, coords_on
+from streampca._labels.table import Picked, Table, check_fields, coords_on, with_places
 from streampca._labels.text_labels import as_typed
 from streampca._math.arrays import Ints
 from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
+from streampca._options import condition_of
 
 
 def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
@@ -34,20 +38,22 @@ def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
             data.to_numpy(float), {"feature": data.index.to_flat_index().to_numpy()}, "feature"
         )
     holder, is_bare, is_lazy = as_labelled(data, opening_options(metadata))
+    if isinstance(holder, xr.Dataset):
+        holder = with_places(holder)
     if has_columns and "feature" in holder.indexes:
         holder = _headed_like(first, holder)
     is_nameless = any(str(dim).startswith("dim_") for dim in holder.dims)
-    if isinstance(holder, xr.DataArray):
+    if isinstance(holder, xr.DataArray) and not options["average"]:
         holder = _with_fitted_dims(grid, holder, is_bare)
     fields = _fields(grid, holder)
-    samples = []
+    samples, average = [], average_of(metadata)
     for name, field in fields.items():
         if lacking := [dim for dim in grid.templates[name].dims if dim not in field.dims]:
             raise LayoutError(
                 f"The data lacks the feature dim {listing(lacking)}; its dims are "
                 f"{listing(field.dims)}. Rename them to match the model's."
             )
-        features = {*grid.templates[name].dims, *grid.picked}
+        features = {*grid.templates[name].dims, *grid.picked, *(average.dims if average else ())}
         samples.append(tuple(dim for dim in field.dims if dim not in features))
     if len(set(map(frozenset, samples))) > 1:
         raise LayoutError(f"The variables have different sample dims: {listing(samples)}.")
@@ -70,7 +76,27 @@ def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
     table = _as_selected(grid, preprocess(table, options, steps_of(metadata)))
     if options["clip"]:
         table = clip(_with_fitted_values(grid, table, [MEAN, DEVIATION]), options)
+    table = _averaged(average, grid, table) if average else table
+    if options["resample"]:
+        select = {name: condition_of(text) for name, text in (options["select"] or {}).items()}
+        periods = Periods.of(table, options["resample"], select)
+        warn(*periods.warnings)
+        table = periods.of_all(table)
     return table
+
+
+def _averaged(average: Average, grid: Grid, table: Table) -> Table:
+    if lacking := [dim for dim in average.dims if dim not in table.holder.dims]:
+        raise LayoutError(
+            f"The model takes the mean over {listing(lacking)}, which the data lacks."
+        )
+    table = _as_selected(replace(grid, templates=average.weights, picked=average.picked), table)
+    subject = "The data is not on the grid that the model averages"
+    weights = {
+        name: each.isel(positions(each, table.fields[name], subject))
+        for name, each in average.weights.items()
+    }
+    return average._replace(weights=weights).means(table)
 
 
 def _as_summed(table: Table, metadata: Metadata) -> Table:

@@ -8,6 +8,7 @@ from streampca._labels.design import Design
 from streampca._labels.grid import Grid
 from streampca._labels.steps import names_time
 from streampca._math.sampling import Sampling
+from streampca._options import parts_of
 
 
 class Deferred:
@@ -64,6 +65,6 @@ class Metadata:
         """Return the leading dim of group means, named as xarray's groupby would."""
         if self.design.groupby is None:
             return {}
-        name = self.design.groupby.rpartition(".")[2]
+        name = "_".join(part.rpartition(".")[2] for part in parts_of(self.design.groupby))
         is_taken = any(name in (*each.dims, *each.coords) for each in self.grid.templates.values())
         return {f"{name}_group" if is_taken else name: self.design.groups}

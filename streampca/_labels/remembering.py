@@ -13,6 +13,7 @@ import xarray as xr
 
 from streampca._errors import LayoutError
 from streampca._labels import periods, provenance, undecoded, units
+from streampca._labels.averaging import Average
 from streampca._labels.grid import Grid
 from streampca._labels.metadata import Metadata
 from streampca._labels.table import Table
@@ -40,6 +41,11 @@ def record_of(
                 steps["summed"] = {str(dim): list(map(str, table.holder.indexes[dim]))}
     has_midpoints = bool(periods.midpoint_names(table.holder))
     return {"variables": variables, "has_midpoints": has_midpoints, "steps": steps}
+
+
+def average_of(metadata: Metadata) -> Average | None:
+    stored = metadata.diagnostics.get("input", {}).get("average")
+    return Average.from_json(stored) if stored else None
 
 
 def steps_of(metadata: Metadata) -> dict[str, Any]:
@@ -194,5 +200,7 @@ def _dated_as_fitted(table: Table, metadata: Metadata) -> Table:
         for field in table.fields.values():
             periods.refuse_lost_bounds(field)
         if record["has_midpoints"] and not names:
-            periods.refuse_stamps_between_months(table.holder, design.dates or str(design.groupby))
+            for name in design.label_names:
+                if name == design.dates or "." in name:
+                    periods.refuse_stamps_between_months(table.holder, name)
     return table

@@ -9,6 +9,7 @@ import xarray as xr
 from streampca._errors import PlanError, listing
 from streampca._labels.preprocessing import DEVIATION, MEAN, SHARE
 from streampca._labels.table import Table
+from streampca._math.reference import ReferenceBaseline
 from streampca._options import FitOptions
 
 CHOSEN = "highly_variable"
@@ -19,6 +20,7 @@ MAF, MISSING, SAMPLE_MISSING = MEASURES = ("maf", "missing_share", "sample_missi
 class Survey(NamedTuple):
     coords: Mapping[str, xr.Variable] = {}
     numbers: Mapping[str, float] = {}  # Those of the steps of `preprocess`.
+    baseline: ReferenceBaseline | None = None  # What `band` filters the anomalies about.
 
 
 class Surveyed(NamedTuple):
@@ -48,6 +50,8 @@ def with_survey(table: Table, options: FitOptions, survey: Survey) -> tuple[Tabl
     conditions, coords = dict(options.select or {}), dict(survey.coords)
     if not (asked := purposes(table, options) + ["clip"] * bool(options.clip)):
         return table, conditions
+    for other in (x for x in ("resample", "average", "band") if getattr(options, x)):
+        raise PlanError(f"{asked[0]} is for raw samples, so takes no {other}. Drop one.")
     if len(table.fields) > 1:
         raise PlanError(f"{asked[0]} is for one variable, not {listing(table.fields)}. Choose one.")
     [(name, field)] = table.fields.items()

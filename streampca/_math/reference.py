@@ -29,5 +29,17 @@ class ReferenceBaseline(NamedTuple):
             raise GroupMissing(int(group))
         return counts
 
+    def take(self, features: Ints) -> "ReferenceBaseline":
+        """Return it in another order, with no more digits than can be stored."""
+        return self._replace(baseline=self.baseline._replace(low=None).take(features))
+
+    def regroup(self, numbers: Ints, n_groups: int) -> "ReferenceBaseline":
+        """Return it among more groups, with group i renumbered as `numbers[i]`."""
+        mean = np.tile(self.baseline.mean[0], (n_groups, 1))
+        mean[numbers] = self.baseline.mean
+        return self._replace(
+            baseline=self.baseline._replace(mean=mean), groups=np.sort(numbers[self.groups])
+        )
+
     def over(self, seen: Mask) -> Baseline:
         return self.baseline._replace(mean=np.where(seen, self.baseline.mean, np.nan))

@@ -60,6 +60,20 @@ class Axis:
             inside = inside * (along[i + 1] - along[i]) + positions - along[i]
         return (self.sizes.cumsum() - self.sizes)[chunk] + inside
 
+    def indices(self, entries: slice | Ints) -> tuple[Ints, ...]:
+        """Return the positions in the dims of some entries: the inverse of `places`."""
+        entries = np.arange(entries.start, entries.stop) if isinstance(entries, slice) else entries
+        if self.is_in_order:
+            return np.unravel_index(entries, self.shape)
+        ends = self.sizes.cumsum()
+        chunk = ends.searchsorted(entries, side="right")
+        inside, found = entries - (ends - self.sizes)[chunk], []
+        for count, along in zip(self.counts[::-1], map(np.array, self._edges[::-1])):
+            chunk, i = np.divmod(chunk, count)
+            inside, place = np.divmod(inside, along[i + 1] - along[i])
+            found.append(along[i] + place)
+        return tuple(found[::-1])
+
     def ravelled(self, values: Array) -> Array:
         """Return values that broadcast against the dims, in the order of this axis."""
         return np.broadcast_to(values, self.shape).ravel()[self.positions()]

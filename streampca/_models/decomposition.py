@@ -86,6 +86,8 @@ class Decomposition:
                     'Batches take neither baseline="own" nor groupby, which are of all the samples '
                     "at once. Let each batch carry its labels."
                 )
+            if self.metadata.options["resample"] or self.metadata.options["band"]:
+                raise PlanError("resample and band need the whole series, not batches of it.")
             return joined_scores(data, partial(self.transform, usage=usage, whiten=whiten))
         labels, scores = self._project(data, usage)
         return labelling.labelled_scores(scores, labels, self.modes.variance, self.metadata, whiten)

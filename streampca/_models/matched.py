@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampca._errors import PlanError
+from streampca._labels.band import band_passed
 from streampca._labels.design import Design
 from streampca._labels.matching import feature_numbers, table_on
 from streampca._labels.metadata import Metadata
@@ -87,6 +88,9 @@ class Matched(NamedTuple):
             baseline = _where_seen(labels.baseline.take(order), baseline.seen)
         elif usage.baseline == "none":
             baseline = _where_seen(Baseline.zero(metadata.grid.size), baseline.seen)
+        if band := metadata.options["band"]:
+            table = band_passed(labels.table, labels.samples, baseline, features, band)
+            labels = labels._replace(table=table)
         if to_gpu := usage.device == "gpu":
             scheduler.check_workers(needs_gpu=True)
         return cls(labels, by_rows(labels, metadata, to_gpu), features, baseline)

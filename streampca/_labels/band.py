@@ -1,0 +1,45 @@
+"""Keep a band of periods in the anomalies."""
+
+from collections.abc import Sequence
+
+import dask.array as da
+import numpy as np
+
+from streampca._labels.steps import even_time
+from streampca._labels.table import Table
+from streampca._math.arrays import Ints
+from streampca._math.baseline import Baseline
+from streampca._math.slab import Samples
+from streampca._matrix.projection import expand
+from streampca._matrix.smoothing import filtered, lanczos_weights
+
+
+def band_passed(
+    table: Table, samples: Samples, baseline: Baseline, features: list[Ints], band: Sequence[int]
+) -> Table:
+    """Return the baseline plus the filtered anomalies, from which all later steps go on as usual.
+
+    `features` has the baseline's number for each feature, on each variable's own grid.
+    """
+    axis = table.sample_dims.index(even_time(table.holder, table.sample_dims, "band"))
+    baseline, fields = baseline._replace(mean=np.nan_to_num(baseline.mean), low=None), {}
+    for (name, labelled), field, numbers in zip(table.fields.items(), table.chunked(), features):
+        order = (*field.sample_axes, *field.feature_axes)
+        no_scores = da.zeros((*table.sample_shape, 1), chunks=(*field.chunks(field.sample_axes), 1))
+        no_modes = np.zeros((1, baseline.mean.shape[1]))
+        usual = expand(
+            no_scores, field.chunks(field.feature_axes), numbers, samples, baseline, no_modes
+        )
+        anomalies = filtered(field.array.transpose(order) - usual, axis, lanczos_weights(*band))
+        usual = expand(
+            da.zeros_like(no_scores, chunks=(*anomalies.chunks[: no_scores.ndim - 1], 1)),
+            anomalies.chunks[no_scores.ndim - 1 :],
+            numbers,
+            samples,
+            baseline,
+            no_modes,
+        )
+        fields[name] = labelled.copy(
+            False, (anomalies + usual).transpose(*np.argsort(order).tolist())
+        )
+    return table.with_fields(fields)
