@@ -112,7 +112,7 @@ def as_model(
     job: Job, x: Matrix, solution: Solution, options: FitOptions, early: list[str] | None = None
 ) -> PCAModel:
     if job.analysis.base is not None:
-        fit_warnings.require_base(solution, job.analysis)
+        fit_warnings.require_base(solution.n_in_base, solution.modes.n_samples, job.analysis)
     warnings = [*(_early_warnings(job) if early is None else early), *job.plan._warnings]
     features = x.grid.column_positions()
     return model_of(
@@ -168,18 +168,13 @@ def part_job(
             'missing="raise", "drop_samples" or "drop_features": the others need all the data '
             "at once. Use fit."
         )
-    if options.base_period:
-        raise PlanError(
-            "Batches take no base_period, as its baseline is known only once all have passed. "
-            "Fit a stored array, which finds it in the same read."
-        )
     if solver.form is Sketch and choosing.is_auto(options):
         raise PlanError("A sketch is sized before its read. Give n_components a number.")
     k = options.n_components if solver.form is Sketch else None
     options = replace(options, solver=solver.name, n_components=k or 1)
     job = Job(data, options, checkpoint, is_part=True, accepted=accepted)
     if job.analysis.needs_survey:
-        raise _needs_all([*job.analysis.survey_purposes, "clip"][0])
+        raise _needs_all([*job.analysis.survey_purposes, "clip" if options.clip else "band"][0])
     return job
 
 
@@ -194,26 +189,37 @@ def accumulate_part(job: Job, progress: bool | None) -> Statistics:
     while True:
         with job.running(progress) as x:
             options, features = job.options, x.grid.column_positions()
-            scaling = request_of(options, job.plan, job.metadata, job.weights, features).scaling
-            moments = moments_pass.moments_of(
-                x, scaling, POLICIES[options.missing], SOLVERS[options.solver].form
-            )
+            request = request_of(options, job.plan, job.metadata, job.weights, features)
+            form, base = SOLVERS[options.solver].form, None
+            if job.analysis.base is None:
+                moments = moments_pass.moments_of(x, request.scaling, request.gaps, form)
+            else:
+                moments, request = moments_pass.read_moments(
+                    x, request._replace(n_components=len(features)), form
+                )
+                assert request.base is not None
+                fit_warnings.require_base(
+                    request.base.n_samples, moments.counts.n_complete, job.analysis
+                )
+                base = request.base.take(np.argsort(features))
             if options.missing == "raise" and moments.counts.has_gaps:
                 raise GapsFound(moments.counts, True)
         if not (redoing.preprocesses_in_float32(job) and redoing.has_far_features(moments)):
-            return _as_statistics(job, x, moments)
+            return _as_statistics(job, x, moments, base)
         job = redoing.next_job(job, redoing.Rounded())
 
 
-def _as_statistics(job: Job, x: Matrix, moments: Moments) -> Statistics:
+def _as_statistics(
+    job: Job, x: Matrix, moments: Moments, base: ReferenceBaseline | None = None
+) -> Statistics:
     moments = moments.reorder(np.argsort(x.grid.column_positions()))
     origin, matrix = moments.regression.means.origin, moments.scatter.matrix
     checksum = zlib.crc32(matrix.tobytes(), zlib.crc32(origin.tobytes()))
-    coverage = Coverage.of(job.table, f"{moments.counts.n_rows}-{checksum}")
+    coverage = Coverage.of(job.analysis.fitted.table, f"{moments.counts.n_rows}-{checksum}")
     diagnostics = job.metadata.diagnostics | {
         "warnings": [*job.analysis.whole.warnings, *job.analysis.warnings]
     }
-    return Statistics(moments, replace(job.metadata, diagnostics=diagnostics), (coverage,))
+    return Statistics(moments, replace(job.metadata, diagnostics=diagnostics), (coverage,), base)
 
 
 def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
@@ -228,13 +234,11 @@ def plan_statistics(statistics: Statistics, options: FitOptions) -> Plan:
                 f"These statistics were read with {name}={value!r}, which cannot become "
                 f"{given!r} without the data. Pass it to accumulate instead."
             )
-    if options.top_features or options.clip:
-        raise _needs_all("clip" if options.clip else "top_features")
-    if options.base_period:
-        raise PlanError(
-            "Statistics do not keep a base_period's samples apart. Fit the data itself."
-        )
-    if not options.center and statistics._metadata.design.label_names:
+    for name in (name for name in ("top_features", "clip", "band") if getattr(options, name)):
+        raise _needs_all(name)
+    if stored["base_period"] and statistics._base is None:
+        raise PlanError("These statistics lack their base_period. Merge the part that has it.")
+    if not options.center and (statistics._metadata.design.label_names or statistics._base):
         raise PlanError("center=False removes no baseline, and these statistics were read for one.")
     require_samples(statistics.count, options.ddof)
     statistics._metadata.design.refuse_collinear(moments.regression)
@@ -272,10 +276,9 @@ def fit_statistics(
     warnings = list(dict.fromkeys([*metadata.diagnostics.get("warnings", ()), *warnings]))
     features = np.arange(grid.size)
     request = request_of(options, plan, metadata, weights, features)
-    request = (
-        request if read["center"] else request._replace(base=ReferenceBaseline.zero(grid.size))
-    )
-    with in_labels(grid, policies=accepted.missing):
+    base = statistics._base if read["center"] else ReferenceBaseline.zero(grid.size)
+    request = request._replace(base=base)
+    with in_labels(grid, groups=metadata.design.groups, policies=accepted.missing):
         n_groups = metadata.design.n_groups
         solution = covariance.modes_of(
             *moments_pass.about_baseline(statistics._moments, request, n_groups)

@@ -20,6 +20,7 @@ from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math import precision, probes
 from streampca._math.faults import GapsFound
 from streampca._math.moments import Moments
+from streampca._math.reference import ReferenceBaseline
 from streampca._math.scatter import RFactor, Scatter
 from streampca._math.sketch import Sketch
 from streampca._options import checked, integer
@@ -43,12 +44,17 @@ class Statistics(summary.Summarised):
     """
 
     def __init__(
-        self, moments: Moments, metadata: Metadata, coverage: tuple[Coverage, ...]
+        self,
+        moments: Moments,
+        metadata: Metadata,
+        coverage: tuple[Coverage, ...],
+        base: ReferenceBaseline | None = None,
     ) -> None:
         if metadata.options["missing"] == "raise" and moments.counts.has_gaps:
             with in_labels(metadata.grid, policies=STATISTICS.missing):
                 raise GapsFound(moments.counts, True)
         self._moments, self._metadata, self._coverage = moments, metadata, coverage
+        self._base = base
 
     @property
     def count(self) -> int:
@@ -57,10 +63,12 @@ class Statistics(summary.Summarised):
 
     @property
     def mean(self) -> Labelled:
-        """The mean of each feature; with `groupby`, of each group."""
-        groups, moments = self._metadata.group_coord(), self._moments
-        mean = moments.baseline(self._metadata.design.n_groups).mean
-        mean[~np.isin(np.arange(len(mean)), moments.regression.groups)] = np.nan
+        """The mean of each feature, over any base period; with `groupby`, of each group."""
+        groups, moments, base = self._metadata.group_coord(), self._moments, self._base
+        mean = (
+            base.baseline if base else moments.baseline(self._metadata.design.n_groups)
+        ).mean.copy()
+        mean[~np.isin(np.arange(len(mean)), (base or moments.regression).groups)] = np.nan
         return self._metadata.grid.wrap(mean if groups else mean[0], "mean", groups, has_units=True)
 
     def covariance(self, ddof: int = 1) -> xr.DataArray:
@@ -79,6 +87,8 @@ class Statistics(summary.Summarised):
         """
         require_samples(self.count, checked("ddof", integer(0), ddof))
         moments, grid = _as_scatter(self._moments), self._metadata.grid
+        if self._base:
+            moments = moments._replace(scatter=moments.about(self._base.baseline))
         matrix, seen = np.full((grid.size, grid.size), np.nan), moments.counts.seen
         matrix[np.ix_(seen, seen)] = moments.scatter.matrix
         if self._metadata.diagnostics.get("has_long_integers"):
@@ -113,7 +123,7 @@ class Statistics(summary.Summarised):
         store, overwrite, storage_options
             As in `PCAModel.save`. Only earlier statistics are ever replaced.
         """
-        dataset = statistics_to_dataset(self._moments, self._metadata, self._coverage)
+        dataset = statistics_to_dataset(self._moments, self._metadata, self._coverage, self._base)
         save_bundle(dataset, locate(store, storage_options), overwrite)
 
     def _summary(self) -> summary.Summary:
@@ -165,7 +175,12 @@ def merge(statistics: Iterable[Statistics]) -> Statistics:
 def pooled(a: Statistics, b: Statistics) -> Statistics:
     """Merge two parts whose samples are known to be disjoint."""
     _check_alike(a._metadata, b._metadata)
-    left, right = a._moments, b._moments.reorder(_features_in(b._metadata, a._metadata))
+    order = features_in(b._metadata, a._metadata)
+    left, right, bases = (
+        a._moments,
+        b._moments.reorder(order),
+        [a._base, b._base and b._base.take(order)],
+    )
     design = a._metadata.design
     if design.groups is not None:
         ours, theirs = pd.Index(design.groups), pd.Index(b._metadata.design.groups)
@@ -174,6 +189,8 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
             left.regroup(groups.get_indexer(ours)),
             right.regroup(groups.get_indexer(theirs)),
         )
+        numbers = map(groups.get_indexer, (ours, theirs))
+        bases = [x and x.regroup(each, len(groups)) for x, each in zip(bases, numbers)]
         design = replace(design, groups=groups.to_numpy())
     if type(left.scatter) is not type(right.scatter):
         left, right = _as_scatter(left), _as_scatter(right)
@@ -183,7 +200,16 @@ def pooled(a: Statistics, b: Statistics) -> Statistics:
         source=a._metadata.source if a._metadata.source == b._metadata.source else None,
         diagnostics=_pooled_diagnostics(a._metadata.diagnostics, b._metadata.diagnostics),
     )
-    return Statistics(left.merge(right), metadata, a._coverage + b._coverage)
+    return Statistics(left.merge(right), metadata, a._coverage + b._coverage, _one_base(*bases))
+
+
+def _one_base(a: ReferenceBaseline | None, b: ReferenceBaseline | None) -> ReferenceBaseline | None:
+    pairs = zip(a.baseline[:3], b.baseline[:3]) if a and b else ()
+    if not all(np.allclose(x, y, rtol=1e-6, atol=0, equal_nan=True) for x, y in pairs):
+        raise LayoutError(
+            "Two parts each have a base_period of their own. Accumulate all of it in one part."
+        )
+    return a or b
 
 
 def _pooled_diagnostics(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
@@ -223,6 +249,9 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
         "having sample_weights": tuple(bool(x.options["sample_weights"]) for x in (a, b)),
         "center": (a.options["center"], b.options["center"]),
         "preprocess": (a.options["preprocess"], b.options["preprocess"]),
+        "base_period": (a.options["base_period"], b.options["base_period"]),
+        "resample": (a.options["resample"], b.options["resample"]),
+        "average": tuple(x.diagnostics.get("input", {}).get("average") for x in (a, b)),
         "missing": (a.options["missing"], b.options["missing"]),
         "variables": tuple(sorted(each.grid.templates, key=str) for each in (a, b)),
     }
@@ -234,12 +263,12 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
     for name, (first, second) in settings.items():
         if first != second:
             raise LayoutError(
-                f"The parts differ in {name}: {listing([first, second])}. Accumulate each "
+                f"The parts differ in {name}: {listing([first, second]):.200}. Accumulate each "
                 "from the same kind of data, with the same options."
             )
 
 
-def _features_in(other: Metadata, ours: Metadata) -> Any:
+def features_in(other: Metadata, ours: Metadata) -> Any:
     """Return, for each of our features, its number in the other grid."""
     numbers = feature_numbers(other.grid, ours.grid.templates, "The parts have different grids")
     by_name = dict(zip(other.grid.templates, numbers))

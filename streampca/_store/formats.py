@@ -22,6 +22,7 @@ from streampca._math.baseline import Baseline
 from streampca._math.counts import Counts
 from streampca._math.modes import Filling, Modes, Rotation
 from streampca._math.moments import Moments
+from streampca._math.reference import ReferenceBaseline
 from streampca._math.regression import Means, Regression
 from streampca._math.sampling import Sampling
 from streampca._math.scatter import RFactor, Scatter
@@ -159,7 +160,10 @@ def lazy_model_from_dataset(dataset: xr.Dataset) -> tuple[Modes, Metadata, list[
 
 
 def statistics_to_dataset(
-    moments: Moments, metadata: Metadata, coverage: Sequence[Coverage]
+    moments: Moments,
+    metadata: Metadata,
+    coverage: Sequence[Coverage],
+    base: ReferenceBaseline | None,
 ) -> xr.Dataset:
     """The columns are the covariates, and then the features that have values."""
     regression, matrix = moments.regression, moments.scatter.matrix
@@ -208,16 +212,24 @@ def statistics_to_dataset(
         for part in coverage
     ]
     metadata = replace(metadata, diagnostics=metadata.diagnostics | {"parts": parts})
-    present = {"present": ((), metadata.grid.shaped(moments.counts.present))}
-    return _dataset("statistics", metadata, present, xr.Dataset(variables))
+    present: dict[str, Any] = {"present": ((), metadata.grid.shaped(moments.counts.present))}
+    if base:
+        rows = np.vstack([base.baseline.mean, base.baseline.slope])
+        present["base"] = (("base_term",), metadata.grid.shaped(rows))
+        origin, groups = base.baseline.origin.tolist(), base.groups.tolist()
+        metadata.diagnostics["base"] = {"origin": origin, "groups": groups, "count": base.n_samples}
+    dataset = _dataset("statistics", metadata, present, xr.Dataset(variables))
+    return dataset.assign_attrs(format_version=3) if metadata.options["base_period"] else dataset
 
 
-def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tuple[Coverage, ...]]:
+def statistics_from_dataset(
+    dataset: xr.Dataset,
+) -> tuple[Moments, Metadata, tuple[Coverage, ...], ReferenceBaseline | None]:
     metadata, arrays = _unpacked(dataset)
     ours = (("row", "column"), ("residual_row", "residual_column"), _PROBES)
     arrays |= {str(k): v.values for k, v in dataset.data_vars.items() if v.dims in ours}
     arrays |= {name: dataset[name].values for name in ("n_rows", "count", "origin", "offset")}
-    if dataset.attrs["format_version"] > 1:
+    if _is_format_2(metadata) or metadata.options["solver"] == "sketch":
         names = ["trend"]
         if metadata.options["solver"] == "sketch":
             names += _SKETCH
@@ -235,7 +247,11 @@ def statistics_from_dataset(dataset: xr.Dataset) -> tuple[Moments, Metadata, tup
         coverage.append(
             Coverage(found, tuple(part["distinct"]), part["fingerprint"], part["extent"])
         )
-    return moments_from_arrays(arrays), metadata, tuple(coverage)
+    if base := metadata.diagnostics.pop("base", None):
+        mean, slope = np.split(arrays["base"], [metadata.design.n_groups])
+        baseline = Baseline(mean, slope, np.array(base["origin"], float))
+        base = ReferenceBaseline(baseline, np.array(base["groups"]), base["count"])
+    return moments_from_arrays(arrays), metadata, tuple(coverage), base
 
 
 def moments_from_arrays(arrays: Arrays) -> Moments:
@@ -284,6 +300,7 @@ def without_trend(squares: Floats, cross: Floats) -> Floats:
 def _is_format_2(metadata: Metadata) -> bool:
     options = metadata.options
     is_new = options["missing"] in ("drop_features", "iterate") or bool(metadata.grid.picked)
+    is_new |= bool(metadata.design.own_trends)
     return is_new or any(
         options[name] for name in ("harmonics", "covariates", "sample_weights", "preprocess")
     )
@@ -294,7 +311,9 @@ def _version_for(metadata: Metadata) -> int:
     is_new = options["standardize"] == "binomial" or "pearson_residuals" in (
         options["preprocess"] or ()
     )
-    return 3 if is_new or options["clip"] or options["target_sum"] else 1 + _is_format_2(metadata)
+    is_new |= any(options[name] for name in ("clip", "target_sum", "resample", "average", "band"))
+    is_new |= bool(metadata.design.own_trends) or "," in (metadata.design.groupby or "")
+    return 3 if is_new else 1 + _is_format_2(metadata)
 
 
 def _dataset(kind: str, metadata: Metadata, features: PerFeature, others: xr.Dataset) -> xr.Dataset:
