@@ -42,7 +42,10 @@ from streampca._models.decomposition import Decomposition
 from streampca._models.evolving import ExtendedModel, HilbertModel, POPModel
 from streampca._models.lazy_decomposition import LazyDecomposition
 from streampca._models.model import RotatedModel
+from streampca._models.paired import MNFModel, TICAModel
 from streampca._models.pca_model import PCAModel
+from streampca._models.result import Result
+from streampca._models.spectral import DMDModel, SPODModel
 from streampca._models.statistics import Statistics
 from streampca._options import FitOptions, refuse_unknown
 from streampca._run.plan import Plan
@@ -58,12 +61,16 @@ from streampca._store.formats import (
 from streampca._store.obsm import write_obsm
 from streampca._store.output import check_output, write_result
 
-_ANALYSES: dict[str, type[CoupledModel | ExtendedModel | HilbertModel | POPModel]] = {
+_ANALYSES: dict[str, type[Result]] = {
     "mca": CoupledModel,
     "cca": CoupledModel,
     "extended": ExtendedModel,
     "hilbert": HilbertModel,
     "pop": POPModel,
+    "tica": TICAModel,
+    "mnf": MNFModel,
+    "dmd": DMDModel,
+    "spod": SPODModel,
 }
 
 
@@ -81,10 +88,11 @@ def fit(
     n_components: int | Literal["auto"] | None = None,
     variance_fraction: float | None = None,
     standardize: Standardize = False,
+    field_dims: Dims = None,
     clip: float | None = None,
     feature_weights: FeatureWeights = None,
     groupby: SampleLabels = None,
-    detrend: str | None = None,
+    detrend: Dims = None,
     harmonics: int | None = None,
     covariates: Dims = None,
     select: Conditions = None,
@@ -94,6 +102,9 @@ def fit(
     preprocess: Step | Sequence[Step] | None = None,
     target_sum: TargetSum = None,
     top_features: int | None = None,
+    resample: str | None = None,
+    average: Dims = None,
+    band: Sequence[int] | None = None,
     missing: Missing = "raise",
     ddof: int = 1,
     solver: Solver = "auto",
@@ -125,12 +136,15 @@ def fit(
     standardize
         Scale each feature to unit variance; or with "field", each variable as a whole.
         "binomial" divides counts of an allele by √(2p(1-p)), for p half their mean.
+    field_dims
+        With standardize="field": each label of these dims, such as "level", is a field of its own.
     clip
         Limit standardised values to this size, and centre them again. It costs one more read.
     feature_weights
         Weights on variance: "coslat", "area", a variable's name, or an array.
     groupby, detrend
-        Remove the mean of each group, such as "time.month", and a trend along a coordinate.
+        Remove the mean of each group, such as "time.month" or ["member", "time.month"]; and a
+        trend along a coordinate, or with ["time", "member"] one for each member.
     harmonics, covariates
         Also remove this many annual harmonics, and what these sample coordinates explain.
     select
@@ -143,6 +157,12 @@ def fit(
     top_features
         Keep the most variable features, as scanpy's `highly_variable_genes` chooses them. That,
         the median and Pearson residuals share one more read.
+    resample
+        Fit the means over periods, such as "QS-DEC". A period that lacks a sample is left out.
+    average
+        Fit the means over these feature dims, weighted by `feature_weights`.
+    band
+        Keep the anomalies' periods between these two numbers of steps. It costs one more read.
     base_period
         Fit the baseline on the samples that meet these conditions, whatever `select` says.
     center
@@ -264,7 +284,7 @@ def accumulate(
     sample_dims: Dims = None,
     feature_dims: Dims = None,
     groupby: SampleLabels = None,
-    detrend: str | None = None,
+    detrend: Dims = None,
     harmonics: int | None = None,
     covariates: Dims = None,
     select: Conditions = None,
@@ -272,6 +292,9 @@ def accumulate(
     center: bool = True,
     preprocess: Step | Sequence[Step] | None = None,
     target_sum: float | None = None,
+    resample: str | None = None,
+    average: Dims = None,
+    base_period: Conditions = None,
     missing: Literal["raise", "drop_samples", "drop_features"] = "raise",
     solver: Literal["auto", "covariance", "svd", "sketch"] = "auto",
     precision: Precision = "auto",
@@ -316,6 +339,10 @@ def load(
     | ExtendedModel
     | HilbertModel
     | POPModel
+    | TICAModel
+    | MNFModel
+    | DMDModel
+    | SPODModel
     | Statistics
 ):
     """Open what `save` wrote, with this release or an earlier one.
@@ -341,7 +368,7 @@ def load(
     """
     dataset = load_bundle(locate(store, storage_options))
     if "analysis" in dataset.attrs:
-        return _ANALYSES[dataset.attrs["analysis"]](*analysis_from_dataset(dataset))
+        return cast(Any, _ANALYSES[dataset.attrs["analysis"]](*analysis_from_dataset(dataset)))
     if dataset.attrs["streampca"] != "model":
         return Statistics(*statistics_from_dataset(dataset))
     if dataset.attrs.get("lazy"):

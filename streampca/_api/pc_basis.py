@@ -5,7 +5,7 @@ fitted, and scored in a second read. With n_pcs, the leading modes stand in for 
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
@@ -201,8 +201,8 @@ class PCBasis:
             with self._job.watch.over_a_job():  # Lazy scores are read from here on.
                 yield self
 
-    def runs(self, dim: Any) -> Runs:
-        steps = self.analysis.positions(dim)
+    def runs(self, dim: Any, numbered: Callable[[Ints], Ints] = np.asarray) -> Runs:
+        steps = numbered(self.analysis.positions(dim))
         return Runs.of(
             self.table.sample_shape, self.table.sample_dims.index(dim), steps, self.is_used
         )

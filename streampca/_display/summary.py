@@ -17,6 +17,8 @@ from streampca._math.moments import Moments
 
 _MOST_COLUMNS = 24
 _MOST_FIELDS = 6  # Whose shares of each mode are shown.
+_OF_ANALYSES = ("lags", "lag", "n_fft", "windows", "pairs", "trajectories", "time_unit")
+_OF_ANALYSES += ("padding", "noise")  # type: ignore[assignment]
 
 
 class Summary(NamedTuple):
@@ -80,7 +82,7 @@ def of_modes(
     scaling = {
         False: [],
         True: ["standardised"],
-        "field": ["standardised by field"],
+        "field": [" and ".join(["standardised by field", *(options["field_dims"] or ())])],
         "binomial": ["binomial"],
     }[options["standardize"]]
     if options["clip"]:
@@ -155,8 +157,8 @@ def of_analysis(
         details |= {prefix + name: text for name, text in own.details.items()}
         warnings += own.warnings
     details |= {
-        name: str(diagnostics[name])
-        for name in ("lags", "windows", "padding")
+        name.replace("_", " "): str(diagnostics[name])
+        for name in _OF_ANALYSES
         if diagnostics.get(name)
     }
     columns = {
@@ -201,7 +203,11 @@ def layout_details(metadata: Metadata) -> dict[str, str]:
     terms = [removed, trend] if design.detrend else [removed]
     if design.harmonics:
         terms.append(_count(design.harmonics, "annual harmonic"))
-    terms += [f"the effect of {name}" for name in design.covariates]
+    terms += [
+        f"the effect of {name}" for name in design.covariates if name not in design.own_trends
+    ]
+    if design.own_trends:
+        terms.append(f"a trend for each {metadata.options['detrend'].partition(',')[2]}")
     return {
         "source": metadata.source or "",
         "opened with": _opening(metadata),
@@ -231,6 +237,12 @@ def _preprocessing(metadata: Metadata) -> Iterator[str]:
     options, total = metadata.options, steps_of(metadata).get("total")
     for step in options["preprocess"] or ():
         yield f"{step} to {total:g}" if total and step == "normalize_total" else step
+    if options["resample"]:
+        yield f"means over periods of {options['resample']}"
+    if options["average"]:
+        yield f"means over {' and '.join(map(str, options['average']))}"
+    if options["band"]:
+        yield "anomalies with periods of {} to {} steps".format(*options["band"])
     if options["top_features"]:
         yield f"the {metadata.grid.size:,} most variable features"
 

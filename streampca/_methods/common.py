@@ -9,7 +9,9 @@ import numpy as np
 from streampca._api.pc_basis import PCBasis
 from streampca._api.redoing import Imprecise
 from streampca._errors import PlanError
+from streampca._labels.inputs import is_stream
 from streampca._labels.keywords import JobOptions
+from streampca._models.statistics import Statistics
 from streampca._options import FitOptions, checked, integer, refuse_unknown
 from streampca._run import scheduler
 
@@ -34,6 +36,14 @@ def options_of(
         else options.memory_limit
     )
     return replace(options, select=select, memory_limit=memory)
+
+
+def require_stored(data: Any) -> Any:
+    if isinstance(data, Statistics) or is_stream(data):
+        raise PlanError(
+            "This analysis needs the samples themselves, in their order. Pass an array."
+        )
+    return data
 
 
 def mode_count(k: Any, most: int | None = None) -> int:

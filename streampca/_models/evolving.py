@@ -6,42 +6,12 @@ import numpy as np
 import xarray as xr
 
 from streampca._labels.inputs import Labelled
-from streampca._labels.keywords import Data, Device, NewBaseline, SampleLabels
+from streampca._labels.keywords import Data
 from streampca._labels.steps import Runs, even_time
 from streampca._math.analytic import analytic_signal, as_complex
 from streampca._math.arrays import Floats
 from streampca._models.matched import Usage
-from streampca._models.result import PlainMissing, Result, plain_usage
-
-
-class _Evolving(Result):
-    def transform(
-        self,
-        data: Data,
-        *,
-        baseline: NewBaseline = "model",
-        missing: PlainMissing = None,
-        groupby: SampleLabels = None,
-        device: Device = "cpu",
-    ) -> xr.DataArray:
-        """Project data onto the modes.
-
-        Parameters
-        ----------
-        data, baseline, missing, groupby, device
-            As in `CoupledField.transform`.
-
-        Returns
-        -------
-        DataArray
-            The (*samples, mode) scores. Extended ones are those of the window that starts at each
-            sample, or NaN where it is broken. Hilbert and POP scores are complex. All but
-            Hilbert scores are lazy if the data is chunked.
-        """
-        return self._scores(data, plain_usage(self._metadata, baseline, missing, groupby, device))
-
-    def _scores(self, data: Data, usage: Usage) -> xr.DataArray:
-        raise NotImplementedError
+from streampca._models.result import ProjectingResult, Result
 
 
 class _WithVariances(Result):
@@ -56,7 +26,7 @@ class _WithVariances(Result):
         return self._per_mode("explained_variance_ratio")
 
 
-class ExtendedModel(_Evolving, _WithVariances):
+class ExtendedModel(ProjectingResult, _WithVariances):
     """Sequences of patterns, from `extended`.
 
     Examples
@@ -101,7 +71,7 @@ class ExtendedModel(_Evolving, _WithVariances):
         return self._wrap(rows.reshape(self._k, len(lags), -1), name, name == "patterns", lag=lags)
 
 
-class _ComplexModel(_Evolving):
+class ComplexModel(ProjectingResult):
     _MAPS = ("components", "patterns", "amplitude_maps", "phase_maps")
 
     @property
@@ -150,7 +120,7 @@ class _ComplexModel(_Evolving):
         return parts[..., :k].copy(data=parts.data[..., :k] - 1j * parts.data[..., k:])
 
 
-class HilbertModel(_ComplexModel, _WithVariances):
+class HilbertModel(ComplexModel, _WithVariances):
     """Travelling patterns, from `hilbert`.
 
     Examples
@@ -177,7 +147,7 @@ class HilbertModel(_ComplexModel, _WithVariances):
         return scores.copy(data=signal.reshape(scores.shape))
 
 
-class POPModel(_ComplexModel):
+class POPModel(ComplexModel):
     """Damped oscillations, from `pop`. Each that oscillates is followed by its conjugate.
 
     Examples

@@ -8,6 +8,7 @@ import xarray as xr
 
 from streampca._display import plots, score_plots, summary
 from streampca._labels.inputs import fields_of
+from streampca._labels.keywords import Data, Device, NewBaseline, SampleLabels
 from streampca._labels.metadata import Metadata
 from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.arrays import Floats
@@ -104,7 +105,7 @@ class Result(summary.Summarised):
         Parameters
         ----------
         k
-            How many: by default four coupled modes, or two of the others.
+            How many: by default four, or two if each has several panels.
         ax, projection, select
             As in `PCAModel.plot_modes`.
 
@@ -115,18 +116,22 @@ class Result(summary.Summarised):
             four lags. For complex ones, those at a real score and a quarter of a turn later.
         """
         is_coupled = len(self._fields) > 1
-        usual = 4 if is_coupled else 2
+        every = self._panels()
+        usual = 4 if is_coupled or len(every) == 1 else 2
         first = slice(0, usual if k is None else checked("k", integer(1), k))
         panels = {
-            title if key is None else f"{key}, {title}": x.isel(mode=first)
-            for title, maps in self._panels().items()
+            ", ".join(str(x) for x in (key, title) if x is not None) or None: x.isel(mode=first)
+            for title, maps in every.items()
             for key, x in fields_of(maps).items()
         }
         level, unit = FitOptions(select=select).select, "correlation" if is_coupled else None
         return plots.modes(panels, self._titles()[first], plots.Canvas(ax, projection), level, unit)
 
-    def _panels(self) -> dict[str, Any]:
+    def _panels(self) -> dict[Any, Any]:
         raise NotImplementedError
+
+    def _spectrum(self, canvas: plots.Canvas) -> "Figure | None":
+        return None
 
     def _titles(self) -> list[str]:
         return [f"{share:.1%}" for share in self._values["explained_variance_ratio"]]
@@ -148,6 +153,36 @@ class Result(summary.Summarised):
     def _wrap(self, values: Any, name: str, has_units: bool = False, **leading: Any) -> Any:
         leading = {"mode": np.arange(1, self._k + 1), **leading}
         return self._metadata.grid.wrap(values.copy(), name, leading, has_units=has_units)
+
+
+class ProjectingResult(Result):
+    def transform(
+        self,
+        data: Data,
+        *,
+        baseline: NewBaseline = "model",
+        missing: PlainMissing = None,
+        groupby: SampleLabels = None,
+        device: Device = "cpu",
+    ) -> xr.DataArray:
+        """Project data onto the modes.
+
+        Parameters
+        ----------
+        data, baseline, missing, groupby, device
+            As in `CoupledField.transform`.
+
+        Returns
+        -------
+        DataArray
+            The (*samples, mode) scores. Extended ones are those of the window that starts at each
+            sample, or NaN where it is broken. Hilbert, POP and DMD scores are complex.
+            All but Hilbert scores are lazy if the data is chunked.
+        """
+        return self._scores(data, plain_usage(self._metadata, baseline, missing, groupby, device))
+
+    def _scores(self, data: Data, usage: Usage) -> xr.DataArray:
+        raise NotImplementedError
 
 
 def plain_usage(

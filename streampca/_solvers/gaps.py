@@ -75,11 +75,17 @@ def complete_samples(x: Matrix, totals: PartialSums, request: Request) -> tuple[
     return (x.select(rows=~has_gap) if counts.has_gaps else x), counts
 
 
-def read_anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
+def read_counted(x: Matrix, request: Request) -> tuple[Matrix, PartialSums, Counts | None]:
+    """Return the matrix less any dropped samples, its totals, and its counts with them."""
     totals, offered = read_features(x, request), None
     if request.gaps.drops_samples:
         x, offered = complete_samples(x, totals, request)
         totals = read_features(x, request) if offered.has_gaps else totals
+    return x, totals, offered
+
+
+def read_anomalies(x: Matrix, request: Request) -> tuple[Matrix, Scale]:
+    x, totals, offered = read_counted(x, request)
     return anomalies(x, totals, request, offered)
 
 

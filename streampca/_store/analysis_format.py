@@ -12,6 +12,7 @@ from streampca._math.modes import Modes
 from streampca._store.formats import model_from_dataset, model_to_dataset
 
 _PREFIXES = ("left_", "right_")
+_IN_FORMAT_2 = ("mca", "cca", "extended", "hilbert", "pop")
 
 
 def analysis_to_dataset(
@@ -21,14 +22,15 @@ def analysis_to_dataset(
     diagnostics: dict[str, Any],
 ) -> xr.Dataset:
     variables: dict[str, Any] = {name: ("mode", each) for name, each in values.items()}
-    attrs = {
+    attrs: dict[str, Any] = {
         "streampca": "model",
-        "format_version": 2,
+        "format_version": 2 if kind in _IN_FORMAT_2 else 3,
         "analysis": kind,
         "facts": json.dumps(diagnostics),
     }
     for prefix, side in zip(_PREFIXES, sides):
         dataset = model_to_dataset(*side)
+        attrs["format_version"] = max(attrs["format_version"], dataset.attrs["format_version"])
         attrs[f"{prefix}attributes"] = json.dumps(dataset.attrs)
         for name, each in dataset.variables.items():
             variables[f"{prefix}{name}"] = (
