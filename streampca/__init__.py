@@ -17,15 +17,23 @@ from streampca._version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
     from streampca._api.functions import accumulate, fit, load, plan, write
+    from streampca._methods.compare import compare
     from streampca._methods.coupled import cca, mca
+    from streampca._methods.dmd import dmd
     from streampca._methods.extended import extended
+    from streampca._methods.groups import fit_by
     from streampca._methods.hilbert import hilbert
+    from streampca._methods.mnf import mnf
     from streampca._methods.pop import pop
     from streampca._methods.regress import regress
+    from streampca._methods.spod import spod
+    from streampca._methods.tica import tica
     from streampca._models.coupled import CoupledField, CoupledModel
     from streampca._models.evolving import ExtendedModel, HilbertModel, POPModel
     from streampca._models.model import RotatedModel
+    from streampca._models.paired import MNFModel, TICAModel
     from streampca._models.pca_model import PCAModel
+    from streampca._models.spectral import DMDModel, SPODModel
     from streampca._models.statistics import Statistics, merge
     from streampca._run.plan import Plan
     from streampca._sources.opening import open_data
@@ -35,31 +43,41 @@ __all__ = [
     "ConvergenceWarning",
     "CoupledField",
     "CoupledModel",
+    "DMDModel",
     "ExtendedModel",
     "FormatError",
     "HilbertModel",
     "LayoutError",
+    "MNFModel",
     "MissingDataError",
     "PCAModel",
     "POPModel",
     "Plan",
     "PlanError",
     "RotatedModel",
+    "SPODModel",
     "Statistics",
     "StorageError",
     "StreamPCAError",
+    "TICAModel",
     "accumulate",
     "cca",
+    "compare",
+    "dmd",
     "extended",
     "fit",
+    "fit_by",
     "hilbert",
     "load",
     "mca",
     "merge",
+    "mnf",
     "open_data",
     "plan",
     "pop",
     "regress",
+    "spod",
+    "tica",
     "write",
 ]
 
@@ -71,6 +89,10 @@ _HOMES = {
     **{name: f"_methods.{name}" for name in ("extended", "hilbert", "pop", "regress")},
     **dict.fromkeys(["CoupledField", "CoupledModel"], "_models.coupled"),
     **dict.fromkeys(["ExtendedModel", "HilbertModel", "POPModel"], "_models.evolving"),
+    **{name: f"_methods.{name}" for name in ("compare", "dmd", "mnf", "spod", "tica")},
+    "fit_by": "_methods.groups",
+    **dict.fromkeys(["MNFModel", "TICAModel"], "_models.paired"),
+    **dict.fromkeys(["DMDModel", "SPODModel"], "_models.spectral"),
     "PCAModel": "_models.pca_model",
     "RotatedModel": "_models.model",
     "Plan": "_run.plan",

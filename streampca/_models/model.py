@@ -8,9 +8,10 @@ import numpy as np
 import xarray as xr
 
 from streampca._display import plots, scatters, score_plots, summary
+from streampca._display.comparison import side_by_side
 from streampca._errors import LayoutError, PlanError, listing
 from streampca._labels import origin
-from streampca._labels.inputs import fields_of
+from streampca._labels.inputs import Labelled, fields_of
 from streampca._labels.keywords import (
     Conditions,
     Data,
@@ -27,6 +28,7 @@ from streampca._locations.locate import StorageOptions, StoreLike, locate
 from streampca._math.arrays import Floats, divide
 from streampca._math.modes import Modes
 from streampca._models import labelling
+from streampca._models.comparing import comparison
 from streampca._models.decomposition import Decomposition
 from streampca._models.matched import Usage
 from streampca._options import FitOptions, checked, integer
@@ -285,6 +287,35 @@ class Model(summary.Summarised, Generic[Maps]):
             FitOptions(select=select).select,
             "correlation" if is_scaled else None,
         )
+
+    def plot_comparison(
+        self,
+        other: "Model[Labelled]",
+        k: int = 3,
+        *,
+        projection: object = None,
+        select: Conditions = None,
+    ) -> "Figure":
+        """Draw each mode beside the one of another model that is most like it.
+
+        Parameters
+        ----------
+        other
+            A model that `compare` takes. Of several variables, the first is drawn.
+        k, projection, select
+            As in `plot_modes`.
+
+        Returns
+        -------
+        Figure
+            Pairs of covariance maps, above the congruences and the principal angles.
+        """
+        found = comparison(self._decomposition, other._decomposition)
+        ours, theirs = (fields_of(each.covariance_maps()) for each in (self, other))
+        name, a = next(iter(ours.items()))
+        b = theirs[name] if name in theirs else next(iter(theirs.values()))
+        canvas, level = plots.Canvas(None, projection), FitOptions(select=select).select or {}
+        return side_by_side(a, b, found, checked("k", integer(1), k), canvas, level)
 
     def plot_scores(
         self,
