@@ -1,4 +1,4 @@
-"""Draw one map on its true coordinates and in its true proportions."""
+"""Draw one map on its true coordinates and in its true proportions, unless it is a thin strip."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,7 @@ import xarray as xr
 
 from streampca._errors import require
 from streampca._labels.geography import degrees, latitudes, longitudes
-from streampca._math.arrays import Floats, Mask
+from streampca._math.arrays import Floats, Mask, divide
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' labels are never markup.
 MARKED = "is marked"
 _NO_DATA = "#d9d9d9"
+_THINNEST = 4
 _MOST_DOTS = 70  # Along a map. More would hide it.
 
 
@@ -58,6 +59,17 @@ def draw_map(axes: "Axes", field: xr.DataArray, unit: str) -> None:
     axes.figure.colorbar(drawn, cax=bar, extend="both", orientation=way).set_label(unit, **TEXT)
 
 
+def draw_colours(axes: "Axes", modes: xr.DataArray) -> None:
+    """Stretch each of three modes over its middle 96%."""
+    first = modes.isel(mode=0, drop=True)
+    values = modes.transpose(*plane(first), "mode").values
+    low, high = np.nanpercentile(values, [2, 98], axis=(0, 1))
+    colours = divide(np.nan_to_num(values) - low, high - low).clip(0, 1)
+    colours = np.dstack([colours, ~np.isnan(values).any(axis=-1)])
+    axes.set_facecolor(_NO_DATA)
+    _on_grid(axes, first.transpose(*plane(first)), {"rasterized": True}, colours)
+
+
 def marks(field: xr.DataArray) -> Mask:
     return field[MARKED].values if MARKED in field.coords else np.zeros(field.shape, bool)
 
@@ -78,7 +90,9 @@ def _on_earth(axes: Any, field: xr.DataArray, found: Any, style: dict[str, Any])
         style["transform"] = require("cartopy.crs", "plot", "A projection").PlateCarree()
     if field.ndim == 1 or np.isnan(lon + lat).any():
         lon = _together(lon)
-        drawn = axes.scatter(lon, lat, c=values, s=12, **style)
+        drawn = axes.scatter(
+            lon, lat, c=values, s=np.clip(6e4 / values.size, 1, 40), linewidths=0, **style
+        )
     else:
         if east.ndim == 1:  # They may be stored in any order, such as 0..40 and then 270..360.
             order = np.ix_(np.argsort(lat[:, 0]), np.argsort(_together(lon[0])))
@@ -97,28 +111,37 @@ def _on_earth(axes: Any, field: xr.DataArray, found: Any, style: dict[str, Any])
     shown = lon[np.isfinite(values)]
     if east.ndim > 1 and shown.size:
         axes.set_xlim(shown.min() - 1e-3, min(shown.max() + 1e-3, shown.min() + 370))
-    axes.set_aspect(1 / max(np.cos(np.deg2rad(np.nanmean([np.nanmin(lat), np.nanmax(lat)]))), 0.2))
+    aspect = 1 / max(np.cos(np.deg2rad(np.nanmean([np.nanmin(lat), np.nanmax(lat)]))), 0.2)
+    axes.set_aspect("auto" if _is_thin(axes, aspect) else aspect)
     axes.xaxis.set_major_formatter(lambda x, _: _compass((x + 180) % 360 - 180, "WE"))
     axes.yaxis.set_major_formatter(lambda y, _: _compass(y, "SN"))
     axes.locator_params(nbins=6, steps=[1, 2, 3, 6, 10])
     return drawn
 
 
-def _on_grid(axes: "Axes", field: xr.DataArray, style: dict[str, Any]) -> Any:
+def _on_grid(axes: "Axes", field: xr.DataArray, style: dict[str, Any], colours: Any = None) -> Any:
     y, x = (field[dim] for dim in field.dims)
-    drawn = axes.pcolormesh(_in_order(x), _in_order(y), field.values, **style)
+    drawn = axes.pcolormesh(
+        _in_order(x), _in_order(y), field.values if colours is None else colours, **style
+    )
     across, down = np.meshgrid(_in_order(x), _in_order(y))
     _stipple(axes, across, down, marks(field), style)
     is_image = not any(coord.ndim for name, coord in field.coords.items() if name != MARKED)
     if is_image:
         axes.invert_yaxis()
-    if field.dims == ("y", "x") or (is_image and 0.25 < x.size / y.size < 4):
+    if (field.dims == ("y", "x") or is_image) and not _is_thin(axes, 1):
         axes.set_aspect("equal")
         axes.ticklabel_format(useOffset=False, style="plain")
         axes.locator_params(nbins=4)
     axes.set_xlabel(label(x), **TEXT)
     axes.set_ylabel(label(y), **TEXT)
     return drawn
+
+
+def _is_thin(axes: "Axes", aspect: float) -> bool:
+    """In its true proportions a strip would be a line, so it fills its panel instead."""
+    shape = np.ptp(axes.get_xlim()) / (np.ptp(axes.get_ylim()) * aspect)
+    return not 1 / _THINNEST < shape < _THINNEST
 
 
 def _stipple(axes: Any, x: Floats, y: Floats, marked: Mask, style: dict[str, Any]) -> None:
