@@ -19,6 +19,7 @@ from streampca._locations.locate import locate
 from streampca._locations.location import Location
 from streampca._models.coupled import CoupledField, CoupledModel
 from streampca._models.model import RotatedModel
+from streampca._models.paired import RealModel
 from streampca._models.pca_model import PCAModel
 from streampca._models.result import Result, real_parts
 from streampca._options import checked, choice
@@ -87,26 +88,36 @@ def transform(settings: Settings) -> None:
             )
         model = getattr(model, arguments.side)
 
+    if not hasattr(model, "transform"):
+        raise PlanError(f"The modes of {model._kind} give no scores. Use export or report.")
+
     def scores(data: Any) -> Any:
         if not isinstance(model, Result | CoupledField):
             return model.transform(data, whiten=arguments.whiten, **usage(settings))
-        found = model.transform(data, **usage(settings))  # type: ignore[union-attr]
-        return xr.Dataset(real_parts(found, "scores")) if found.dtype.kind == "c" else found
+        return in_real_parts(model.transform(data, **usage(settings)))  # type: ignore[union-attr]
 
     _apply(settings, inputs.open_as_fitted(settings, model._metadata), scores)
 
 
+def in_real_parts(scores: Any) -> Any:
+    return xr.Dataset(real_parts(scores, "scores")) if scores.dtype.kind == "c" else scores
+
+
 def reconstruct(settings: Settings) -> None:
     model = chosen_modes(settings, whole := inputs.load_model(settings))
-    if isinstance(model, Result):
-        raise PlanError("Only the model of a fit reconstructs its data. Use transform or export.")
-    k = len(whole.explained_variance)
+    if not hasattr(model, "reconstruct"):
+        raise PlanError(
+            "Only the model of a fit, mnf or tica reconstructs. Use transform or export."
+        )
+    k = len(whole._modes.variance)
     if (scores := inputs.input_as_scores(settings, model._metadata, k)) is not None:
         if "mode" not in scores.coords:
             warn(f"Took the {scores.sizes['mode']} columns of the input for scores.")
         scores = scores.isel(mode=slice(settings.arguments.modes))
         return _apply(settings, scores, model.inverse_transform)
-    if settings.arguments.modes:  # They ask for the part that these modes explain.
+    if settings.arguments.modes and not isinstance(
+        model, Result
+    ):  # They ask for the part that these modes explain.
         model = model._smoothing()
     data = inputs.open_as_fitted(settings, model._metadata)
     return _apply(settings, data, partial(model.reconstruct, **usage(settings)))
@@ -127,7 +138,8 @@ def _apply(settings: Settings, data: Any, method: Callable[[Any], Any]) -> None:
 
 def chosen_modes(settings: Settings, loaded: Any = None) -> Any:
     arguments, model = settings.arguments, loaded or inputs.load_model(settings)
-    changes_modes = arguments.modes or arguments.varimax or arguments.promax
+    cuts = arguments.modes and not isinstance(model, RealModel)
+    changes_modes = cuts or arguments.varimax or arguments.promax
     if isinstance(model, Result) and (changes_modes or arguments.whiten):
         raise PlanError(f"The modes of {model._kind} cannot be cut, rotated or whitened.")
     if isinstance(model, RotatedModel) and changes_modes:

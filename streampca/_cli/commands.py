@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from streampca._cli import analyses, applying, demo, describing, diagnosing, fitting, regression
+from streampca._cli import (
+    analyses,
+    applying,
+    demo,
+    describing,
+    diagnosing,
+    fitting,
+    regression,
+    studies,
+)
 from streampca._cli.settings import Settings
 
 RUNNERS: dict[str, Callable[[Settings], None]] = {
@@ -19,5 +28,8 @@ RUNNERS: dict[str, Callable[[Settings], None]] = {
     "report": describing.report,
     "regress": regression.regress,
     **{name: partial(analyses.analyse, name) for name in analyses.METHODS},
+    "fit-by": studies.fit_by,
+    "compare": studies.compare,
+    "update": studies.update,
     "demo": demo.demo,
 }

@@ -22,6 +22,7 @@ from streampca._locations.location import Folder
 from streampca._locations.places import Places
 from streampca._models.labelling import as_scores
 from streampca._models.statistics import Statistics, merge
+from streampca._options import parts_of
 from streampca._sources.finding import expand, natural_key
 from streampca._sources.opening import open_data
 from streampca._store import obsm
@@ -32,7 +33,7 @@ def input_paths(settings: Settings) -> list[str]:
     arguments = settings.arguments
     given = [
         *(arguments.input or arguments.parts or ()),
-        *filter(None, [arguments.left, arguments.right, arguments.index]),
+        *filter(None, [arguments.left, arguments.right, arguments.index, arguments.noise]),
     ]
     return expand(given, Places(settings.input.storage_options)) if given else []
 
@@ -98,6 +99,7 @@ def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
     first = locate(input_paths(settings)[0], settings.input.storage_options)
     is_ours = is_bundle(first)
     labels = [*settings.fit.label_names, *filter(None, [settings.arguments.color])]
+    labels += parts_of(settings.arguments.by) if settings.arguments.by else []
     data = load_statistics(settings) if is_ours else open_input(settings, labels)
     weights = options["feature_weights"]
     if weights not in (None, "coslat"):
@@ -108,7 +110,7 @@ def open_for_fit(settings: Settings) -> tuple[Any, dict[str, Any]]:
 def open_as_fitted(settings: Settings, metadata: Metadata) -> Any:
     """Open new data as the model's own was opened, except where the user says otherwise."""
     grid, labels = metadata.grid, metadata.design.label_names
-    fitted = _fitted_options(settings, metadata)
+    fitted = fitted_options(settings, metadata)
     failures = []
     # New data need not have the old ids, or the old name for its one variable.
     optional = [
@@ -123,7 +125,7 @@ def open_as_fitted(settings: Settings, metadata: Metadata) -> Any:
     raise failures[-1]
 
 
-def _fitted_options(settings: Settings, metadata: Metadata) -> dict[str, Any]:
+def fitted_options(settings: Settings, metadata: Metadata) -> dict[str, Any]:
     options, grid = dict(opening_options(metadata)), metadata.grid
     features = {dim for each in grid.templates.values() for dim in each.dims}
     dim, *others = grid.sample_dims

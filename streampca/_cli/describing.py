@@ -10,8 +10,8 @@ from streampca._cli.outputs import remote
 from streampca._cli.report import (
     check_page,
     effective_samples,
-    write_analysis_page,
     write_page,
+    write_result_page,
 )
 from streampca._cli.settings import Settings
 from streampca._errors import PlanError
@@ -20,6 +20,7 @@ from streampca._labels.packing import jsonable
 from streampca._labels.remembering import of_variables
 from streampca._locations.locate import is_url, locate
 from streampca._models.model import Model
+from streampca._models.paired import RealModel
 from streampca._models.pca_model import PCAModel
 from streampca._models.result import Result
 
@@ -86,8 +87,10 @@ def report(settings: Settings) -> None:
     if not isinstance(model, PCAModel):
         if arguments.varimax or arguments.promax:
             raise PlanError("Only the model of a fit can be rotated. Leave out varimax and promax.")
-        figure = model.plot_modes(arguments.modes or 4, select=arguments.level)
-        write_analysis_page(page, model._summary(), figure)
+        scores = (
+            inputs.open_scores(settings, model._metadata) if isinstance(model, RealModel) else None
+        )
+        write_result_page(page, model, scores, arguments)
     else:
         write_page(page, model, inputs.open_scores(settings, model._metadata), arguments)
     print(page.name)

@@ -61,7 +61,11 @@ def _fit(settings: Settings, data: Any, options: FitOptions, places: dict[str, L
         if not arguments.report or isinstance(data, Statistics):
             raise PlanError("color is for the scores in a report. Give --report, and the data.")
         look_up(arguments.color, data, "color")
-    shows_rows = arguments.color or "feature" in getattr(data, "coords", ())
+    shows_rows = (
+        arguments.color
+        or "feature" in getattr(data, "coords", ())
+        or "band" in getattr(data, "dims", ())
+    )
 
     unfinished_scores = unfinished(places["scores"]) if arguments.scores else None
     with running(settings.cluster, places.get("checkpoint"), unfinished_scores):

@@ -70,6 +70,8 @@ _COMMA_LISTS = (
     "feature_dims",
     "nodata",
     "covariates",
+    "average",
+    "field_dims",
     "preprocess",
     "exclude",
     "left_variables",

@@ -13,6 +13,8 @@ import pandas as pd
 import xarray as xr
 
 from streampca._cli.settings import Arguments
+from streampca._display import score_plots
+from streampca._display.plots import Canvas
 from streampca._display.summary import Summary
 from streampca._errors import LayoutError, PlanError, require
 from streampca._labels.text_labels import as_typed
@@ -21,6 +23,7 @@ from streampca._locations.location import Folder, Location
 from streampca._locations.lock import confirm_lock, guarded, refuse_website
 from streampca._models.labelling import is_whitened, mode_positions
 from streampca._models.pca_model import PCAModel
+from streampca._models.result import Result
 from streampca._store.draft import workplace
 from streampca._store.files import refuse_unless_file
 from streampca._store.ownership import exists_error, foreign_error
@@ -85,6 +88,11 @@ def write_page(
         if len(shown.explained_variance) > 1 and (scores is None or scores.sizes["mode"] > 1):
             parts["biplot"] = _png(shown.plot_biplot(scores, color=color))
     if scores is not None:
+        scores = (
+            score_plots.for_drawing(scores.isel(mode=slice(max(k, 3)))) if color is None else scores
+        )
+        if composite := score_plots.composite(scores):
+            parts["composite"] = _png(composite)
         parts["scores"] = _png(shown.plot_scores(scores, k, color=color))
     _render(page, **parts)
 
@@ -117,6 +125,21 @@ def _only_classes(scores: xr.DataArray) -> str | None:
 
 def write_analysis_page(page: Location, summary: Summary, figure: Any) -> None:
     _render(page, summary=summary, modes=_png(figure))
+
+
+def write_result_page(
+    page: Location, result: Any, scores: xr.DataArray | None, arguments: Arguments
+) -> None:
+    k = {"k": arguments.modes} if arguments.modes else {}
+    figures = {"modes": result.plot_modes(**k, select=arguments.level)}
+    figures["spectrum"] = result._spectrum(Canvas()) if isinstance(result, Result) else None
+    if scores is not None:
+        scores = score_plots.for_drawing(scores.isel(mode=slice(max(arguments.modes or 4, 3))))
+        figures |= {
+            "scores": result.plot_scores(scores, **k),
+            "composite": score_plots.composite(scores),
+        }
+    _render(page, summary=result._summary(), **{key: _png(x) for key, x in figures.items() if x})
 
 
 def _render(page: Location, **parts: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from streampca._errors import PlanError
 from streampca._options import (
+    OF_PAIRS,
     OF_THE_READ,
     FitOptions,
     InputOptions,
@@ -188,6 +189,12 @@ class Arguments(Record):
     )
     n_pcs: Any = option(None, mode_numbers, "keep this many of each field's own modes", "N")
     lags: Any = option(None, step_counts, "lags in steps, such as 0,3,6 (extended: 0,1)", "LAG")
+    lag: int = option(None, integer(1), "the steps between the samples of a pair", "N")
+    rank: int = option(None, integer(1), "how many singular vectors, and so modes", "N")
+    n_fft: int = option(None, integer(4), "the steps in each window", "N")
+    noise: str | None = option(None, path, "a sample of noise, in the same bands", "FILE")
+    by: str = option(None, text, "fit a model for each label of this, such as time.month", "LABEL")
+    other: str = option(None, path, "the model to compare it with", "OTHER")
     padding: int = option(
         0, integer(0, 10_000_000), "zeros after each series, against wrapping round", "N"
     )
@@ -304,13 +311,23 @@ SPECS: dict[str, Field[Any]] = {
 SECTIONS = dict(zip(("options", "input", "analysis", "cluster"), map(_names, _RECORDS)))
 SECTIONS["analysis"] += ("baseline",)
 _INPUT, _FIT, _CLUSTER = map(_names, _RECORDS[1:])
-_OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "solver")
+OF_PASS = ("sample_dims", "feature_dims", *OF_THE_READ, "center", "solver")
 _WRITING = ("overwrite", "progress", "verbose")
 _PROJECTING = ("baseline", "missing", *_WRITING, *_INPUT, "device", *_CLUSTER)
 _APPLYING = ("modes", "varimax", "promax", *_PROJECTING)
 _OF_ANALYSES = tuple(name for name in _FIT if name not in ("variance_fraction", "solver"))
 _ANALYSING = ("report", "level", "checkpoint", *_WRITING, *_INPUT, *_OF_ANALYSES, *_CLUSTER)
 _WITH_NO_MODE_COUNT = tuple(name for name in _ANALYSING if name != "n_components")
+_PAIRING = tuple(x for x in _ANALYSING if x not in _FIT or x in (*OF_PAIRS, "n_components"))
+OF_SOLVE = (
+    "n_components",
+    "variance_fraction",
+    "standardize",
+    "field_dims",
+    "feature_weights",
+    "ddof",
+)
+_OF_JOBS = ("checkpoint", *_WRITING, *_INPUT, *_CLUSTER)
 
 COMMANDS = {
     "fit": Command(
@@ -395,7 +412,7 @@ COMMANDS = {
             "checkpoint",
             *_WRITING,
             *_INPUT,
-            *_OF_PASS,
+            *OF_PASS,
             "memory_limit",
             "cache_dir",
             "device",
@@ -448,6 +465,58 @@ COMMANDS = {
         "pop sst.nc model.zarr --sample-dims time --n-pcs 6",
         ("input", "model"),
         ("n_pcs", *_WITH_NO_MODE_COUNT),
+    ),
+    "mnf": Command(
+        "find the combinations of bands that stand highest above the noise",
+        "mnf scene.hdr model.nc --n-components 10 --report scene.html",
+        ("input", "model"),
+        ("noise", "scores", *_PAIRING),
+    ),
+    "tica": Command(
+        "find the slowest combinations of features, over one trajectory or many",
+        "tica 'run*.npy' model.nc --lag 10 --scores slow.parquet",
+        ("input", "model"),
+        ("lag", "scores", *_PAIRING),
+    ),
+    "dmd": Command(
+        "find dynamic modes, with their frequencies and growth rates",
+        "dmd flow.nc model.nc --sample-dims time --rank 10",
+        ("input", "model"),
+        ("rank", "n_pcs", "scores", *_WITH_NO_MODE_COUNT),
+    ),
+    "spod": Command(
+        "find the modes that hold most variance at each frequency",
+        "spod flow.nc model.nc --sample-dims time --n-fft 128",
+        ("input", "model"),
+        ("n_fft", *_ANALYSING),
+    ),
+    "fit-by": Command(
+        "fit a model to each month, member or level, in the reads of one fit",
+        "fit-by 'sst_*.nc' 'month-{}.nc' --by time.month --sample-dims time --n-components 3",
+        ("input", "model"),
+        ("by", *_FIT, *_OF_JOBS),
+    ),
+    "compare": Command(
+        "show how alike the modes of two models are",
+        "compare observed.nc simulated.nc --report both.html",
+        ("model", "other"),
+        ("report", "modes", "level", "overwrite", "storage_options"),
+    ),
+    "update": Command(
+        "add new samples to statistics, fit them again, and extend the scores",
+        "update 'sst_*.nc' statistics.zarr model.nc --scores index.csv",
+        ("input", "statistics", "model"),
+        (
+            "scores",
+            "orient",
+            "whiten",
+            *OF_PASS,
+            *OF_SOLVE,
+            "memory_limit",
+            "cache_dir",
+            "device",
+            *_OF_JOBS,
+        ),
     ),
     "demo": Command(
         "write a field with planted modes, fit it, project it, and check the result",
