@@ -29,6 +29,7 @@ from bench import (
     methods,
     scale,
     scaling,
+    studies,
     tables,
 )
 from bench.calibration import suites as calibration
@@ -39,6 +40,8 @@ SUITES = {
     "fit": fits.fit_suite,
     "jobs": jobs.jobs_suite,
     "biology": biology.biology_suite,
+    "decompositions": studies.decompositions_suite,
+    "groups": studies.groups_suite,
     "buckets": distant.buckets_suite,
     "cold": cold.cold_suite,
     "batches": jobs.batches_suite,
