@@ -66,5 +66,5 @@ def test_links_lead_somewhere(page):
 def test_the_reference_names_everything_public():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     public = {*streampca.__all__, *SPECS, *COMMANDS, *project["optional-dependencies"]}
-    named = set(re.findall(r"`(\w+)", text_of("reference.md")))
+    named = set(re.findall(r"`([\w-]+)", text_of("reference.md")))
     assert {name for name in public - named if not name.startswith("_")} == set()

@@ -93,7 +93,8 @@ def decompositions_suite(bench: Bench) -> None:
         fewer = {"rank": 2} if name == "dmd" else {}  # Ten modes' maps alone would exceed it.
         found = bench.once(partial(ours, memory_limit=limit, **fewer))
         if not isinstance(found, str):
-            found = f"{found.seconds:.1f} s, in {(found.peak_bytes - found.idle_bytes) / limit:.2f} of it"
+            share = (found.peak_bytes - found.idle_bytes) / limit
+            found = f"{found.seconds:.1f} s, in {share:.2f} of it"
         print(f"  under a limit of a tenth of the data: {found}")
 
 

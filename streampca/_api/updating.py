@@ -91,7 +91,8 @@ def _in_calendar_of(date: Any, scores: xr.DataArray, name: str) -> xr.DataArray:
     if not isinstance(date, cftime.datetime) or isinstance(scores[name].values[0], type(date)):
         return scores
     parts = (re.findall(r"\d+", str(label))[:6] for label in scores[name].values)
-    dates = np.array([type(date)(*map(int, each)) for each in parts])
+    kind: Any = type(date)
+    dates = np.array([kind(*map(int, each)) for each in parts])
     return scores.assign_coords({name: (scores[name].dims, dates)})
 
 

@@ -1,7 +1,7 @@
 """Values that one read has put in memory, for several fits of parts of them."""
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -12,7 +12,7 @@ from streampca._labels.inputs import as_chunked
 from streampca._labels.table import Table
 from streampca._math.arrays import Ints
 from streampca._matrix.identity import Identity
-from streampca._matrix.selecting import selected
+from streampca._matrix.selected import is_run
 from streampca._matrix.vouching import Watch
 
 
@@ -35,11 +35,11 @@ class Loaded(NamedTuple):
         """Return a table of some of these places, with its values taken from memory."""
         fields = {}
         for name, field in table.fields.items():
-            held, indexers = self.fields[name], []
-            for dim, size in held.sizes.items():
-                ours = pd.Index(self.positions.get(dim, np.arange(size)))
-                found = ours.get_indexer(positions[dim]) if dim in positions else np.arange(size)
-                is_all = np.array_equal(found, np.arange(size))
-                indexers.append(found[0] if dim not in field.dims else None if is_all else found)
-            fields[name] = field.copy(False, selected(as_chunked(held), indexers, ()))
+            held, indexers = self.fields[name], dict[Hashable, Any]()
+            for dim in (dim for dim in held.dims if dim in positions):
+                ours = pd.Index(self.positions.get(dim, np.arange(held.sizes[dim])))
+                found = ours.get_indexer(positions[dim])
+                span = slice(found[0], found[-1] + 1) if is_run(found) else found
+                indexers[dim] = span if dim in field.dims else found[0]
+            fields[name] = field.copy(False, as_chunked(held.isel(indexers)))
         return table.with_fields(fields)

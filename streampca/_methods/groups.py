@@ -127,12 +127,12 @@ class _Study:
         sizes = [
             sum(x.nbytes for x in part.analysis.to_read.table.fields.values()) for part in parts
         ]
-        if is_divisible and max(sizes) <= room:
+        if is_divisible and max(sizes) <= room / 2:
             with suppress(PlanError):
                 return [
                     x
                     for batch in _batches(sizes, room)
-                    for x in self._from_memory(batch, resources.memory)
+                    for x in self._from_memory(batch, sizes, resources.memory)
                 ]
         warn(
             f"Fitting by {self._by} reads each chunk about {reads:.0f} times, as groups share them."
@@ -160,12 +160,12 @@ class _Study:
             models.append(self._named(number, fit_data, job, self._progress)[0])
         return models
 
-    def _from_memory(self, batch: list[int], memory: int) -> Iterator[PCAModel]:
+    def _from_memory(self, batch: list[int], sizes: list[int], memory: int) -> Iterator[PCAModel]:
         log.info("One read puts %d of the groups in memory.", len(batch))
         loaded = Analysis(self._data, self._of([self.labels[number] for number in batch])).loaded()
         left = memory - sum(field.nbytes for field in loaded.fields.values())
         for number in batch:
-            options = self._of(self.labels[number], memory_limit=left)
+            options = self._of(self.labels[number], memory_limit=left - sizes[number])
             analysis = Analysis(self._data, options, loaded=loaded)
             job = job_for(
                 analysis, options, self._checkpoint, stage=f"held{number}", may_be_lazy=False

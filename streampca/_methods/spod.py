@@ -165,12 +165,12 @@ def _costs(n_fft: int, count: int, budget: Budget) -> Iterator[Cost]:
     result, whole = 8 * (n_fft + 2) * side**2, "columns" if is_wide else "rows"
     held = 64 * m + 8 * n_maps * (m + n) * is_wide
     free = (free_pass(budget, n_maps * is_wide), 1 + is_wide)
-    panel = 48 * (128 * m if is_wide else 16 * n_fft * n) + (12 << 20) / budget.shrink
+    panel = 32 * (128 * m if is_wide else 16 * n_fft * n) + (12 << 20) / budget.shrink
     for reads in (
         (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64) if is_wide and budget.problem.is_direct else [1]
     ):
         work: dict[str, Any] = {"flops": 8 * side + 100, "result": result, "reads": reads}
-        main = one_pass(budget, whole, shortest_slab=64, scratch=result + panel, **work)
+        main = one_pass(budget, whole, shortest_slab=1024, scratch=result + panel, **work)
         cut = 0 if is_wide else 16 * n_fft * n * main.partition.tasks
         driver = 64 * m + cut + max(4 * result, 8 * n_maps * (2 * n + m * is_wide))
         method = f"it builds a {side:,} × {side:,} matrix for each frequency"

@@ -23,6 +23,7 @@ DRIVER_FLOPS = 50e9  # In float64, on its own threads.
 
 _SLAB_BYTES = 32 * MIB  # With less, the Python for each slab would keep threads waiting.
 _SMALL_SLAB_BYTES = 2 * MIB  # For small data or little memory. It is as quick on a few threads.
+_LEAST_SLAB_BYTES = MIB // 2  # Less is mostly Python, so is the last resort.
 _LONGEST_SLAB = 1 << 17  # Longer float32 sums lose digits.
 _LARGE_SLAB_BYTES = 40 * MIB
 _GPU_SLAB_BYTES = 512 * MIB
@@ -360,7 +361,8 @@ def _region(
     length = length if problem.on_gpu else min(length, _LONGEST_SLAB)
     if problem.n_groups > 64 and whole != "columns":
         length = min(length, 2048)  # With gaps, centring builds a rows × groups matrix.
-    length = max(length // budget.shrink, 1)
+    shortest = _LEAST_SLAB_BYTES // (across * problem.product_bytes) * (budget.shrink == 64)
+    length = max(length // budget.shrink, min(shortest, length), 1)
 
     if n_slabs := budget.resources.settings.slabs_per_chunk:
         length = min(length, max((widest if whole == "columns" else tallest) // n_slabs, 2))

@@ -215,7 +215,7 @@ def _memory_levels(budget: Budget) -> Iterator[Budget]:
     threads, may_cache = budget.resources.threads, _may_cache(budget.problem)
     may_cache &= budget.resources.settings.memory_cache and fast_paths_are_on()
     while threads:
-        for shrink, holds, caches in product((1, 4, 16, 256), (False, True), (True, False)):
+        for shrink, holds, caches in product((1, 4, 16, 64, 256), (False, True), (True, False)):
             if not caches or (shrink <= 4 and threads == budget.resources.threads and may_cache):
                 yield budget._replace(
                     threads=threads, shrink=shrink, holds_segments=holds, caches=caches

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streampca._fetch.ranges import WIDEST_GAP, Fetch, Range, cut_short, fetch_now
+from streampca._math.arrays import shifted, spans
 from streampca._matrix.source import Box
 from streampca._sources.files import File, FileSource
 from streampca._sources.parts import present
 
+_MOST_MAPPED = 16 << 20
 _MOST_MAPS = 64  # Each holds a file descriptor while any view of it lives. Further reads copy.
 _maps: "WeakSet[Any]" = WeakSet()
 
@@ -40,11 +42,23 @@ class Strided(FileSource):
     def decode_file(self, box: Box, fetch: Fetch) -> NDArray[Any]:
         shape = tuple(span.stop - span.start for span in box)
         if self.file.is_local and fetch is fetch_now and 0 not in shape:
-            return self._mapped(box)
+            is_thin = self._extent(shape) > max(
+                64 * self.dtype.itemsize * math.prod(shape), _MOST_MAPPED
+            )
+            return self._copied(box) if is_thin else self._mapped(box)
         values = np.empty(shape, self.dtype)
         for part, stored in self._runs(box):
             target, data = values[part] if part else values, present(fetch(stored), stored)
             target[...] = np.ndarray(target.shape, self._stored_type, data, 0, self._strides)
+        return values
+
+    def _copied(self, box: Box) -> NDArray[Any]:
+        """Linux maps the pages around each one that is touched, so a thin box goes in pieces."""
+        values = np.empty([span.stop - span.start for span in box], self.dtype)
+        axis = max(range(self.ndim), key=lambda i: self._strides[i] * (values.shape[i] > 1))
+        for span in spans(values.shape[axis], max(_MOST_MAPPED // self._strides[axis], 1)):
+            piece = (*box[:axis], shifted(span, box[axis].start), *box[axis + 1 :])
+            values[(slice(None),) * axis + (span,)] = self._mapped(piece)
         return values
 
     def _mapped(self, box: Box) -> NDArray[Any]:
