@@ -177,6 +177,8 @@ def test_each_member_has_its_own_months_and_trend(tmp_path):
         variances,
         1e-9,
     )
+    with pytest.raises(LayoutError, match="groups with own trends"):
+        fit(iter([data[:1], data[1:2]]), **BOTH, **options)
     with pytest.raises(LayoutError, match="needs a mean for each"):
         fit(data, **BOTH, detrend=["time", "member"])
 

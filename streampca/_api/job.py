@@ -174,6 +174,7 @@ class Job:
 
         A job that is run again, for other passes, names that `stage`.
         """
+        assert not self.analysis.needs_survey
         identity, journal = self.matrix.identity, None
         scheduler.check_workers(identity.local_paths, needs_gpu=self.options.device == "gpu")
         require_cache_folder(self._planning.cache_folder)

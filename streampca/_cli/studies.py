@@ -69,6 +69,7 @@ def compare(settings: Settings) -> None:
     ]
     angles = ", ".join(f"{math.degrees(x):.1f}°" for x in found["angles"].values[:10])
     details = {"first": names[0], "second": names[1], "principal angles": angles}
+    details["left out"] = "any feature that has values in only one"
     summary = Summary("The congruence of two models' components", details, [header, *rows], [])
     if arguments.report:
         check_page(page := outputs(settings, "report")["report"], arguments.overwrite)

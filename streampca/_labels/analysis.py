@@ -16,7 +16,7 @@ from streampca._labels.averaging import Average
 from streampca._labels.band import band_passed
 from streampca._labels.base_period import require_covered
 from streampca._labels.conditions import NothingSelected
-from streampca._labels.design import Design
+from streampca._labels.design import Design, trend_groups
 from streampca._labels.grid import Grid
 from streampca._labels.inputs import require_numbers
 from streampca._labels.loaded import Loaded
@@ -98,6 +98,7 @@ class Analysis:
             )
         self._lay_out(Selection(tuple(mask for mask in rows.masks if dim not in mask.dims)), base)
         self.unfiltered, (table, samples) = copy(self), self.fitted
+        self.unfiltered.needs_survey = False
         baseline = self.baseline.baseline if self.baseline else Baseline.zero(self.grid.size)
         features = [each.values for each in self.grid.numbers().values()]
         self._filtered = band_passed(
@@ -153,6 +154,8 @@ class Analysis:
         self.warnings += variants.of_sex_chromosomes(self.grid)
         self.warnings += self._periods.warnings if self._periods else []
         self.input = remembering.record_of(self._raw, self.grid, options, self._numbers)
+        if trends := trend_groups(self.fitted.table, options):
+            self.input["trends"] = trends
         self.input |= {"average": self._average.to_json()} if self._average else {}
 
     def spread_weights(self) -> Floats | None:

@@ -56,8 +56,11 @@ class Design:
             unit = "day" if calendar else look_up(detrend, holder, "detrend").attrs.get("units")
         dates = _dates(table, options) if options.harmonics else None
         covariates = tuple(map(str, options.covariates or ()))
-        if trend_by:
-            covariates += _own_trends(table, str(detrend), trend_by, name)
+        if not set(trend_by) <= set(parts_of(name or "")):
+            raise LayoutError(
+                f"A trend for each {listing(trend_by)} needs a mean for each. Add it to groupby."
+            )
+        covariates += tuple(f"{detrend}{_TIMES}{each}" for each in trend_groups(table, options)[1:])
         unit = str(unit).partition(" since ")[0] if unit else None
         return cls(name, groups, detrend, calendar, unit, options.harmonics or 0, dates, covariates)
 
@@ -175,13 +178,13 @@ class Design:
         return waves.reshape(*dates.shape, 2 * self.harmonics)
 
 
-def _own_trends(table: Table, along: str, by: list[str], groupby: str | None) -> tuple[str, ...]:
-    if not set(by) <= set(parts_of(groupby or "")):
-        raise LayoutError(
-            f"A trend for each {listing(by)} needs a mean for each. Add it to groupby."
-        )
-    labels = per_sample(",".join(by), table.holder, table.sample_dims, "detrend").astype(str)
-    return tuple(f"{along}{_TIMES}{','.join(by)}={label}" for label in np.unique(labels)[1:])
+def trend_groups(table: Table, options: FitOptions) -> list[str]:
+    """Name the groups that have trends of their own, as in "member=r1"."""
+    by = (options.detrend or "").partition(",")[2].strip()
+    if not by or options.detrend in table.holder.coords:
+        return []
+    labels = per_sample(by, table.holder, table.sample_dims, "detrend").astype(str)
+    return [f"{by}={label}" for label in np.unique(labels)]
 
 
 def _numbers(name: str, values: NDArray[Any]) -> Floats:

@@ -72,7 +72,7 @@ class Periods(NamedTuple):
         return Selection((*spread, xr.Variable([self.dim], self.member >= 0)))
 
     def means(self, table: Table, samples: Selection) -> Table:
-        """The table has been cut to those samples. Of their labels, floats are averaged too."""
+        """The table has been cut to those samples. Of their labels, numbers are averaged too."""
         numbers, member = np.unique(self.member[samples.positions[self.dim]], return_inverse=True)
 
         def mean_of(variable: xr.Variable) -> xr.Variable:
@@ -85,7 +85,7 @@ class Periods(NamedTuple):
             means = {
                 key: mean_of(x.to_base_variable()).compute(scheduler="sync")
                 for key, x in along.items()
-                if x.dtype.kind == "f" and key != self.dim
+                if x.dtype.kind in "fiu" and key != self.dim
             }
             dates = {self.name: xr.Variable([self.dim], self.labels[numbers])}
             return rest.drop_dims([self.dim], errors="ignore").assign_coords(means | dates)

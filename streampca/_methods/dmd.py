@@ -86,6 +86,8 @@ def _dmd(time: Timeline, rank: int, field: PCBasis) -> DMDModel:
         amplitudes = adjoints.conj() @ first
         turn = np.exp(1j * np.angle(amplitudes))[:, None]  # It makes the amplitudes positive.
         patterns, adjoints = patterns * turn, adjoints * turn
+        for maps in (patterns, adjoints):
+            maps.imag[values.imag == 0] = 0
         rows = np.vstack([patterns.real, patterns.imag, adjoints.real, adjoints.imag])
         modes = field.mapped(rows, np.tile(abs(adjoints) ** 2 @ field.variance, 4))
     with np.errstate(divide="ignore"):

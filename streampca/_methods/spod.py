@@ -63,6 +63,8 @@ def spod(
     n_fft, settings = checked("n_fft", integer(4), n_fft), options_of(options)
     if settings.sample_weights is not None or settings.missing == "iterate":
         raise PlanError('spod takes neither sample_weights nor missing="iterate". Leave it out.')
+    if settings.variance_fraction or settings.solver != "auto":
+        raise PlanError("spod takes neither variance_fraction nor solver. Give n_components.")
     checkpoint, progress = checkpoint_of(options), options.get("progress")
     data, settings = as_trajectories(require_stored(data)), replace(settings, precision="double")
     analysis = Analysis(data, settings)

@@ -252,6 +252,9 @@ def _check_alike(a: Metadata, b: Metadata) -> None:
         "base_period": (a.options["base_period"], b.options["base_period"]),
         "resample": (a.options["resample"], b.options["resample"]),
         "average": tuple(x.diagnostics.get("input", {}).get("average") for x in (a, b)),
+        "the groups with own trends": tuple(
+            x.diagnostics.get("input", {}).get("trends") for x in (a, b)
+        ),
         "missing": (a.options["missing"], b.options["missing"]),
         "variables": tuple(sorted(each.grid.templates, key=str) for each in (a, b)),
     }
