@@ -201,7 +201,8 @@ def test_components_are_in_the_graph_once():
 @pytest.mark.slow
 def test_blas_has_one_thread_in_tasks_and_gets_its_own_back(monkeypatch, request):
     def n_threads():
-        return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
+        ours = (x for x in threadpool_info() if "faiss" not in x["filepath"])  # It has its own.
+        return {x["num_threads"] for x in ours if x["user_api"] == "blas"}
 
     x = da.from_array(decaying(4000, 30), (20, 30))
     model, remove, seen = fit(x, n_components=2), Baseline.remove, set()

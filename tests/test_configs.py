@@ -240,7 +240,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         (PLAIN + "tol: 0.1", "line 6: 'tol' is given twice"),
         (PLAIN + "version: 2", "version 2"),
         (PLAIN + "command: fitt", "Did you mean 'fit'"),
-        (PLAIN + "standardize: maybe", "true, false or"),
+        (PLAIN + "standardize: maybe", "true, false, "),
         (PLAIN + "groupby: !!python/object/apply:os.system [touch pwned]", "tag .* is not allowed"),
         (PLAIN + "storage_options: {secret: hunter22", "line 6"),
         ("input: data.zarr", "needs the key 'model'"),

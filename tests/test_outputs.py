@@ -37,11 +37,12 @@ def test_tables_carry_ids_or_else_file_and_row(form, cli, tmp_path):
     assert_allclose(table, fit(X).transform(X, whiten=True), atol=1e-9)
     cli("fit", "part-*.parquet", "m", "--overwrite")
     cli("transform", "m", "part-*.parquet", f"b.{form}")
-    file, row, score = READERS[form](f"b.{form}").iloc[52, :3]
+    file, row, score = READERS[form](f"b.{form}").loc[52, ["file", "row", "mode_1"]]
     assert (file, row) == (str(tmp_path / "part-10.parquet"), 2)
     assert score == pytest.approx(float(fit(X).transform(X)[52, 0]))
     cli("transform", "m", "part-3.parquet", f"c.{form}")
-    assert list(READERS[form](f"c.{form}").iloc[4, :2]) == [str(tmp_path / "part-3.parquet"), 4]
+    labels = READERS[form](f"c.{form}").loc[4, ["doc", "file", "row"]]
+    assert list(labels) == ["d19", str(tmp_path / "part-3.parquet"), 4]
 
 
 def test_text_in_a_csv_stays_text(tmp_path):

@@ -74,8 +74,9 @@ def _join(pieces: list[list[Array]]) -> Array:
     heights = np.cumsum([len(row[0]) for row in pieces])
     shape = (int(heights[-1]), sum(piece.shape[1] for piece in pieces[0]))
     dtype = np.result_type(*{piece.dtype for piece in flat})
-    # Narrow pieces, such as bands, are laid along memory.
+    # Narrow pieces, such as bands, are laid along memory, and so are any that lie so already.
     is_by_columns = len(pieces[0]) > 1 and max(piece.shape[1] for piece in pieces[0]) < 8
+    is_by_columns |= all(piece.strides[0] < piece.strides[1] for row in pieces for piece in row)
     joined = empty_slab(shape[::-1], dtype).T if is_by_columns else empty_slab(shape, dtype)
     for row, target in zip(pieces, np.split(joined, heights[:-1])):
         np.concatenate(row, axis=1, out=target)
