@@ -29,7 +29,7 @@ SUFFIXES = tuple(
     x + end for x in (".csv", ".tsv", ".txt", ".tab", ".dat") for end in ("", *COMPRESSIONS)
 )
 _HEAD_BYTES, _FEWEST_HEAD_LINES = 256 << 10, 12
-_BLOCK_BYTES, _DISTANT_BLOCK_BYTES, _LARGEST_BLOCK = 1 << 20, 8 << 20, 16 << 20
+_BLOCK_BYTES, _DISTANT_BLOCK_BYTES, _LARGEST_BLOCK = 1 << 19, 8 << 20, 16 << 20
 _BLOCK_ROWS = 256  # Arrow pays a price for each column of each block.
 _HELD_BYTES = 4 << 20  # Text up to this size is parsed at once, and may then change or go.
 
@@ -196,7 +196,7 @@ class _Numbers(FileSource):
             tables.refuse_totals(file.name, last, self.shape[0])
 
     def chunks(self, axes: Sequence[int] | None = None, n_bytes: float = CHUNK_BYTES) -> Chunks:
-        most = min(n_bytes, CHUNK_BYTES / 8) / 8 / self.shape[1]
+        most = min(n_bytes, CHUNK_BYTES / 16) / 8 / self.shape[1]
         return tables.gathered([block.n_rows for block in self._blocks], most), (self.shape[1],)
 
     def requests(self, box: Box) -> Iterator[Range]:

@@ -140,7 +140,6 @@ class Parser(NamedTuple):
                     null_values=self.notation.absent,
                     decimal_point=self.notation.decimal,
                 ),
-                memory_pool=pa.system_memory_pool(),  # Its own allocator keeps 15 MB in reserve.
             )
         return None
 
