@@ -176,6 +176,11 @@ def condition_of(labels: Any) -> Any:
     return each if "," in labels else labels.strip()
 
 
+def recorded_conditions(texts: Mapping[str, str] | None) -> dict[str, Any]:
+    """Undo what `FitOptions.summary` does to conditions."""
+    return {name: condition_of(each) for name, each in (texts or {}).items()}
+
+
 def condition_text(condition: Any) -> str:
     if isinstance(condition, slice):
         return "..".join(

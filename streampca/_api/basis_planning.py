@@ -56,8 +56,7 @@ def basis_job(
 ) -> tuple[Job, bool]:
     """Return the job, and whether it stops at the Gram matrix, with no components."""
     m, n = math.prod(analysis.fitted.table.sample_shape), analysis.grid.size
-    if math.isnan(m):
-        raise PlanError("The number of samples is unknown. Call compute_chunk_sizes() first.")
+    analysis.fitted.table.require_counted()
     short, needs_all = min(m, n), wanted.n_pcs is None and wanted.n_combined is None
     most = min(wanted.n_pcs or short, short)
     n_maps = min(wanted.n_modes, m, most * wanted.n_lags) * wanted.maps_each * wanted.n_lags

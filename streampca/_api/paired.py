@@ -45,8 +45,7 @@ def pairing_of(
 ) -> Pairing:
     """`steps` numbers the samples along each shifted dim. No pair spans a jump in them."""
     table = analysis.fitted.table
-    if math.isnan(math.prod(table.sample_shape)):
-        raise PlanError("The number of samples is unknown. Call compute_chunk_sizes() first.")
+    table.require_counted()
     starts = (np.flatnonzero(np.diff(steps.get(dim, ())) != 1) + 1 for dim in table.sample_dims)
     shift = tuple(shifts.get(dim, 0) for dim in table.sample_dims)
     return Pairing(table.sample_shape, shift, tuple(starts), sums)

@@ -301,8 +301,3 @@ class PCBasis:
         counts = Counts.full(0, 0).weighing(weight[self.is_used])
         self.divisor = counts.divisor(0, self._job.options.ddof)
         self.scores = np.nan_to_num(scores) * np.sqrt(weight)[:, None]
-
-
-def rows_of(scores: Array, rows: Ints) -> Array:
-    """A run of rows is a slice, which copies nothing and keeps lazy scores in their chunks."""
-    return scores[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else scores[rows]

@@ -18,7 +18,7 @@ from streampca._labels.metadata import Metadata
 from streampca._labels.times import label_values
 from streampca._locations.location import Location
 from streampca._models.statistics import Statistics, merge
-from streampca._options import FitOptions, condition_of
+from streampca._options import FitOptions, recorded_conditions
 
 
 def recorded_options(metadata: Metadata, names: list[str]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def recorded_options(metadata: Metadata, names: list[str]) -> dict[str, Any]:
         if value == "an array":
             raise PlanError(f"{name} was given as an array, which is not kept. Give it again.")
         if isinstance(value, dict):
-            found[name] = {key: condition_of(text) for key, text in value.items()}
+            found[name] = recorded_conditions(value)
     return found
 
 

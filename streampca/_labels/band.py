@@ -23,22 +23,17 @@ def band_passed(
     """
     axis = table.sample_dims.index(even_time(table.holder, table.sample_dims, "band"))
     baseline, fields = baseline._replace(mean=np.nan_to_num(baseline.mean), low=None), {}
+    n_dims, no_modes = len(table.sample_dims), np.zeros((1, baseline.mean.shape[1]))
+
+    def baseline_like(values: da.Array, numbers: Ints) -> da.Array:
+        no_scores = da.zeros((*table.sample_shape, 1), chunks=(*values.chunks[:n_dims], 1))
+        return expand(no_scores, values.chunks[n_dims:], numbers, samples, baseline, no_modes)
+
     for (name, labelled), field, numbers in zip(table.fields.items(), table.chunked(), features):
         order = (*field.sample_axes, *field.feature_axes)
-        no_scores = da.zeros((*table.sample_shape, 1), chunks=(*field.chunks(field.sample_axes), 1))
-        no_modes = np.zeros((1, baseline.mean.shape[1]))
-        usual = expand(
-            no_scores, field.chunks(field.feature_axes), numbers, samples, baseline, no_modes
-        )
-        anomalies = filtered(field.array.transpose(order) - usual, axis, lanczos_weights(*band))
-        usual = expand(
-            da.zeros_like(no_scores, chunks=(*anomalies.chunks[: no_scores.ndim - 1], 1)),
-            anomalies.chunks[no_scores.ndim - 1 :],
-            numbers,
-            samples,
-            baseline,
-            no_modes,
-        )
+        values = field.array.transpose(order)
+        anomalies = filtered(values - baseline_like(values, numbers), axis, lanczos_weights(*band))
+        usual = baseline_like(anomalies, numbers)  # The filter may have changed the chunks.
         fields[name] = labelled.copy(
             False, (anomalies + usual).transpose(*np.argsort(order).tolist())
         )

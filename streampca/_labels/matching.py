@@ -25,7 +25,7 @@ from streampca._labels.table import Picked, Table, check_fields, coords_on, with
 from streampca._labels.text_labels import as_typed
 from streampca._math.arrays import Ints
 from streampca._math.preprocessing import NEEDS_WHOLE_SAMPLES
-from streampca._options import condition_of
+from streampca._options import recorded_conditions
 
 
 def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
@@ -78,8 +78,7 @@ def table_on(metadata: Metadata, data: Any, baseline: str = "model") -> Table:
         table = clip(_with_fitted_values(grid, table, [MEAN, DEVIATION]), options)
     table = _averaged(average, grid, table) if average else table
     if options["resample"]:
-        select = {name: condition_of(text) for name, text in (options["select"] or {}).items()}
-        periods = Periods.of(table, options["resample"], select)
+        periods = Periods.of(table, options["resample"], recorded_conditions(options["select"]))
         warn(*periods.warnings)
         table = periods.of_all(table)
     return table

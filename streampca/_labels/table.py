@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from streampca._errors import LayoutError, listing, suggestion, warn
+from streampca._errors import LayoutError, PlanError, listing, suggestion, warn
 from streampca._labels import provenance, undecoded
 from streampca._labels.geography import is_place, latitudes, longitudes
 from streampca._labels.inputs import Labelled, as_chunked, as_labelled, require_numbers
@@ -50,6 +50,10 @@ class Table:
     @property
     def sample_shape(self) -> tuple[int, ...]:
         return tuple(self.holder.sizes[dim] for dim in self.sample_dims)
+
+    def require_counted(self) -> None:
+        if math.isnan(math.prod(self.sample_shape)):
+            raise PlanError("The number of samples is unknown. Call compute_chunk_sizes() first.")
 
     def holding(
         self, fields: dict[Hashable, xr.DataArray], change: Callable[[xr.Dataset], xr.Dataset]

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from streampca._errors import LayoutError, PlanError
+from streampca._errors import LayoutError
 from streampca._labels.inputs import as_chunked, as_labelled
 from streampca._labels.steps import even_time, time_coord
 from streampca._labels.table import Table, coords_on
@@ -28,8 +28,7 @@ class Timeline(NamedTuple):
     @classmethod
     def of(cls, table: Table, method: str) -> "Timeline":
         holder, dims = table.holder, table.sample_dims
-        if np.isnan(table.sample_shape).any():
-            raise PlanError("The number of samples is unknown. Call compute_chunk_sizes() first.")
+        table.require_counted()
         if time_coord(holder, dims) is None:
             is_nameless = table.is_bare or all(str(dim).startswith("dim_") for dim in dims)
             named = [dim for dim in dims if str(dim).lower().startswith(("frame", "step"))]

@@ -172,6 +172,11 @@ def spans(size: int, longest: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([*edges, size])]
 
 
+def rows_of(values: Array, rows: Ints) -> Array:
+    """A run of rows is a slice, which copies nothing and keeps a lazy array in its chunks."""
+    return values[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else values[rows]
+
+
 def shifted(span: slice, by: int) -> slice:
     return slice(span.start + by, span.stop + by)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca._math.arrays import Floats, Ints, Mask, spans, to_host
+from streampca._math.arrays import Floats, Ints, Mask, rows_of, spans, to_host
 from streampca._math.moments import Form, Moments
 from streampca._math.partial_sums import PartialSums
 from streampca._math.slab import Slab
@@ -92,7 +92,7 @@ class Pairs(NamedTuple):
         def combined(operation: np.ufunc) -> Iterator[Slab]:
             for span in spans(len(in_a), max(_PANEL_VALUES // a.shape[1], 2 * a.shape[1])):
                 yield Slab(
-                    operation(_rows(b, j[in_b[span]]), _rows(a, i[in_a[span]])), is_copy=True
+                    operation(rows_of(b, j[in_b[span]]), rows_of(a, i[in_a[span]])), is_copy=True
                 )
 
         moments = PartialSums()
@@ -145,7 +145,3 @@ def samples_and_pairs(
             if max(pairing.shift) > 1:  # Only then can a pair span an empty sample.
                 totals.put("values", slab.rows, n_values)
     return totals
-
-
-def _rows(values: Floats, rows: Ints) -> Floats:
-    return values[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else values[rows]

@@ -6,10 +6,10 @@ from typing import Any
 import dask
 import numpy as np
 
-from streampca._api.pc_basis import PCBasis, rows_of
+from streampca._api.pc_basis import PCBasis
 from streampca._labels.steps import circle_of, seasons_of, time_coord
 from streampca._math import coupling
-from streampca._math.arrays import Floats, Ints
+from streampca._math.arrays import Floats, Ints, rows_of
 from streampca._math.residuals import indicators
 
 _SQUARES_HELD = 9  # Matrices of a short record's order.

@@ -8,12 +8,12 @@ import dask
 import numpy as np
 
 from streampca._api.basis_planning import Wanted
-from streampca._api.pc_basis import PCBasis, rows_of
+from streampca._api.pc_basis import PCBasis
 from streampca._errors import PlanError
 from streampca._labels.keywords import AnalysisOptions, Data
 from streampca._labels.timeline import Timeline, as_trajectories
 from streampca._math import eigen
-from streampca._math.arrays import Ints
+from streampca._math.arrays import Ints, rows_of
 from streampca._methods.common import options_of, precisely, shares_kept
 from streampca._models.spectral import DMDModel
 from streampca._options import checked, integer

@@ -8,14 +8,14 @@ import dask
 import numpy as np
 
 from streampca._api.basis_planning import Wanted
-from streampca._api.pc_basis import PCBasis, rows_of
+from streampca._api.pc_basis import PCBasis
 from streampca._errors import PlanError
 from streampca._labels.keywords import (
     AnalysisOptions,
     Data,
 )
 from streampca._math import eigen, symmetric
-from streampca._math.arrays import EPSILON, Array, Floats, Ints, spans
+from streampca._math.arrays import EPSILON, Array, Floats, Ints, rows_of, spans
 from streampca._methods.common import checked_lags, mode_count, options_of, precisely, shares_kept
 from streampca._models.evolving import ExtendedModel
 from streampca._options import FitOptions

@@ -7,13 +7,14 @@ import dask
 import numpy as np
 
 from streampca._api.basis_planning import Wanted
-from streampca._api.pc_basis import PCBasis, rows_of
+from streampca._api.pc_basis import PCBasis
 from streampca._errors import PlanError
 from streampca._labels.keywords import (
     AnalysisOptions,
     Data,
 )
 from streampca._math.analytic import with_fixed_phase
+from streampca._math.arrays import rows_of
 from streampca._methods.common import options_of, precisely, shares_kept
 from streampca._models.evolving import POPModel
 from streampca._options import checked, integer

@@ -21,7 +21,7 @@ from streampca._matrix.derived import Derived
 from streampca._matrix.fields import cut_alike
 from streampca._matrix.matrix import Matrix
 from streampca._matrix.vouching import Watch
-from streampca._options import FitOptions, condition_of
+from streampca._options import FitOptions, recorded_conditions
 from streampca._run import scheduler
 from streampca._run.costs import Budget, feature_bytes, free_pass
 from streampca._run.passes import Passes
@@ -93,7 +93,7 @@ def _options(table: Table, metadata: Metadata, groupby: Any) -> FitOptions:
         harmonics=design.harmonics,
         covariates=design.covariates,
         sample_weights=weights,
-        base_period={key: condition_of(x) for key, x in (fitted["base_period"] or {}).items()},
+        base_period=recorded_conditions(fitted["base_period"]),
     )
 
 
